@@ -1,0 +1,27 @@
+"""Train neural networks on any GPU, and trust the numbers."""
+
+import importlib.util
+import os
+import sys
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "use"]
+
+
+def use() -> None:
+    """Make gingham this process's JAX platform. Call it before the first computation."""
+    if "KERAS_BACKEND" not in os.environ and importlib.util.find_spec("tensorflow") is None:
+        os.environ["KERAS_BACKEND"] = "jax"
+    os.environ["JAX_PLATFORMS"] = platforms = "gingham,cpu"
+    if "jax" in sys.modules:
+        import jax
+
+        from gingham.base.errors import GinghamError
+        from gingham.base.jax_private import backends_are_initialized
+
+        if backends_are_initialized() and jax.default_backend() != "gingham":
+            raise GinghamError(
+                f"JAX is already running on {jax.default_backend()}. Restart Python, and call "
+                "gingham.use() before the first computation."
+            )
+        jax.config.update("jax_platforms", platforms)

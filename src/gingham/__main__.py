@@ -1,0 +1,3 @@
+from gingham.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every other folder needs: settings, errors, messages, element types and files."""

@@ -1,0 +1,80 @@
+"""Findings: one message each on stderr, and all of them in the JSON report."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gingham import __version__
+from gingham.base.files import replace_file
+from gingham.base.messages import say, say_once
+from gingham.devices.driver import DeviceInfo
+from gingham.graph.location import Location
+
+FORMAT_VERSION = 1
+MOST_FINDINGS = 1000
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    blame: str
+    ops: list[str]
+    layer: str
+    source: str
+    repair: str
+    message: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def finding(
+    kind: str, locations: Sequence[Location], repair: str, message: str, blame: str = "device", **details: Any
+) -> Finding:
+    """The first location is the main suspect."""
+    ops = list(dict.fromkeys(location.op for location in locations))
+    layer, source = (locations[0].layer, locations[0].source) if locations else ("", "")
+    return Finding(kind, blame, ops, layer, source, repair, message, details)
+
+
+class Report:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.devices: list[dict[str, Any]] = []
+        self.findings: list[Finding] = []
+        self.counts: Counter[str] = Counter()
+
+    def add_device(self, info: DeviceInfo, remembered: Sequence[str]) -> None:
+        entry = {"api": info.api, "name": info.name, "driver": info.driver, "remembered": list(remembered)}
+        self.devices.append(entry)
+        self.write()
+
+    def add(self, new: Finding) -> None:
+        """One fault often shows in many kernels. The user hears of the first."""
+
+        def gist(x: Finding) -> tuple[str, ...]:
+            return (x.kind, x.repair) if x.blame == "device" else (x.ops[0], x.layer, x.source)
+
+        repeated = any(gist(old) == gist(new) for old in self.findings)
+        if not repeated:
+            say(new.message)
+        if not repeated or (new.blame == "device" and len(self.findings) < MOST_FINDINGS):
+            self.findings.append(new)
+            self.write()
+
+    def write(self) -> None:
+        if self.path is None:
+            return
+        content = {
+            "version": FORMAT_VERSION,
+            "gingham": __version__,
+            "devices": self.devices,
+            "findings": [dataclasses.asdict(x) for x in self.findings],
+            "counts": dict(self.counts),
+        }
+        try:
+            replace_file(self.path, json.dumps(content, indent=1).encode())
+        except OSError as error:
+            say_once(f"cannot write the report {self.path}: {error.strerror}. Set GINGHAM_REPORT to a writable file.")

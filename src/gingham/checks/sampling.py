@@ -1,0 +1,63 @@
+"""Chooses where a large kernel is compared with the reference. A small one is compared everywhere."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gingham.base.dtypes import Array
+from gingham.graph.fragment import Output, Part, in_place
+from gingham.graph.index import Var, invert, unflatten
+from gingham.graph.nodes import Elementwise
+from gingham.reference.interpreter import Grid, elements_touched, whole_grid
+
+
+def work(part: Part, counts: Sequence[int] | None = None) -> int:
+    """The reference's effort on a grid of this shape, in operations on single elements."""
+    counts = counts or [axis.extent for axis in part.axes[:4]]
+    operations = 2 + sum(isinstance(node.op, Elementwise) for node in part.nodes)
+    if part.contraction:
+        return 2 * elements_touched(part, counts) + math.prod(counts) * (operations + part.chunk // 32)
+    return elements_touched(part, counts) * operations
+
+
+def sample(part: Part, allowed: int, random: np.random.Generator) -> Grid:
+    """Along each axis: both ends, where edge cases are, and places drawn afresh each time."""
+    if any(in_place(output.node) for output in part.outputs):
+        return whole_grid(part)
+    extents = [axis.extent for axis in part.axes[:4]]
+    counts = list(extents)
+    # Splits and batches differ only in an offset, so few of them are enough.
+    weights = (16, 16, 1, 1)
+    while work(part, counts) > allowed and max(counts) > 3:
+        axis = max(range(4), key=lambda a: counts[a] * weights[a] * (counts[a] > 3))
+        counts[axis] = max(counts[axis] * 2 // 3, 3)
+    return tuple(_choose(extent, count, random) for extent, count in zip(extents, counts, strict=True))
+
+
+def _choose(extent: int, count: int, random: np.random.Generator) -> Array:
+    if count == extent:
+        return np.arange(extent)
+    edge = max(count // 6, 1)
+    # One place from each of equal stretches, so that no wide band goes unseen.
+    bounds = np.linspace(edge, extent - edge, count - 2 * edge + 1).astype(np.int64)
+    inside = random.integers(bounds[:-1], np.maximum(bounds[1:], bounds[:-1] + 1))
+    return np.concatenate([np.arange(edge), inside, np.arange(extent - edge, extent)])
+
+
+def is_whole(part: Part, grid: Grid) -> bool:
+    return all(len(chosen) == axis.extent for chosen, axis in zip(grid, part.axes, strict=False))
+
+
+def grids_at(part: Part, output: Output, addresses: Sequence[int]) -> Iterator[Grid]:
+    """For each address of an output, the one point at which it is computed."""
+    axes = [axis for axis in part.axes if axis in output.position.variables]
+    flat = Var("flat", math.prod(axis.extent for axis in axes))
+    coordinates = dict(zip(axes, unflatten(flat.index, [axis.extent for axis in axes]), strict=True))
+    if (inverse := invert(output.position.substitute(coordinates), flat)) is None:
+        return
+    for address in addresses:
+        place = {flat: inverse.evaluate({flat: address})}
+        point = {axis: coordinate.evaluate(place) for axis, coordinate in coordinates.items()}
+        point.setdefault(part.axes.split, point.get(part.axes.term, 0) // part.chunk)
+        yield tuple(np.array([point.get(axis, 0)]) for axis in part.axes[:4])

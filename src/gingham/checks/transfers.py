@@ -1,0 +1,96 @@
+"""Checks copies to and from the device: the first of each size, and then within a budget."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gingham.base.dtypes import U8, Array
+from gingham.base.errors import DeviceError
+from gingham.base.messages import amount
+from gingham.checks.budget import SHARE, Budget
+from gingham.checks.repairs import COPY_REPAIRS, Repairs
+from gingham.checks.report import Report, finding
+from gingham.devices.driver import Buffer, Driver
+from gingham.graph.location import current_location
+from gingham.runtime.device import Copier, CopyMethod
+
+MOST_SIZES = 4096
+
+
+class CheckedCopier(Copier):
+    """A copy is checked by reading the buffer in another way, so one fault cannot hide itself."""
+
+    def __init__(self, driver: Driver, repairs: Repairs, report: Report, strict: bool) -> None:
+        super().__init__(driver, repairs.copies)
+        self.repairs, self.report, self.strict = repairs, report, strict
+        self._budget = Budget(SHARE / 4)
+        self._unchecked: dict[tuple[str, int], int] = {}
+        """For each direction and size, how many copies have gone by since the last check."""
+
+    def write(self, buffer: Buffer, values: Array) -> None:
+        self._checked("to", self.driver.write, buffer, values)
+
+    def read(self, buffer: Buffer, values: Array) -> None:
+        self._checked("from", self.driver.read, buffer, values)
+
+    def _checked(self, direction: str, move: Callable[..., None], buffer: Buffer, values: Array) -> None:
+        self.copy(move, buffer, values, self.method)
+        kind = (direction, values.nbytes)
+        if kind not in self._unchecked or self.strict:
+            if len(self._unchecked) > MOST_SIZES:
+                self._unchecked.clear()
+            self._verify(kind, move, buffer, values)
+        elif self._budget.seconds > 0:
+            with self._budget.spending():
+                self._verify(kind, move, buffer, values)
+        else:
+            self._unchecked[kind] += 1
+
+    def _difference(self, buffer: Buffer, values: Array, method: CopyMethod) -> tuple[int, Array] | None:
+        """The first element that the device holds differently, and all that it holds."""
+        held = np.empty(values.size, values.dtype)
+        self.copy(self.driver.read, buffer, held, method)
+        ours, theirs = values.reshape(-1).view(U8), held.view(U8)
+        return None if same_bytes(ours, theirs) else (int(np.argmax(ours != theirs)) // values.itemsize, held)
+
+    def _damage(self, buffer: Buffer, values: Array) -> tuple[int, Array] | None:
+        """It takes two other ways of reading to outvote a copy: either may be the faulty one."""
+        first, second = (method for method in reversed(CopyMethod) if method != self.method)
+        return self._difference(buffer, values, first) and self._difference(buffer, values, second)
+
+    def _verify(self, kind: tuple[str, int], move: Callable[..., None], buffer: Buffer, values: Array) -> None:
+        self.report.counts["copies checked"] += 1
+        unchecked, self._unchecked[kind] = self._unchecked.get(kind, 0), 0
+        if (damage := self._damage(buffer, values)) is None:
+            return
+        place, held = damage
+        right, wrong = (values.flat[place], held[place])[:: 1 if kind[0] == "to" else -1]
+        repair = "none"
+        for method in CopyMethod:
+            if method > self.repairs.copies:
+                self.method = method
+                self.copy(move, buffer, values, method)
+                if not self._damage(buffer, values):
+                    repair, self.repairs.copies = COPY_REPAIRS[method], method
+                    self.repairs.save()
+                    break
+        self._unchecked.clear()
+        here = current_location()
+        text = (
+            f"{self.driver.info.name} damaged a copy of {amount(values.nbytes)} {kind[0]} the device"
+            f"{f' at {here.source}' if here.source else ''}: element {place} should be {right}, but is {wrong}. "
+        )
+        text += "No way of copying works. Update the driver, or use another device." if repair == "none" else f"Repaired with {repair}."
+        if unchecked:
+            text += f" The {unchecked} copies of this size before it went unchecked, and may have been damaged too."
+        self.report.add(finding("transfer", [here], repair, text, bytes=values.nbytes, unchecked_copies=unchecked))
+        if repair == "none":
+            raise DeviceError(text)
+
+
+def same_bytes(a: Array, b: Array) -> bool:
+    """Compared in pieces that stay in the cache, eight bytes at a time."""
+    whole = a.size // 8 * 8
+    x, y = a[:whole].view(np.uint64), b[:whole].view(np.uint64)
+    pieces = (slice(start, start + (1 << 17)) for start in range(0, x.size, 1 << 17))
+    return all((x[piece] == y[piece]).all() for piece in pieces) and bool((a[whole:] == b[whole:]).all())

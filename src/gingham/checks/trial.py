@@ -1,0 +1,225 @@
+"""Runs one kernel alone, on its real inputs, and compares it with the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gingham.base.dtypes import BOOL, U8, Array, DType, is_float
+from gingham.base.errors import DeviceError
+from gingham.checks import sampling
+from gingham.checks.repairs import Journal
+from gingham.checks.transfers import same_bytes
+from gingham.devices.driver import Driver, Start
+from gingham.graph.fragment import Output, Part, in_place
+from gingham.graph.nodes import Contract, Node, Reduce, Scatter
+from gingham.kernels import own_math
+from gingham.reference.interpreter import Grid, Interpreter, Tolerance, blocks
+from gingham.runtime.building import Kernel
+from gingham.runtime.memory import GUARD
+from gingham.runtime.plan import Held, Launch
+from gingham.runtime.runner import ATTEMPTS, Runner
+
+SHOWN = 3
+
+
+def poison_for(dtype: DType) -> int:
+    """A byte that makes NaN of any float, and an unlikely integer."""
+    return 0xFF if is_float(dtype) else 0xA5
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
+    """Completes "The kernel ..."."""
+    node: Node | None = None
+    unfinished: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Staging:
+    """Host memory that one trial after another reuses. Fresh pages would cost more than the copies."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self._bytes = driver, np.empty(0, U8)
+
+    def carve(self, sizes: Sequence[int]) -> list[Array]:
+        starts = np.cumsum([0, *((size + 63) & ~63 for size in sizes)]).tolist()
+        if starts[-1] > self._bytes.size:
+            self._bytes = np.empty(0, U8)
+            self._bytes = self._allocate(starts[-1] * 5 // 4)
+        return [self._bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+    def _allocate(self, size: int) -> Array:
+        if 32 << 20 < size <= self.driver.info.target.buffer_bytes // 4:
+            try:
+                return self.driver.host_memory(size)
+            except MemoryError:
+                pass
+        return np.empty(size, U8)
+
+
+class Trial:
+    def __init__(
+        self, runner: Runner, launch: Launch, allowed: int, staging: Staging, journal: Journal, random: np.random.Generator
+    ) -> None:
+        """`allowed` bounds the reference's work."""
+        self.runner, self.launch, self.fragment, self.device = runner, launch, launch.fragment, runner.device
+        self.allowed, self.journal, self.random = allowed, journal, random
+        self.lost_launches = self.peak = 0
+        self._seed = random.integers(1 << 62)
+        sizes = [held.size * held.dtype.itemsize for held in launch.inputs]
+        written = [held.size * held.dtype.itemsize + GUARD for held in launch.outputs]
+        self._spare, *space = staging.carve([max(sizes, default=0), *sizes, *written])
+        self.inputs = [data.view(held.dtype) for data, held in zip(space, launch.inputs, strict=False)]
+        self._written = space[len(sizes) :]
+        self.outputs = [data[:-GUARD].view(held.dtype) for data, held in zip(self._written, launch.outputs, strict=True)]
+        self._overwritten = {held.slot for held in launch.outputs}
+        self._disturbed: set[int] = set()
+        """Slots that no longer hold the real inputs."""
+        for held, values in zip(launch.inputs, self.inputs, strict=True):
+            self.device.copier.read(self._buffer(held), values)
+
+    def _buffer(self, held: Held) -> Any:
+        return self.runner.table[held.slot]
+
+    def attempt(self, kernel: Kernel, again: bool = False) -> Failure | None:
+        """On success the outputs hold the kernel's results.
+
+        Trying `again`, it first runs on other numbers. Otherwise a kernel that lacks a barrier
+        could find the right values still lying in local memory.
+        """
+        start = self._start(kernel)
+        if again:
+            self._run(start, self._whole_numbers())
+        if failure := self._run(start, self.inputs) or self._stray_writes(self.inputs):
+            return failure
+        failure = self._compare(kernel, self.inputs, worst_case=False)
+        has_sums = any(isinstance(node.op, Contract | Reduce | Scatter) for node in self.fragment.nodes)
+        if failure and has_sums and not self._compare(kernel, self.inputs, worst_case=True):
+            # Rounding errors that all lean one way can explain this. Small whole numbers have none.
+            numbers, first = self._whole_numbers(), [data.copy() for data in self._written]
+            if not (self._run(start, numbers) or self._compare(kernel, numbers, worst_case=False)):
+                unrun = self._run(start, self.inputs)
+                return unrun or (None if all(map(same_bytes, first, self._written)) else failure)
+        return failure
+
+    def _start(self, kernel: Kernel) -> Start:
+        executable, number = self.runner.executable, self.launch.number
+        installed = executable.kernels[number] is kernel
+        start = (installed and executable.starts[number]) or executable.bind(self.launch, kernel, self.runner.table)
+        if installed:
+            executable.starts[number] = start
+        return start
+
+    def _whole_numbers(self) -> list[Array]:
+        """Integers may be addresses, and stay as they are."""
+        return [
+            self.random.integers(1, 4, x.size, np.int8).astype(x.dtype) if is_float(x.dtype) else x
+            for x in self.inputs
+        ]
+
+    def restore(self, inputs: Sequence[Array] | None = None) -> None:
+        """Puts the real inputs on the device, or these in their place."""
+        self.device.driver.finish()
+        for held, real, values in zip(self.launch.inputs, self.inputs, inputs or self.inputs, strict=True):
+            if values is not real or held.slot in self._disturbed:
+                self.device.copier.write(self._buffer(held), values)
+                (self._disturbed.discard if values is real else self._disturbed.add)(held.slot)
+
+    def _run(self, start: Start, inputs: Sequence[Array]) -> Failure | None:
+        for lost in range(ATTEMPTS):
+            self.restore(inputs)
+            for node, held in zip(self.fragment.outputs, self.launch.outputs, strict=True):
+                kept = node.nbytes if in_place(node) else 0
+                self.device.driver.fill(self._buffer(held), poison_for(node.dtype), kept, node.nbytes + GUARD - kept)
+            self._disturbed |= self._overwritten
+            try:
+                with self.journal.running(self.fragment.key):
+                    start(self.runner.table)
+                    self.device.status.expected += 1
+                    self.device.driver.finish()
+            except DeviceError as error:
+                self.device.status.reset()
+                return Failure(f"could not be launched ({str(error).partition('. ')[0]})")
+            reading = self.device.status.collect()
+            if not reading.lost:
+                self.lost_launches += lost
+                self.peak = reading.peak
+                break
+        for held, data in zip(self.launch.outputs, self._written, strict=True):
+            self.device.copier.read(self._buffer(held), data)
+        if reading.lost:
+            wrong = self._compare(None, inputs, worst_case=False)
+            return Failure("never ran its last group" + (f", and {wrong.text}" if wrong else ""), None, True)
+        return None
+
+    def _stray_writes(self, inputs: Sequence[Array]) -> Failure | None:
+        failure = None
+        for node, data in zip(self.fragment.outputs, self._written, strict=True):
+            if (data[-GUARD:] != poison_for(node.dtype)).any():
+                failure = Failure("wrote past the end of its output", node)
+        for held, values in zip(self.launch.inputs, inputs, strict=True):
+            if held.slot not in self._overwritten:
+                self.device.copier.read(self._buffer(held), after := self._spare[: values.nbytes])
+                if not same_bytes(after, values.view(U8)):
+                    self._disturbed.add(held.slot)
+                    failure = Failure("changed one of its inputs")
+        return failure
+
+    def _compare(self, kernel: Kernel | None, inputs: Sequence[Array], worst_case: bool) -> Failure | None:
+        assert self.device.foundry
+        ulps = dict(self.device.foundry.driver.ulps)
+        ulps |= {name: max(ulps[name], own_math.ULPS) for name in (kernel.variant.own if kernel else ())}
+        actual = dict(zip(self.fragment.outputs, self.outputs, strict=True))
+        for part in self.fragment.parts:
+            touched = {x.node: np.zeros(x.node.size, BOOL) for x in part.outputs if in_place(x.node)}
+            for grid in self._grids(part, actual):
+                expectations = Interpreter(part, inputs, grid, Tolerance(ulps, worst_case)).expect()
+                for (node, *_), (addresses, estimate) in zip(part.outputs, expectations, strict=True):
+                    values = _comparable(actual[node]).take(addresses)
+                    with np.errstate(all="ignore"):
+                        admitted = estimate.admits(values)
+                    if not admitted.all():
+                        return _wrong_values(node, addresses[~admitted], estimate.value[~admitted], values[~admitted])
+                    if node in touched:
+                        touched[node][addresses] = True
+            for node, mask in touched.items():
+                before = inputs[self.fragment.inputs.index(node.operands[0])]
+                pattern = f"u{before.itemsize}"
+                if (changed := np.flatnonzero((before.view(pattern) != actual[node].view(pattern)) & ~mask)).size:
+                    return _wrong_values(node, changed, before[changed], actual[node][changed])
+        return None
+
+    def _grids(self, part: Part, actual: dict[Node, Array]) -> Iterator[Grid]:
+        # The same sample throughout a trial, so that a repair is judged where its kernel failed.
+        chosen = sampling.sample(part, self.allowed // len(self.fragment.parts), np.random.default_rng(self._seed))
+        yield from blocks(part, chosen)
+        if not sampling.is_whole(part, chosen):
+            for output in part.outputs:
+                yield from sampling.grids_at(part, output, _conspicuous(output, actual[output.node]))
+
+
+def _comparable(values: Array) -> Array:
+    return values.view(U8) if values.dtype == BOOL else values
+
+
+def _conspicuous(output: Output, values: Array) -> list[int]:
+    """Places worth a look whatever the sample holds: the extremes, a NaN, and any poison left."""
+    values = _comparable(values)
+    places = [int(values.argmax()), int(values.argmin())]
+    if not is_float(output.node.dtype) or np.isnan(values[places[0]]):
+        pattern = values.view(f"u{values.itemsize}")
+        places.append(int((pattern == int.from_bytes([poison_for(output.node.dtype)] * values.itemsize)).argmax()))
+    return list(dict.fromkeys(places))
+
+
+def _wrong_values(node: Node, addresses: Array, expected: Array, actual: Array) -> Failure:
+    shown = np.unique(np.linspace(0, len(addresses) - 1, SHOWN).astype(int))
+    with np.errstate(all="ignore"):
+        right, wrong = ([str(x) for x in values[shown].astype(node.dtype)] for values in (expected, actual))
+    details = {"elements": addresses[shown].tolist(), "expected": right, "actual": wrong}
+    return Failure(f"gave {', '.join(wrong)} where {', '.join(right)} is expected", node, details=details)

@@ -1,0 +1,1 @@
+"""One renderer and one thin driver binding for each API."""

@@ -1,0 +1,116 @@
+"""What the runtime asks of an API. Work runs in the order in which it is queued."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from gingham.base.dtypes import Array
+from gingham.base.target import Target
+
+if TYPE_CHECKING:
+    from gingham.kernels.ir import Kernel
+
+Buffer = Any
+Start = Callable[[Sequence[Buffer]], Any]
+"""Queues a kernel, taking the buffers that are not fixed from a table."""
+
+
+class BuildError(Exception):
+    """The driver would not compile or load a program. The text is the driver's."""
+
+
+class Fence(Protocol):
+    def wait(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    api: str
+    number: int
+    name: str
+    driver: str
+    target: Target
+    strength: float = 0.0
+    """Ranks devices of one kind."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.api}:{self.number}"
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever binaries, tuning and repairs may no longer apply."""
+        return f"{self.api} {self.name} {self.driver} {self.target}"
+
+
+class Driver(abc.ABC):
+    """Memory and order. A driver that can run kernels is a `KernelDriver`."""
+
+    info: DeviceInfo
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> Buffer:
+        """Raises MemoryError, as may any later use of the buffer."""
+
+    @abc.abstractmethod
+    def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+        """Copies bytes at once, beside queued work, which must not be using the buffer."""
+
+    @abc.abstractmethod
+    def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+        """Copies bytes once all queued work is done."""
+
+    @abc.abstractmethod
+    def read_later(self, buffer: Buffer, data: Array) -> Fence:
+        """Queues a copy into `host_memory`."""
+
+    @abc.abstractmethod
+    def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def fence(self) -> Fence: ...
+
+    @abc.abstractmethod
+    def finish(self) -> None: ...
+
+    @abc.abstractmethod
+    def host_memory(self, size: int) -> Array:
+        """Bytes that the device copies to and from at full speed."""
+
+
+class KernelDriver(Driver):
+    suffix: str
+    ulps: Mapping[str, float]
+    """The error that the API allows each operation."""
+
+    @abc.abstractmethod
+    def render(self, kernel: Kernel, name: str) -> str:
+        """Source text. Several kernels' texts can be joined into one program."""
+
+    @abc.abstractmethod
+    def compile(self, source: str, optimise: bool) -> Any: ...
+
+    @abc.abstractmethod
+    def binary(self, program: Any) -> bytes: ...
+
+    @abc.abstractmethod
+    def load(self, binary: bytes, optimise: bool) -> Any: ...
+
+    @abc.abstractmethod
+    def bind(
+        self,
+        program: Any,
+        name: str,
+        groups: int,
+        group_size: int,
+        fixed: Mapping[int, Buffer],
+        moving: Mapping[int, int],
+    ) -> Start:
+        """Both mappings are by argument number. `moving` gives places in the table."""
+
+    @abc.abstractmethod
+    def interval(self, started: Any) -> tuple[float, float]:
+        """When a finished launch began and ended, in the device's seconds. Needs `timed`."""

@@ -1,0 +1,198 @@
+"""The OpenCL 1.2 binding."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import numpy as np
+import pyopencl
+
+from gingham.base.dtypes import U8, Array
+from gingham.base.errors import DeviceError
+from gingham.base.target import Target
+from gingham.devices import opencl_c
+from gingham.devices.driver import Buffer, BuildError, DeviceInfo, Fence, KernelDriver, Start
+
+if TYPE_CHECKING:
+    from gingham.kernels.ir import Kernel
+
+cl: Any = pyopencl
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def _devices() -> list[Any]:
+    found = []
+    with contextlib.suppress(cl.Error):  # With no driver installed, this is an error.
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):
+                found += [d for d in platform.get_devices() if d.available and d.compiler_available]
+    return found
+
+
+def list_devices() -> list[DeviceInfo]:
+    return [_describe(number, device) for number, device in enumerate(_devices())]
+
+
+def _describe(number: int, device: Any) -> DeviceInfo:
+    gpu = bool(device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR))
+    target = Target(
+        gpu=gpu,
+        units=device.max_compute_units,
+        group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_bytes=device.local_mem_size,
+        arguments=device.max_parameter_size // (device.address_bits // 8),
+        vector_lanes=4 if gpu else min(max(device.native_vector_width_float, 4), 16),
+        float64="cl_khr_fp64" in device.extensions,
+        buffer_bytes=device.max_mem_alloc_size,
+        memory_bytes=device.global_mem_size,
+    )
+    # A card with its own memory beats a built-in one, which often lists more compute units.
+    strength = device.max_compute_units * device.max_clock_frequency * (1 if device.host_unified_memory else 16)
+    return DeviceInfo("opencl", number, device.name.strip(), device.driver_version.strip(), target, strength)
+
+
+def _failure(error: Exception) -> Exception:
+    if isinstance(error, cl.MemoryError):
+        return MemoryError(str(error))
+    return DeviceError(
+        f"The OpenCL driver failed: {error}. If this happens again, update the driver, "
+        "or choose another device with GINGHAM_DEVICE."
+    )
+
+
+def _translated(method: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(method)
+    def translating(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return method(*arguments, **options)
+        except cl.Error as error:
+            raise _failure(error) from None
+
+    return translating
+
+
+class OpenCL(KernelDriver):
+    suffix = ".cl"
+    ulps = opencl_c.ULPS
+
+    @_translated
+    def __init__(self, number: int, timed: bool = False) -> None:
+        self.device = _devices()[number]
+        self.info = _describe(number, self.device)
+        self.context = cl.Context([self.device])
+        properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
+        self.queue = cl.CommandQueue(self.context, properties=properties)
+        self.uploads = cl.CommandQueue(self.context)
+
+    @_translated
+    def allocate(self, size: int) -> Buffer:
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+
+    @_translated
+    def host_memory(self, size: int) -> Array:
+        if self.device.host_unified_memory:
+            return np.empty(size, U8)
+        pinned = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        return np.asarray(cl.enqueue_map_buffer(self.uploads, pinned, flags, 0, size, U8)[0])
+
+    @contextlib.contextmanager
+    def _mapping(self, queue: Any, buffer: Buffer, flags: int, offset: int, size: int) -> Iterator[Array]:
+        mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, offset, size, U8)
+        yield mapped
+        mapped.base.release(queue).wait()
+
+    @_translated
+    def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+        if mapped:
+            with self._mapping(self.uploads, buffer, cl.map_flags.WRITE, offset, data.size) as target:
+                target[:] = data
+        else:
+            cl.enqueue_copy(self.uploads, buffer, data, dst_offset=offset, is_blocking=False).wait()
+
+    @_translated
+    def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+        if mapped:
+            with self._mapping(self.queue, buffer, cl.map_flags.READ, offset, data.size) as source:
+                data[:] = source
+        else:
+            cl.enqueue_copy(self.queue, data, buffer, src_offset=offset)
+
+    @_translated
+    def read_later(self, buffer: Buffer, data: Array) -> Fence:
+        event: Fence = cl.enqueue_copy(self.queue, data, buffer, is_blocking=False)
+        self.queue.flush()
+        return event
+
+    @_translated
+    def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
+        cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(byte), offset, size)
+
+    @_translated
+    def fence(self) -> Fence:
+        event: Fence = cl.enqueue_marker(self.queue)
+        self.queue.flush()
+        return event
+
+    @_translated
+    def finish(self) -> None:
+        self.queue.finish()
+
+    def render(self, kernel: Kernel, name: str) -> str:
+        return opencl_c.render(kernel, name)
+
+    def compile(self, source: str, optimise: bool) -> Any:
+        # pyopencl's own Program would add a second cache, which knows nothing of repairs.
+        return self._build(lambda: cl._cl._Program(self.context, source), optimise)
+
+    def load(self, binary: bytes, optimise: bool) -> Any:
+        return self._build(lambda: cl._cl._Program(self.context, [self.device], [binary]), optimise)
+
+    def _build(self, create: Callable[[], Any], optimise: bool) -> Any:
+        options = [] if optimise else ["-cl-opt-disable"]
+        if self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                program = create()
+                program.build(" ".join(options).encode())
+        except cl.Error as error:
+            raise BuildError(str(error)) from None
+        return program
+
+    def binary(self, program: Any) -> bytes:
+        return bytes(program.get_info(cl.program_info.BINARIES)[0])
+
+    @_translated
+    def bind(
+        self,
+        program: Any,
+        name: str,
+        groups: int,
+        group_size: int,
+        fixed: Mapping[int, Buffer],
+        moving: Mapping[int, int],
+    ) -> Start:
+        kernel = cl.Kernel(program, name)
+        set_argument, enqueue, queue = kernel.set_arg, cl.enqueue_nd_range_kernel, self.queue
+        for number, buffer in fixed.items():
+            set_argument(number, buffer)
+        everything, group, places = (groups * group_size,), (group_size,), tuple(moving.items())
+
+        def start(table: Sequence[Buffer]) -> Any:
+            try:
+                for number, place in places:
+                    set_argument(number, table[place])
+                return enqueue(queue, kernel, everything, group)
+            except cl.Error as error:
+                raise _failure(error) from None
+
+        return start
+
+    def interval(self, started: Any) -> tuple[float, float]:
+        return started.profile.start * 1e-9, started.profile.end * 1e-9

@@ -1,0 +1,125 @@
+"""One device, and everything that a front end does with it. Any thread may call."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
+
+from gingham.base.dtypes import Array
+from gingham.base.errors import DeviceError, GinghamError
+from gingham.base.messages import say
+from gingham.base.settings import Settings
+from gingham.checks.report import Report
+from gingham.checks.supervisor import Supervisor, Unsupervised
+from gingham.devices import discovery
+from gingham.devices.host import HOST
+from gingham.graph.nodes import Graph
+from gingham.passes.pipeline import schedule_program
+from gingham.runtime.device import Device
+from gingham.runtime.executable import Executable
+from gingham.runtime.memory import Allocation
+from gingham.runtime.plan import make_plan
+
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concatenate[Engine, P], T]:
+    @functools.wraps(method)
+    def locked(self: Engine, /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self.lock:
+            return method(self, *arguments, **options)
+
+    return locked
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        info = discovery.choose(discovery.list_devices(), settings.device)
+        if info == HOST and settings.host == "never":
+            raise DeviceError(f"There is no device, and GINGHAM_HOST=never. {discovery.INSTALL_A_DRIVER}.")
+        if info == HOST and not settings.device:
+            say(f"there is no OpenCL device, so everything runs on the host, slowly. {discovery.INSTALL_A_DRIVER}.")
+        self.lock = threading.RLock()
+        self.device = Device(discovery.open_driver(info, timed=bool(settings.profile or settings.tune)), settings)
+        self.report = Report(settings.report)
+        self.supervisor = (Supervisor if self.device.checked else Unsupervised)(self.device, self.report)
+        self._executables: weakref.WeakSet[Executable] = weakref.WeakSet()
+        if remembered := self.supervisor.mechanic.repairs.summary():
+            say(f"{info.name} starts with the repairs from earlier runs: {', '.join(remembered)}.")
+        self.report.add_device(info, remembered)
+        atexit.register(self.close)
+
+    @_exclusive
+    def compile(self, graph: Graph, name: str) -> Executable:
+        plan = make_plan(schedule_program(graph, self.device.info.target, self.device.checked))
+        constants = sum(values.nbytes for values in plan.constants.values())
+        executable = self._with_room(lambda: Executable(name, plan, self.device), lambda: constants)
+        self._executables.add(executable)
+        self.supervisor.admit(executable)
+        return executable
+
+    @_exclusive
+    def call(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
+        """Returns at once. The results are judged before they can be read or used."""
+
+        def submit() -> list[Allocation]:
+            call = executable.prepare(arguments)
+            self.supervisor.submit(call)
+            return call.results
+
+        _require_trusted(arguments)
+        return self._with_room(submit, lambda: executable.bytes_needed)
+
+    @_exclusive
+    def upload(self, values: Array) -> Allocation:
+        return self._with_room(lambda: self.device.upload(values), lambda: values.nbytes)
+
+    @_exclusive
+    def download(self, allocation: Allocation, into: Array) -> None:
+        self.wait(allocation)
+        self.device.copier.read(allocation.buffer, into)
+
+    @_exclusive
+    def wait(self, *allocations: Allocation) -> None:
+        self.supervisor.settle()
+        _require_trusted(allocations)
+
+    def _with_room(self, action: Callable[[], T], needed: Callable[[], int]) -> T:
+        """If memory runs out, frees all that programs can do without and tries once more."""
+        for _ in range(2):
+            try:
+                return action()
+            except MemoryError:
+                pass  # Its traceback holds the buffers that must go.
+            except BaseException:
+                # Work already queued must end before its buffers can be given to anyone else.
+                with contextlib.suppress(GinghamError):
+                    self.device.driver.finish()
+                raise
+            self.supervisor.settle()
+            self.device.driver.finish()
+            for executable in self._executables:
+                executable.release_scratch()
+            self.device.pool.release_idle()
+        raise self.device.pool.shortage(needed())
+
+    @_exclusive
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with contextlib.suppress(GinghamError):  # It has been reported as a finding.
+            self.supervisor.settle()
+        self.supervisor.mechanic.journal.close()
+        if self.device.foundry:
+            self.device.foundry.close()
+        self.report.write()
+
+
+def _require_trusted(allocations: Sequence[Allocation]) -> None:
+    for allocation in allocations:
+        if allocation.error:
+            raise DeviceError(f"This array comes from a call that failed. {allocation.error}")

@@ -1,0 +1,1 @@
+"""The tensor IR, and the importer that builds it from StableHLO."""

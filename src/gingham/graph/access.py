@@ -1,0 +1,74 @@
+"""Follows an element back through views and elementwise nodes to the memory that it reads."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gingham.graph.index import Index
+from gingham.graph.nodes import Copy, Elementwise, Gather, Iota, Node, View, ancestors
+
+
+class Access(NamedTuple):
+    node: Node
+    address: Index
+    direct: bool
+    """No condition and no data decides the address."""
+
+
+@dataclass
+class Footprint:
+    accesses: list[Access] = field(default_factory=list)
+    choices: list[Index] = field(default_factory=list)
+    """What decides between a view's pieces, or picks a gather's start."""
+    computed: list[Node] = field(default_factory=list)
+
+
+def is_lazy(node: Node) -> bool:
+    """It can be computed wherever it is read, one element at a time."""
+    return isinstance(node.op, Elementwise | View | Gather | Iota | Copy)
+
+
+def operand_positions(node: Node, position: Index) -> list[Index]:
+    """Where each operand of a lazy node is read, for the element at `position`."""
+    if isinstance(node.op, View):
+        return [node.at(piece.address, position) for piece in node.op.pieces]
+    aligned = [operand.aligned(position) for operand in node.operands]
+    if isinstance(node.op, Gather):
+        aligned[0] = node.at(node.op.address, position)
+    return aligned
+
+
+def footprint(
+    reads: Iterable[tuple[Node, Index]], is_stored: Callable[[Node], bool] = lambda _: False
+) -> Footprint:
+    found = Footprint()
+    pending = [Access(node, position, True) for node, position in reads]
+    seen = set()
+    while pending:
+        node, position, direct = access = pending.pop()
+        if access in seen or node.is_literal:
+            continue
+        seen.add(access)
+        if is_stored(node) or not is_lazy(node):
+            found.accesses.append(access)
+            continue
+        found.computed.append(node)
+        positions = operand_positions(node, position)
+        directs = [direct] * len(positions)
+        if isinstance(node.op, View) and len(positions) > 1:
+            found.choices += [node.at(c, position) for p in node.op.pieces for c in p.conditions]
+            directs = [False] * len(positions)
+        elif isinstance(node.op, Gather):
+            starts = footprint(zip(node.operands[1:], positions[1:], strict=True), is_stored)
+            found.choices += [start.address for start in starts.accesses]
+            directs[0] = False
+        pending += map(Access, node.operands, positions, directs)
+    return found
+
+
+def elementwise_cone(node: Node, is_known: Callable[[Node], bool]) -> list[Node]:
+    """The elementwise nodes behind `node`, operands first.
+
+    Evaluators walk this list, since a random-number chain is too deep to recurse through.
+    """
+    return ancestors([node], lambda x: not isinstance(x.op, Elementwise) or is_known(x))

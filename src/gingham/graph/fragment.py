@@ -1,0 +1,134 @@
+"""The piece of a graph that one kernel computes, cut out so that it stands alone.
+
+A fragment is the contract between the compiler and the checks: templates turn it into a kernel,
+and the reference says what that kernel must produce.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gingham.base.files import digest
+from gingham.graph.index import Index, Var
+from gingham.graph.location import Location
+from gingham.graph.nodes import (
+    Contract, Elementwise, Node, Reduce, Scatter, Update, ancestors, describe,
+)  # fmt: skip
+
+
+class Axes(NamedTuple):
+    """The points that a part visits. An axis that does not apply has extent 1."""
+
+    split: Var
+    batch: Var
+    row: Var
+    column: Var
+    term: Var
+
+    @classmethod
+    def of(cls, node: Node) -> "Axes":
+        match node.op:
+            case Contract() as op:
+                extents = (op.splits, op.batch, op.rows, op.columns, op.length)
+            case Reduce() as op:
+                extents = (op.splits, 1, node.size // op.splits, 1, op.length)
+            case _:
+                extents = (1, 1, points(node), 1, 1)
+        return cls(*map(Var, cls._fields, extents))
+
+
+def in_place(node: Node) -> bool:
+    return isinstance(node.op, Update | Scatter)
+
+
+def points(node: Node) -> int:
+    """How many elements a kernel computes for this node. In-place nodes touch only some."""
+    if in_place(node):
+        return node.operands[1 if isinstance(node.op, Update) else 2].size
+    return node.size
+
+
+class Member(NamedTuple):
+    node: Node
+    position: Index
+    """The element that is computed at each point of the axes."""
+
+
+class Output(NamedTuple):
+    node: Node
+    position: Index
+    watched: bool
+    """It leaves the program, so the sentinel looks at it."""
+
+
+@dataclass(frozen=True)
+class Part:
+    axes: Axes
+    members: tuple[Member, ...]
+    """Operands first. Nodes between members are computed wherever they are read."""
+    outputs: tuple[Output, ...]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(output.node for output in self.outputs)
+
+    @property
+    def contraction(self) -> Node | None:
+        first = self.members[0].node
+        return first if isinstance(first.op, Contract) else None
+
+    @property
+    def reductions(self) -> list[Node]:
+        return [node for node, _ in self.members if isinstance(node.op, Reduce)]
+
+    @property
+    def chunk(self) -> int:
+        """How many terms one result combines."""
+        ops = (node.op for node, _ in self.members)
+        return next((op.chunk for op in ops if isinstance(op, Reduce | Contract)), 1)
+
+
+@dataclass(frozen=True)
+class Fragment:
+    inputs: tuple[Node, ...]
+    """Parameters. An in-place output shares its buffer with the input that it overwrites."""
+    parts: tuple[Part, ...]
+    """Independent of each other. Small ones share a kernel to save launches."""
+
+    @functools.cached_property
+    def outputs(self) -> list[Node]:
+        return [output.node for part in self.parts for output in part.outputs]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs)
+
+    @functools.cached_property
+    def arguments(self) -> list[Node]:
+        """The kernel's buffers, in order."""
+        overwritten = {node.operands[0] for node in self.outputs if in_place(node)}
+        return [node for node in self.inputs if node not in overwritten] + self.outputs
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for fragments that one kernel can serve."""
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        layout = [
+            (part.axes, [(numbers[node], *rest) for node, *rest in (*part.members, *part.outputs)])
+            for part in self.parts
+        ]
+        return digest(describe(self.nodes), layout)
+
+    def operations(self) -> Iterator[tuple[str, Node]]:
+        """The name of each elementwise operation, combiners included, and the node it serves."""
+        for node in self.nodes:
+            inner = node.op.combiner.nodes if isinstance(node.op, Reduce | Scatter) else [node]
+            yield from ((x.op.name, node) for x in inner if isinstance(x.op, Elementwise))
+
+    def locations(self) -> list[Location]:
+        """Of the nodes that compute something, sums first. A kernel that only moves data has all."""
+        sums = [node for node in self.nodes if isinstance(node.op, Contract | Reduce | Scatter)]
+        maps = [node for node in self.nodes if isinstance(node.op, Elementwise)]
+        nodes = sums + maps or self.outputs
+        return list(dict.fromkeys(node.location for node in nodes if node.location))

@@ -1,0 +1,297 @@
+"""Index algebra: integer expressions that say where an element is.
+
+An `Index` is a linear sum of atoms, and an atom is a variable, a quotient or a remainder. Every
+atom is non-negative and has known bounds, so most divisions vanish as they are written. This is
+what lets a chain of reshapes, transposes and windows end as one plain address.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_remembered = functools.lru_cache(maxsize=1 << 15)
+
+
+class _Expression:
+    """Expressions are canonical, so their text decides equality and gives a stable order."""
+
+    __slots__ = ("high", "low", "text", "variables")
+    text: str
+    low: int
+    high: int
+    variables: frozenset[Var]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Expression) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Var(_Expression):
+    """A variable that ranges over 0 <= v < extent."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: int) -> None:
+        self.name, self.extent = name, extent
+        self.text, self.low, self.high = f"{name}<{extent}>", 0, max(extent - 1, 0)
+        self.variables = frozenset([self])
+
+    @property
+    def index(self) -> Index:
+        return Index({self: 1}) if self.extent > 1 else ZERO
+
+
+class Quotient(_Expression):
+    __slots__ = ("dividend", "divisor")
+
+    def __init__(self, dividend: Index, divisor: int) -> None:
+        self.dividend, self.divisor, self.variables = dividend, divisor, dividend.variables
+        self.text = f"{dividend}//{divisor}"
+        self.low, self.high = dividend.low // divisor, dividend.high // divisor
+
+
+class Remainder(_Expression):
+    __slots__ = ("dividend", "divisor")
+
+    def __init__(self, dividend: Index, divisor: int) -> None:
+        self.dividend, self.divisor, self.variables = dividend, divisor, dividend.variables
+        self.text, self.low, self.high = f"{dividend}%{divisor}", 0, divisor - 1
+
+
+Atom = Var | Quotient | Remainder
+
+
+class Index(_Expression):
+    __slots__ = ("offset", "terms")
+
+    def __init__(self, terms: Mapping[Atom, int], offset: int = 0) -> None:
+        ordered = sorted(terms.items(), key=lambda term: (-abs(term[1]), term[0].text))
+        self.terms = {atom: factor for atom, factor in ordered if factor}
+        self.offset = self.low = self.high = offset
+        self.variables = frozenset()
+        text = ""
+        for atom, factor in self.terms.items():
+            least, most = (atom.low, atom.high) if factor > 0 else (atom.high, atom.low)
+            self.low += factor * least
+            self.high += factor * most
+            self.variables |= atom.variables
+            text += f"{factor}*{atom.text}+"
+        self.text = f"({text}{offset})"
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.offset + other) if other else self
+        return combine([(self, 1), (other, 1)])
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __mul__(self, factor: int) -> Index:
+        return self if factor == 1 else combine([(self, factor)])
+
+    def __floordiv__(self, divisor: int) -> Index:
+        return _divide(self, divisor)[0]
+
+    def __mod__(self, divisor: int) -> Index:
+        return _divide(self, divisor)[1]
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        return _divide(self, divisor)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    @property
+    def sole_atom(self) -> Atom | None:
+        """The atom, if this is just that atom plus a constant."""
+        return next(iter(self.terms)) if list(self.terms.values()) == [1] else None
+
+    def substitute(self, values: Mapping[Var, Index]) -> Index:
+        relevant = tuple(item for item in values.items() if item[0] in self.variables)
+        return _substitute(self, relevant) if relevant else self
+
+    def stride(self, variable: Var) -> int | None:
+        """How far a step of `variable` moves this, or None if that varies."""
+        if any(variable in atom.variables and atom != variable for atom in self.terms):
+            return None
+        return self.terms.get(variable, 0)
+
+    def is_multiple_of(self, n: int) -> bool:
+        return all(factor % n == 0 for factor in (self.offset, *self.terms.values()))
+
+    def evaluate(self, values: Mapping[Var, Any]) -> Any:
+        """The value for given integers or NumPy arrays."""
+        by_variables: dict[frozenset[Var], Any] = {}
+        for atom, factor in self.terms.items():
+            if isinstance(atom, Var):
+                value = values[atom]
+            else:
+                dividend = atom.dividend.evaluate(values)
+                value = dividend // atom.divisor
+                if isinstance(atom, Remainder):
+                    value = dividend - value * atom.divisor  # NumPy's % is several times slower.
+            term = value if factor == 1 else value * factor
+            earlier = by_variables.get(atom.variables)
+            by_variables[atom.variables] = term if earlier is None else earlier + term
+        # Small arrays first, so that only the last sums are as large as the whole grid.
+        return sum(sorted(by_variables.values(), key=lambda v: getattr(v, "size", 1)), self.offset)
+
+
+ZERO = Index({})
+
+
+def combine(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+    """The sum of each index times its factor."""
+    terms: dict[Atom, int] = {}
+    for index, scale in parts:
+        offset += index.offset * scale
+        for atom, factor in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + factor * scale
+    return Index(terms, offset)
+
+
+def strides_of(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+    return rejoin_digits(combine(zip(coordinates, strides_of(shape), strict=True)))
+
+
+def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
+    coordinates = []
+    for extent in reversed(shape[1:]):
+        flat, coordinate = divmod(flat, max(extent, 1))
+        coordinates.append(coordinate)
+    return [flat, *reversed(coordinates)] if shape else []
+
+
+@_remembered
+def invert(address: Index, variable: Var) -> Index | None:
+    """The inverse of an address that only permutes the digits of `variable`, as transposes do."""
+    digits = []
+    for atom, factor in address.terms.items():
+        if (digit := _as_digit(atom, variable)) is None:
+            return None
+        digits.append((*digit, factor))
+    complete = all(
+        _is_number_system([(digit[place], digit[1]) for digit in digits], variable.extent)
+        for place in (0, 2)
+    )
+    if address.offset or not complete:
+        return None
+    parts = ((variable.index // factor % extent, weight) for weight, extent, factor in digits)
+    return rejoin_digits(combine(parts))
+
+
+def _as_digit(atom: Atom, variable: Var) -> tuple[int, int] | None:
+    """The weight and extent, if the atom is `variable // weight % extent`."""
+    inner: Atom | None = atom
+    if isinstance(atom, Remainder):
+        inner = None if atom.dividend.offset else atom.dividend.sole_atom
+    if isinstance(inner, Quotient) and inner.dividend == variable.index:
+        return inner.divisor, atom.high + 1
+    return (1, atom.high + 1) if inner == variable else None
+
+
+def _is_number_system(digits: list[tuple[int, int]], size: int) -> bool:
+    reach = 1
+    for weight, extent in sorted(digits):
+        if weight != reach:
+            return False
+        reach *= extent
+    return reach == size
+
+
+@_remembered
+def _substitute(index: Index, values: tuple[tuple[Var, Index], ...]) -> Index:
+    given = dict(values)
+
+    def replaced(atom: Atom) -> Index:
+        if isinstance(atom, Var):
+            return given[atom] if atom in given else atom.index
+        return _divide(atom.dividend.substitute(given), atom.divisor)[isinstance(atom, Remainder)]
+
+    parts = ((replaced(atom), factor) for atom, factor in index.terms.items())
+    return rejoin_digits(combine(parts, index.offset))
+
+
+def _split_multiples(index: Index, n: int) -> tuple[Index, Index]:
+    """q and r such that index = n*q + r, and the least value of r lies in 0 <= r < n."""
+    rest = Index({a: f for a, f in index.terms.items() if f % n}, index.offset)
+    shift = rest.low // n
+    return Index({a: f // n for a, f in index.terms.items() if f % n == 0}, shift), rest - shift * n
+
+
+@_remembered
+def _divide(index: Index, n: int) -> tuple[Index, Index]:
+    whole, rest = _split_multiples(index, n)
+    if rest.high < n:
+        return whole, rest
+    quotient, remainder = (
+        _cancel_common_factor(rest, n)
+        or _divide_a_remainder(rest, n)
+        or (_quotient_of(rest, n), Index({Remainder(rest, n): 1}))
+    )
+    return whole + quotient, remainder
+
+
+def _cancel_common_factor(index: Index, n: int) -> tuple[Index, Index] | None:
+    """Dividing g*q + r by g*m is dividing q by m, when 0 <= r < g."""
+    common = n
+    for factor in index.terms.values():
+        common = math.gcd(common, factor)
+        if common == 1:
+            break
+        large, small = _split_multiples(index, common)
+        if small.high < common:
+            quotient, remainder = _divide(large, n // common)
+            return quotient, remainder * common + small
+    return None
+
+
+def _divide_a_remainder(index: Index, n: int) -> tuple[Index, Index] | None:
+    """x % (m*n) is n * (x // n % m) + x % n."""
+    atom = index.sole_atom
+    if not isinstance(atom, Remainder) or index.offset or atom.divisor % n:
+        return None
+    quotient, remainder = _divide(atom.dividend, n)
+    return quotient % (atom.divisor // n), remainder
+
+
+def _quotient_of(index: Index, n: int) -> Index:
+    """(x // m + c) // n is (x + c*m) // (m*n)."""
+    if isinstance(atom := index.sole_atom, Quotient):
+        return (atom.dividend + index.offset * atom.divisor) // (atom.divisor * n)
+    return Index({Quotient(index, n): 1})
+
+
+def rejoin_digits(index: Index) -> Index:
+    """x % n + n * (x // n) is x, and x % n + n * (x // n % m) is x % (m*n)."""
+    for atom, factor in index.terms.items():
+        if not isinstance(atom, Remainder):
+            continue
+        x, n = atom.dividend, atom.divisor
+        for other, weight in index.terms.items():
+            if weight != factor * n or isinstance(other, Var):
+                continue
+            if isinstance(other, Quotient):
+                upper, joined = x // n, x
+            else:
+                upper, joined = x // n % other.divisor, x % (n * other.divisor)
+            if upper.sole_atom == other:
+                digits = Index({atom: 1}) + upper * n
+                shorter = combine([(index, 1), (digits, -factor), (joined, factor)])
+                if len(shorter.text) < len(index.text):
+                    return rejoin_digits(shorter)
+    return index

@@ -1,0 +1,120 @@
+"""Sliding windows: pooling and its gradient."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gingham.graph.index import flatten
+from gingham.graph.lowering.reductions import (
+    identity, reduce, reduce_with, running_total, trace_combiner, with_initial,
+)  # fmt: skip
+from gingham.graph.tensor import Function, Tensor, coordinates, from_index, full, scalar, where
+
+
+class Window(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int = 1
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+    spacing: int = 1
+    """Between the window's taps."""
+    input_spacing: int = 1
+
+    def count(self, extent: int) -> int:
+        padded = self.before + max((extent - 1) * self.input_spacing + 1, 0) + self.after
+        return max((padded - (self.size - 1) * self.spacing - 1) // self.stride + 1, 0)
+
+
+def slide(x: Tensor, fill: Tensor | float, windows: Sequence[Window]) -> Tensor:
+    """A view with the windows' positions as its first axes and their taps as its last."""
+    padded = x.pad(fill, [(w.before, w.after, w.input_spacing - 1) for w in windows])
+    shape = (*map(Window.count, windows, x.shape), *(w.size for w in windows))
+    at = coordinates(shape)
+    source = [at[a] * w.stride + at[x.rank + a] * w.spacing for a, w in enumerate(windows)]
+    return padded.read_at(shape, source)
+
+
+def reduce_window(
+    operands: Sequence[Tensor], initial: Sequence[Tensor], windows: Sequence[Window], function: Function
+) -> list[Tensor]:
+    x = operands[0]
+    taps = range(x.rank, 2 * x.rank)
+    name = trace_combiner(function, [y.dtype for y in operands]).monoid
+    if name is None:
+        views = [slide(y, fill, windows) for y, fill in zip(operands, initial, strict=True)]
+        return reduce(views, initial, taps, function)
+    total = _as_running_total(name, x, windows)
+    if total is None:
+        total = reduce_with(name, slide(x, identity(name, x.dtype), windows), taps)
+    return [with_initial(name, total, initial[0])]
+
+
+def _as_running_total(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor | None:
+    """JAX spells cumsum and its kin as a window as long as the axis, which is quadratic."""
+    moving = [axis for axis, window in enumerate(windows) if window != Window()]
+    if len(moving) != 1:
+        return None
+    (axis,) = moving
+    length = x.shape[axis]
+    if windows[axis] not in (Window(length, before=length - 1), Window(length, after=length - 1)):
+        return None
+    flipped = [axis] if windows[axis].after else []
+    scanned = running_total(name, x.reverse(flipped).move_axis(axis, -1))
+    return scanned.move_axis(-1, axis).reverse(flipped)
+
+
+def select_and_scatter(
+    x: Tensor,
+    source: Tensor,
+    initial: Tensor,
+    windows: Sequence[Window],
+    select: Function,
+    scatter: Function,
+) -> Tensor:
+    """Each window picks a tap. Each element then collects from the windows that picked it."""
+    name = trace_combiner(scatter, [source.dtype]).monoid
+    nothing = initial if name is None else scalar(identity(name, source.dtype), source.dtype)
+    if not source.size:
+        return initial.broadcast(x.shape)
+    winners = _winning_taps(x, windows, select)
+
+    # An element at padded position p is tap p % stride + back * stride of window p // stride - back.
+    reaches = [math.ceil(w.size / w.stride) for w in windows]
+    shape = (*x.shape, *reaches)
+    at = coordinates(shape)
+    covering, taps, margins = [], [], []
+    for axis, (w, reach) in enumerate(zip(windows, reaches, strict=True)):
+        latest, phase = divmod(at[axis] + w.before, w.stride)
+        window = latest - at[x.rank + axis]
+        covering.append(window - window.low)
+        taps.append(phase + at[x.rank + axis] * w.stride)
+        margins.append((-window.low, window.high + 1 - source.shape[axis], 0))
+        assert taps[-1].high < reach * w.stride
+
+    def from_covering(per_window: Tensor, fill: Tensor | float) -> Tensor:
+        return per_window.pad(fill, margins).read_at(shape, covering)
+
+    mine = from_index(shape, flatten(taps, _tap_space(windows)))
+    shares = where(from_covering(winners, -1).eq(mine), from_covering(source, nothing), nothing)
+    return reduce([shares], [initial], range(x.rank, 2 * x.rank), scatter)[0]
+
+
+def _tap_space(windows: Sequence[Window]) -> list[int]:
+    """Taps are numbered in whole strides, so that one beyond a window has a number of its own."""
+    return [math.ceil(w.size / w.stride) * w.stride for w in windows]
+
+
+def _winning_taps(x: Tensor, windows: Sequence[Window], select: Function) -> Tensor:
+    values = slide(x, 0, windows)
+    taps = from_index(values.shape, flatten(coordinates(values.shape)[x.rank :], _tap_space(windows)))
+    if any(w.before > 0 or w.after > 0 for w in windows):
+        taps = where(slide(full(x.shape, 1, taps.dtype), 0, windows).eq(1), taps, -1)
+
+    def better(best: Tensor, best_tap: Tensor, value: Tensor, tap: Tensor) -> list[Tensor]:
+        keep = (tap < 0) | ((best_tap >= 0) & select(best, value)[0])
+        return [where(keep, best, value), where(keep, best_tap, tap)]
+
+    start = [scalar(0, x.dtype), scalar(-1, taps.dtype)]
+    return reduce([values, taps], start, range(x.rank, 2 * x.rank), better, ordered=True)[1]

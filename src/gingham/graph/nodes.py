@@ -1,0 +1,342 @@
+"""The tensor IR.
+
+A node is a flat array: it has a size and an element type, but no shape. Shapes exist only while a
+program is imported, and survive as the addresses of views. So a reshape is nothing at all, and any
+two nodes of one size can be computed side by side.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from gingham.base.dtypes import BOOL, Array, DType
+from gingham.base.files import digest
+from gingham.base.target import ceil_div
+from gingham.graph.index import ZERO, Index, Var
+from gingham.graph.location import Location
+
+_serials = itertools.count()
+
+
+def element(size: int) -> Var:
+    """The variable in which a node's addresses are written: the position of its own element."""
+    return Var("i", size)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    number: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Iota:
+    """Each element is a function of its own position."""
+
+    value: Index
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """Operands have the node's size, or size 1. Most names are StableHLO's."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """Its operand, in a buffer that nothing else shares."""
+
+
+class Piece(NamedTuple):
+    address: Index
+    conditions: tuple[Index, ...] = ()
+    """The piece applies where none of these is negative."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Each element comes from the first operand whose piece applies. The last always does.
+
+    One piece is a broadcast, transpose, slice or window; two are a pad; more, a concatenation.
+    """
+
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Reads operand 0 at an address that depends on data.
+
+    The other operands give the values of `starts`, and are clamped to those variables' ranges.
+    """
+
+    address: Index
+    starts: tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Operand 0, with operand 1 written over it at `address`. The rest is as in `Gather`."""
+
+    address: Index
+    starts: tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Operands: rows of `width`, a row number for each update, and the updates.
+
+    Equal row numbers are adjacent and are combined in order. Those out of range are dropped.
+    """
+
+    width: int
+    combiner: Graph
+    unique: bool
+
+
+@dataclass(frozen=True)
+class Summation:
+    """A run of `length` terms, cut into `splits` chunks whose results lie one block after another.
+
+    Splitting gives a device more to do at once, and keeps the order of additions fixed.
+    """
+
+    length: int
+    splits: int = field(default=1, kw_only=True)
+
+    @property
+    def chunk(self) -> int:
+        return self.length if self.splits == 1 else chunk_length(self.length, self.splits)
+
+
+def chunk_length(length: int, splits: int) -> int:
+    """Chunks are whole multiples of any vector or tile depth."""
+    return ceil_div(length, splits * 32) * 32
+
+
+@dataclass(frozen=True)
+class Reduce(Summation):
+    """Combines each row of its operands. The second half of the operands are scalar identities.
+
+    A reduction of several operands is one node for each result, told apart by `which`.
+    """
+
+    combiner: Graph
+    which: int = 0
+    ordered: bool = False
+    """The combiner is not commutative, so terms are taken first to last."""
+    lengthwise: bool = True
+    """Neighbouring terms are neighbours in memory. Otherwise neighbouring rows are."""
+
+
+@dataclass(frozen=True)
+class Contract(Summation):
+    """out[b, m, n] is the sum over k of left[b, m, k] * right[b, n, k].
+
+    Every matrix product and convolution is this, over suitable views.
+    """
+
+    batch: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Operands are the carried values and then the captured ones, as are both graphs' parameters."""
+
+    condition: Graph
+    body: Graph
+    trips: int | None = None
+    """Known for counted loops, which never evaluate their condition."""
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Operand 0 picks a branch, the last if it is out of range. The rest are captured values."""
+
+    branches: tuple[Graph, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    """A function of flat arrays that always runs on the host."""
+
+    function: Callable[..., Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One of the results of a `While`, `Case` or `HostCall`."""
+
+    number: int
+
+
+Control = While | Case | HostCall
+Op = (
+    Parameter | Constant | Iota | Elementwise | Copy | View | Gather | Update | Scatter
+    | Reduce | Contract | Control | Result
+)  # fmt: skip
+
+
+class Node:
+    __slots__ = ("dtype", "location", "op", "operands", "serial", "size")
+
+    def __init__(
+        self,
+        op: Op,
+        operands: Iterable[Node] = (),
+        dtype: DType = BOOL,
+        size: int = 0,
+        location: Location | None = None,
+    ) -> None:
+        self.op, self.operands, self.dtype, self.size = op, tuple(operands), dtype, size
+        self.location, self.serial = location, next(_serials)
+
+    def __repr__(self) -> str:
+        return f"{self.op} {self.dtype}[{self.size}]"
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def changed(self, op: Op | None = None, operands: Iterable[Node] | None = None) -> Node:
+        kept = self.operands if operands is None else operands
+        return Node(op or self.op, kept, self.dtype, self.size, self.location)
+
+    def at(self, address: Index, position: Index) -> Index:
+        """One of this node's addresses, for its element at `position`."""
+        return address.substitute({element(self.size): position})
+
+    def aligned(self, position: Index) -> Index:
+        """Where this is read, as the operand of an elementwise node that is read at `position`."""
+        return position if self.size > 1 else ZERO
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        if isinstance(self.op, While):
+            return self.op.condition, self.op.body
+        return self.op.branches if isinstance(self.op, Case) else ()
+
+    @property
+    def values(self) -> Array:
+        assert isinstance(self.op, Constant)
+        return np.frombuffer(self.op.data, self.dtype)
+
+    @property
+    def is_literal(self) -> bool:
+        """A single constant, which kernels spell out."""
+        return self.size == 1 and isinstance(self.op, Constant)
+
+    @property
+    def plain_address(self) -> Index | None:
+        """The address, if this is a view of just one operand."""
+        if isinstance(self.op, View) and len(self.op.pieces) == 1:
+            return self.op.pieces[0].address
+        return None
+
+
+def constant(values: Array, location: Location | None = None) -> Node:
+    return Node(Constant(values.tobytes()), (), values.dtype, values.size, location)
+
+
+def view(source: Node, address: Index, size: int, location: Location | None = None) -> Node:
+    if size == source.size and address == element(size).index:
+        return source
+    return Node(View((Piece(address),)), [source], source.dtype, size, location)
+
+
+def parameter(number: int, like: Node) -> Node:
+    return Node(Parameter(number), (), like.dtype, like.size, like.location)
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """The roots and all that they need, operands first, leaving out nodes where `stop` holds."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen and not stop(node):
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+def describe(nodes: Sequence[Node]) -> str:
+    """Text that is equal for equal computations. Operands must precede their users."""
+    numbers = {node: number for number, node in enumerate(nodes)}
+    return "\n".join(f"{node} {[numbers[x] for x in node.operands]}" for node in nodes)
+
+
+class Graph:
+    """A function. Its nodes keep the order in which they were made, which is the program's."""
+
+    def __init__(self, parameters: Iterable[Node], results: Iterable[Node]) -> None:
+        self.parameters, self.results = tuple(parameters), tuple(results)
+        self.nodes = sorted(ancestors(self.results), key=lambda node: node.serial)
+        self._text: str | None = None
+
+    def __repr__(self) -> str:
+        if self._text is None:
+            nodes = ancestors(self.results)
+            results = [nodes.index(result) for result in self.results]
+            self._text = f"Graph({digest(describe(nodes), results)})"
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in (*self.parameters, *self.nodes)}
+        for node in self.nodes:
+            for operand in node.operands:
+                users[operand].append(node)
+        return users
+
+    def rebuilt(
+        self, rebuild: Callable[[Node, list[Node]], Node], known: Mapping[Node, Node] | None = None
+    ) -> Graph:
+        """A new graph, in which `rebuild` has made each node from the old one and new operands."""
+        new = {parameter: parameter for parameter in self.parameters} | dict(known or {})
+        for node in self.nodes:
+            if node not in new:
+                new[node] = rebuild(node, [new[operand] for operand in node.operands])
+        return Graph(self.parameters, [new[result] for result in self.results])
+
+    @property
+    def monoid(self) -> str | None:
+        """The name of the one associative operation, if this combiner is no more than that."""
+        (result, *others) = self.results
+        if others or not isinstance(result.op, Elementwise):
+            return None
+        plain = set(result.operands) == set(self.parameters)
+        return result.op.name if plain and result.op.name in MONOIDS else None
+
+
+MONOIDS = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
+
+
+def with_regions(op: Op, change: Callable[[Graph], Graph]) -> Op:
+    """The op, with `change` applied to each loop body, condition and branch."""
+    if isinstance(op, While):
+        return While(change(op.condition), change(op.body), op.trips)
+    if isinstance(op, Case):
+        return Case(tuple(map(change, op.branches)))
+    return op

@@ -1,0 +1,1 @@
+"""The importer: from StableHLO modules to graphs."""

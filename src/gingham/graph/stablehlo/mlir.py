@@ -1,0 +1,72 @@
+"""Reading MLIR's types and attributes as Python values."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from gingham.base import dtypes
+from gingham.base.dtypes import Array, DType
+from gingham.base.errors import UnsupportedError
+from gingham.base.jax_private import make_ir_context
+from gingham.graph.tensor import Shape
+
+ELEMENT_TYPES: dict[str, DType] = {
+    "i1": dtypes.BOOL,
+    "i8": dtypes.I8, "i16": dtypes.I16, "i32": dtypes.I32, "i64": dtypes.I64,
+    "ui8": dtypes.U8, "ui16": dtypes.U16, "ui32": dtypes.U32, "ui64": dtypes.U64,
+    "f16": dtypes.F16, "bf16": dtypes.BF16, "f32": dtypes.F32, "f64": dtypes.F64,
+}  # fmt: skip
+TensorType = tuple[Shape, DType]
+
+
+def parse_module(artifact: bytes) -> Any:
+    context = make_ir_context()
+    context.allow_unregistered_dialects = True
+    return stablehlo.deserialize_portable_artifact(context, artifact)
+
+
+def current_version() -> list[int]:
+    return [int(part) for part in stablehlo.get_current_version().split(".")]
+
+
+def tensor_type(value: Any) -> TensorType:
+    return _parse_type(str(value.type))
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_type(text: str) -> TensorType:
+    match = re.fullmatch(r"tensor<((?:\d+x)*)([a-z].*)>", text)
+    if match is None:
+        raise UnsupportedError(f"gingham needs arrays of fixed shape, not {text}. Trace with fixed sizes")
+    if match[2] not in ELEMENT_TYPES:
+        raise UnsupportedError(
+            f"gingham has no element type {match[2]}. Cast to one of {', '.join(ELEMENT_TYPES)}"
+        )
+    return tuple(int(n) for n in match[1].split("x")[:-1]), ELEMENT_TYPES[match[2]]
+
+
+def dense_values(attribute: Any, shape: Shape, dtype: DType) -> Array:
+    """The elements, or just one if all are equal."""
+    dense: Any = ir.DenseElementsAttr(attribute)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    if dtype == dtypes.BF16:  # Python's buffer protocol has no such type.
+        if dense.is_splat:
+            return np.array(ir.FloatAttr(dense.get_splat_value()).value, dtype)
+        return np.array(list(ir.DenseFPElementsAttr(attribute)), dtype).reshape(shape)
+    values = np.asarray(dense)
+    return np.array(values.flat[0] if dense.is_splat else values, dtype)
+
+
+def integers(attribute: Any) -> list[int]:
+    """Of an array or a dense tensor, flattened."""
+    return [int(attribute[n]) for n in range(len(attribute))]
+
+
+def enumerator(attribute: Any) -> str:
+    """The value in `#stablehlo<comparison_direction LT>` and its like."""
+    return re.findall(r"\w+", str(attribute))[-1]

@@ -1,0 +1,264 @@
+"""What each StableHLO operation means, in terms of the lowerings."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlib.mlir.dialects import stablehlo
+
+from gingham.base.dtypes import DType, is_float
+from gingham.base.errors import UnsupportedError
+from gingham.graph import tensor
+from gingham.graph.lowering import (
+    contractions, control, indexing, lapack, numerics, reductions, scatter, sorting, windows,
+)  # fmt: skip
+from gingham.graph.lowering.windows import Window
+from gingham.graph.stablehlo import mlir
+from gingham.graph.tensor import Function, Shape, Tensor, apply
+
+
+@dataclass
+class Operation:
+    """An MLIR operation, as a rule sees it."""
+
+    raw: Any
+    regions: list[Function]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.raw.attributes[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.raw.attributes
+
+    def integer(self, name: str, default: int = 0) -> int:
+        return int(self[name].value) if name in self else default
+
+    def integers(self, name: str, default: Sequence[int] = ()) -> list[int]:
+        return mlir.integers(self[name]) if name in self else list(default)
+
+    @property
+    def types(self) -> list[mlir.TensorType]:
+        return [mlir.tensor_type(result) for result in self.raw.results]
+
+    @property
+    def shape(self) -> Shape:
+        return self.types[0][0]
+
+    @property
+    def dtype(self) -> DType:
+        return self.types[0][1]
+
+
+Rule = Callable[..., Tensor | Sequence[Tensor]]
+"""Takes the operation and then its operands."""
+
+ELEMENTWISE = """
+    add subtract multiply divide remainder maximum minimum negate abs sign fma
+    floor ceil round_nearest_even round_nearest_afz sqrt rsqrt cbrt exponential
+    exponential_minus_one log log_plus_one tanh sine cosine tan atan2 select
+    and or xor not shift_left shift_right_logical shift_right_arithmetic popcnt count_leading_zeros
+""".split()
+ANNOTATIONS = ("Sharding", "LayoutConstraint", "annotate_device_placement", "xla.sdy.FuncResultSharding")
+
+
+def _elementwise(name: str, _: Operation, *operands: Tensor) -> Tensor:
+    return apply(name, *operands)
+
+
+def _unchanged(_: Operation, *operands: Tensor) -> Sequence[Tensor]:
+    return operands
+
+
+RULES: dict[str, Rule] = {
+    **{name: functools.partial(_elementwise, name) for name in ELEMENTWISE},
+    "power": lambda _, base, exponent: numerics.power(base, exponent),
+    "exp2": lambda _, x: apply("power", 2.0, x),
+    "logistic": lambda _, x: numerics.logistic(x),
+    "is_finite": lambda _, x: numerics.is_finite(x),
+    "clamp": lambda _, *operands: numerics.clamp(*operands),
+    "convert": lambda op, x: x.astype(op.dtype),
+    "bitcast_convert": lambda op, x: numerics.bitcast(x, op.dtype),
+    "reduce_precision": lambda op, x: numerics.reduce_precision(
+        x, op.integer("exponent_bits"), op.integer("mantissa_bits")
+    ),
+    "iota": lambda op: tensor.iota(op.shape, op.integer("iota_dimension"), op.dtype),
+    "reshape": lambda op, x: x.reshape(*op.shape),
+    "broadcast_in_dim": lambda op, x: x.broadcast(op.shape, op.integers("broadcast_dimensions")),
+    "transpose": lambda op, x: x.transpose(*op.integers("permutation")),
+    "reverse": lambda op, x: x.reverse(op.integers("dimensions")),
+    "concatenate": lambda op, *xs: tensor.concatenate(xs, op.integer("dimension")),
+    "dynamic_slice": lambda op, x, *starts: indexing.dynamic_slice(x, starts, op.shape),
+    "dynamic_update_slice": lambda _, x, new, *starts: indexing.dynamic_update_slice(x, new, starts),
+    "case": lambda op, selector: control.case(selector, op.regions),
+    "if": lambda op, holds: control.case((~holds).astype(mlir.ELEMENT_TYPES["i32"]), op.regions),
+    "optimization_barrier": _unchanged,
+    "sdy.sharding_constraint": _unchanged,
+}
+
+
+def rule(function: Rule) -> Rule:
+    RULES[function.__name__.rstrip("_")] = function
+    return function
+
+
+@rule
+def constant(op: Operation) -> Tensor:
+    shape, dtype = op.types[0]
+    values = tensor.constant(mlir.dense_values(op["value"], shape, dtype))
+    return values if values.shape == shape else values.broadcast(shape)
+
+
+@rule
+def compare(op: Operation, a: Tensor, b: Tensor) -> Tensor:
+    if "compare_type" in op and mlir.enumerator(op["compare_type"]) == "TOTALORDER" and is_float(a.dtype):
+        a, b = numerics.total_order_key(a), numerics.total_order_key(b)
+    direction = mlir.enumerator(op["comparison_direction"]).lower()
+    mirrored = {"gt": "lt", "ge": "le"}
+    return apply(mirrored[direction], b, a) if direction in mirrored else apply(direction, a, b)
+
+
+@rule
+def slice_(op: Operation, x: Tensor) -> Tensor:
+    bounds = (op.integers(name) for name in ("start_indices", "limit_indices", "strides"))
+    return x.slice(*map(range, *bounds))
+
+
+@rule
+def pad(op: Operation, x: Tensor, fill: Tensor) -> Tensor:
+    low, high, gap = map(op.integers, ("edge_padding_low", "edge_padding_high", "interior_padding"))
+    return x.pad(fill, list(zip(low, high, gap, strict=True)))
+
+
+@rule
+def dot_general(op: Operation, left: Tensor, right: Tensor) -> Tensor:
+    axes = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"])
+    batch = axes.lhs_batching_dimensions, axes.rhs_batching_dimensions
+    summed = axes.lhs_contracting_dimensions, axes.rhs_contracting_dimensions
+    return contractions.dot_general(left, right, batch, summed, op.dtype)
+
+
+def _windows(op: Operation, sizes: Sequence[int], spacing: str, input_spacing: str) -> list[Window]:
+    ones = [1] * len(sizes)
+    padding = op.integers("padding", [0, 0] * len(sizes))
+    columns = [sizes, op.integers("window_strides", ones), padding[::2], padding[1::2]]
+    return list(map(Window, *columns, op.integers(spacing, ones), op.integers(input_spacing, ones)))
+
+
+@rule
+def convolution(op: Operation, x: Tensor, kernel: Tensor) -> Tensor:
+    axes = stablehlo.ConvDimensionNumbers(op["dimension_numbers"])
+    x = x.transpose(axes.input_batch_dimension, *axes.input_spatial_dimensions, axes.input_feature_dimension)
+    kernel = kernel.transpose(
+        *axes.kernel_spatial_dimensions,
+        axes.kernel_input_feature_dimension,
+        axes.kernel_output_feature_dimension,
+    ).reverse([axis for axis, flipped in enumerate(op.integers("window_reversal")) if flipped])
+    result = contractions.convolve(
+        x,
+        kernel,
+        _windows(op, kernel.shape[:-2], "rhs_dilation", "lhs_dilation"),
+        op.integer("feature_group_count"),
+        op.integer("batch_group_count"),
+        op.dtype,
+        features_outermost=all(axes.input_feature_dimension < a for a in axes.input_spatial_dimensions),
+    )
+    order = [axes.output_batch_dimension, *axes.output_spatial_dimensions, axes.output_feature_dimension]
+    return result.broadcast(op.shape, order)
+
+
+def _halves(operands: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    return operands[: len(operands) // 2], operands[len(operands) // 2 :]
+
+
+@rule
+def reduce(op: Operation, *operands: Tensor) -> list[Tensor]:
+    return reductions.reduce(*_halves(operands), op.integers("dimensions"), op.regions[0])
+
+
+def _pooling_windows(op: Operation) -> list[Window]:
+    return _windows(op, op.integers("window_dimensions"), "window_dilations", "base_dilations")
+
+
+@rule
+def reduce_window(op: Operation, *operands: Tensor) -> list[Tensor]:
+    return windows.reduce_window(*_halves(operands), _pooling_windows(op), op.regions[0])
+
+
+@rule
+def select_and_scatter(op: Operation, x: Tensor, source: Tensor, initial: Tensor) -> Tensor:
+    return windows.select_and_scatter(x, source, initial, _pooling_windows(op), *op.regions)
+
+
+@rule
+def gather(op: Operation, x: Tensor, indices: Tensor) -> Tensor:
+    axes = stablehlo.GatherDimensionNumbers(op["dimension_numbers"])
+    layout = indexing.Indexing(
+        axes.offset_dims,
+        axes.collapsed_slice_dims,
+        axes.operand_batching_dims,
+        axes.start_indices_batching_dims,
+        axes.start_index_map,
+        axes.index_vector_dim,
+    )
+    return indexing.gather(x, indices, layout, op.integers("slice_sizes"), op.shape)
+
+
+@rule
+def scatter_(op: Operation, *operands: Tensor) -> Tensor:
+    if len(operands) != 3:
+        raise UnsupportedError("gingham scatters into one array at a time. Scatter each separately")
+    axes = stablehlo.ScatterDimensionNumbers(op["scatter_dimension_numbers"])
+    layout = indexing.Indexing(
+        axes.update_window_dims,
+        axes.inserted_window_dims,
+        axes.input_batching_dims,
+        axes.scatter_indices_batching_dims,
+        axes.scattered_dims_to_operand_dims,
+        axes.index_vector_dim,
+    )
+    x, indices, updates = operands
+    return scatter.scatter(x, indices, updates, layout, op.regions[0], bool(op.integer("unique_indices")))
+
+
+@rule
+def sort(op: Operation, *operands: Tensor) -> list[Tensor]:
+    axis = op.integer("dimension", -1)
+    ordered = sorting.sort([x.move_axis(axis, -1) for x in operands], op.regions[0])
+    return [x.move_axis(-1, axis) for x in ordered]
+
+
+@rule
+def while_(op: Operation, *initial: Tensor) -> list[Tensor]:
+    """Values that the body passes through unchanged are captured instead of carried."""
+    block = op.raw.regions[1].blocks[0]
+    returned = block.operations[len(block.operations) - 1].operands
+    changing = [n for n, argument in enumerate(block.arguments) if returned[n] != argument]
+
+    def everything(carried: Sequence[Tensor]) -> list[Tensor]:
+        new = dict(zip(changing, carried, strict=True))
+        return [new.get(n, value) for n, value in enumerate(initial)]
+
+    def body(*carried: Tensor) -> list[Tensor]:
+        results = op.regions[1](*everything(carried))
+        return [results[n] for n in changing]
+
+    def condition(*carried: Tensor) -> Sequence[Tensor]:
+        return op.regions[0](*everything(carried))
+
+    return everything(control.while_loop(condition, body, [initial[n] for n in changing]))
+
+
+@rule
+def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
+    target = op["call_target_name"].value
+    if target in ANNOTATIONS:
+        return operands
+    if target not in lapack.CUSTOM_CALLS:
+        raise UnsupportedError(f"gingham has no custom call {target!r}. {USE_THE_CPU}")
+    return control.on_host(lapack.CUSTOM_CALLS[target], operands, op.types)
+
+
+USE_THE_CPU = (
+    "Run that part under jax.default_device(jax.devices('cpu')[0]), with JAX_PLATFORMS=gingham,cpu"
+)

@@ -1,0 +1,255 @@
+"""Nodes with shapes, and NumPy's vocabulary for building them. Lowerings are written in this."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gingham.base.dtypes import BOOL, I32, Array, DType
+from gingham.graph import nodes
+from gingham.graph.index import ZERO, Index, flatten, unflatten
+from gingham.graph.nodes import Elementwise, Iota, Node, Piece, View, element
+
+Shape = tuple[int, ...]
+COMPARISONS = ("eq", "ne", "lt", "le")
+MOST_PIECES = 8
+
+
+@functools.lru_cache(maxsize=4096)
+def coordinates(shape: Shape) -> tuple[Index, ...]:
+    """Each axis's coordinate, as a function of the flat position."""
+    return tuple(unflatten(element(math.prod(shape)).index, shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    node: Node
+    shape: Shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def size(self) -> int:
+        return self.node.size
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def extents(self, axes: Iterable[int]) -> Shape:
+        return tuple(self.shape[axis] for axis in axes)
+
+    def other_axes(self, *excluded: int) -> list[int]:
+        return [axis for axis in range(self.rank) if axis not in excluded]
+
+    # Views
+
+    def reshape(self, *shape: int) -> Tensor:
+        assert math.prod(shape) == self.size, (shape, self.shape)
+        return Tensor(self.node, shape)
+
+    def read_at(self, shape: Shape, source: Sequence[Index]) -> Tensor:
+        """A tensor of `shape`, read from here at `source`, a function of `coordinates(shape)`."""
+        if 0 in shape or not self.size:
+            return full(shape, 0, self.dtype)
+        return Tensor(nodes.view(self.node, flatten(source, self.shape), math.prod(shape)), shape)
+
+    def broadcast(self, shape: Shape, axes: Sequence[int] | None = None) -> Tensor:
+        """`axes` says where each present axis goes. By default they go last."""
+        if self.size == 1 and 0 not in shape:
+            return Tensor(nodes.view(self.node, ZERO, math.prod(shape)), shape)
+        axes = range(len(shape) - self.rank, len(shape)) if axes is None else axes
+        at = coordinates(shape)
+        source = [at[axis] if n > 1 else ZERO for axis, n in zip(axes, self.shape, strict=True)]
+        return self.read_at(shape, source)
+
+    def transpose(self, *order: int) -> Tensor:
+        return self.broadcast(self.extents(order), [order.index(a) for a in range(self.rank)])
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = self.other_axes(source % self.rank)
+        order.insert(destination % self.rank, source % self.rank)
+        return self.transpose(*order)
+
+    def slice(self, *ranges: range) -> Tensor:
+        shape = tuple(map(len, ranges))
+        at = zip(coordinates(shape), ranges, strict=True)
+        return self.read_at(shape, [c * r.step + r.start for c, r in at])
+
+    def slice_axis(self, axis: int, kept: range) -> Tensor:
+        axis %= self.rank
+        return self.slice(*(kept if a == axis else range(n) for a, n in enumerate(self.shape)))
+
+    def reverse(self, axes: Sequence[int]) -> Tensor:
+        return self.slice(*(range(n)[:: -1 if a in axes else 1] for a, n in enumerate(self.shape)))
+
+    def pad(self, fill: Tensor | float, padding: Sequence[tuple[int, int, int]]) -> Tensor:
+        """For each axis: how much goes before, after and between elements. Negative amounts cut."""
+        fill = fill if isinstance(fill, Tensor) else scalar(fill, self.dtype)
+        axes = list(zip(self.shape, padding, strict=True))
+        shape = tuple(max(lo + n + max(n - 1, 0) * gap + hi, 0) for n, (lo, hi, gap) in axes)
+        if not self.size or 0 in shape:
+            return fill.broadcast(shape)
+        source, conditions = [], []
+        for at, (extent, (before, _, gap)) in zip(coordinates(shape), axes, strict=True):
+            coordinate, between = divmod(at - before, gap + 1)
+            source.append(coordinate)
+            conditions += [coordinate, extent - 1 - coordinate, 0 - between]
+        inside = Piece(flatten(source, self.shape), tuple(conditions))
+        return _piecewise([inside, Piece(ZERO)], [self, fill], shape)
+
+    def pad_axis(self, axis: int, before: int, after: int, fill: Tensor | float = 0) -> Tensor:
+        amounts = [(before, after, 0) if a == axis % self.rank else (0, 0, 0) for a in range(self.rank)]
+        return self.pad(fill, amounts)
+
+    # Arithmetic
+
+    def astype(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else apply("convert", self, dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else apply("bitcast", self, dtype=dtype)
+
+    def eq(self, other: Operand) -> Tensor:
+        return apply("eq", self, other)
+
+    def ne(self, other: Operand) -> Tensor:
+        return apply("ne", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return apply("le", other, self)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return apply("divide", other, self)
+
+    def __neg__(self) -> Tensor:
+        return apply("negate", self)
+
+    def __abs__(self) -> Tensor:
+        return apply("abs", self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return apply("xor", self, other)
+
+    def __invert__(self) -> Tensor:
+        return apply("not", self)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return apply("shift_left", self, other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        kind = "arithmetic" if self.dtype.kind == "i" else "logical"
+        return apply(f"shift_right_{kind}", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Operand = Tensor | float
+
+
+def constant(values: Array) -> Tensor:
+    return Tensor(nodes.constant(values), values.shape)
+
+
+def scalar(value: float, dtype: DType) -> Tensor:
+    return constant(np.array(value, dtype))
+
+
+def full(shape: Shape, value: float, dtype: DType) -> Tensor:
+    return constant(np.empty(shape, dtype)) if 0 in shape else scalar(value, dtype).broadcast(shape)
+
+
+def from_index(shape: Shape, value: Index, dtype: DType = I32) -> Tensor:
+    """A tensor whose elements are a function of `coordinates(shape)`."""
+    return Tensor(Node(Iota(value), (), dtype, math.prod(shape)), shape)
+
+
+def iota(shape: Shape, axis: int, dtype: DType = I32) -> Tensor:
+    return from_index(shape, coordinates(shape)[axis], dtype)
+
+
+def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
+    """An elementwise operation, with NumPy's broadcasting. Numbers take the last tensor's type."""
+    given = [x for x in operands if isinstance(x, Tensor)]
+    shape = given[0].shape
+    if any(x.shape != shape for x in given):
+        shape = np.broadcast_shapes(*(x.shape for x in given))
+    tensors = (x if isinstance(x, Tensor) else scalar(x, given[-1].dtype) for x in operands)
+    inputs = [(x if x.shape == shape or x.size == 1 else x.broadcast(shape)).node for x in tensors]
+    if dtype is None:
+        dtype = BOOL if name in COMPARISONS else given[-1].dtype
+    return Tensor(Node(Elementwise(name), inputs, dtype, math.prod(shape)), shape)
+
+
+def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    return apply("select", condition, if_true, if_false)
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    axis %= tensors[0].rank
+    shape = tuple(
+        sum(x.shape[a] for x in tensors) if a == axis else n for a, n in enumerate(tensors[0].shape)
+    )
+    if 0 in shape:
+        return full(shape, 0, tensors[0].dtype)
+    tensors = [x for x in tensors if x.size]
+    if len(tensors) > MOST_PIECES:
+        starts = range(0, len(tensors), MOST_PIECES)
+        return concatenate([concatenate(tensors[s : s + MOST_PIECES], axis) for s in starts], axis)
+    pieces, start = [], 0
+    for tensor in tensors:
+        at = list(coordinates(shape))
+        at[axis] -= start
+        pieces.append(Piece(flatten(at, tensor.shape), (tensor.shape[axis] - 1 - at[axis],)))
+        start += tensor.shape[axis]
+    return _piecewise([*pieces[:-1], Piece(pieces[-1].address)], tensors, shape)
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins tensors along a new last axis."""
+    return concatenate([x.reshape(*x.shape, 1) for x in tensors], -1)
+
+
+def _piecewise(pieces: Sequence[Piece], sources: Sequence[Tensor], shape: Shape) -> Tensor:
+    operands = [source.node for source in sources]
+    return Tensor(Node(View(tuple(pieces)), operands, sources[0].dtype, math.prod(shape)), shape)
+
+
+Function = Callable[..., Sequence[Tensor]]
+"""From tensors to tensors: a combiner, a comparator, a loop's body or a branch."""

@@ -1,0 +1,307 @@
+"""The template for matrix products and convolutions.
+
+Each item keeps a block of results in registers and, for every term, multiplies a few values of the
+left operand by a few vectors of the right. The two schedules differ only in where those come from.
+`Staged` groups copy tiles of both operands to local memory, one step ahead of their use. `Direct`
+items read the operands themselves, which suits a CPU's caches and needs no barrier.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gingham.base.dtypes import is_float
+from gingham.base.target import Target, ceil_div
+from gingham.graph.access import footprint
+from gingham.graph.fragment import Part
+from gingham.graph.index import ZERO, Index, Var, unflatten
+from gingham.graph.nodes import Contract, Node
+from gingham.kernels import scalars
+from gingham.kernels.builder import Value, lane
+from gingham.kernels.elements import Elements
+from gingham.kernels.variant import NO_BARRIERS, NO_VECTORS, OTHER_SCHEDULE, Variant
+from gingham.passes.tiles import PADDING, Tile, panel_width, ranked_tiles
+
+CPU_ROWS = 6
+"""With two vectors of columns, this fills twelve of sixteen registers."""
+CPU_TRIPS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a contraction, as a matrix of `extent` lines for each batch."""
+
+    node: Node
+    op: Contract
+
+    @property
+    def extent(self) -> int:
+        return self.node.size // (self.op.batch * self.op.length)
+
+    def position(self, batch: Index, line: Index, term: Index) -> Index:
+        return (batch * self.extent + line) * self.op.length + term
+
+    def _addresses(self, line: Index, term: Index) -> tuple[list[Index], list[Index]]:
+        found = footprint([(self.node, self.position(Var("batch", self.op.batch).index, line, term))])
+        return [access.address for access in found.accesses if access.node.size > 1], found.choices
+
+    def strides(self, along_terms: bool, width: int) -> set[int | None]:
+        """The steps in memory within an aligned run of `width` terms or lines. None is irregular."""
+        line, term = Var("line", self.extent).index, Var("term", self.op.length).index
+        extent = self.op.length if along_terms else self.extent
+        if extent % width:
+            return {None}
+        run = Var("run", extent // width).index * width + lane(width).index
+        addresses, choices = self._addresses(line, run) if along_terms else self._addresses(run, term)
+        if any(lane(width) in choice.variables for choice in choices):
+            return {None}
+        return {address.stride(lane(width)) for address in addresses}
+
+    def runs_along_terms(self) -> bool:
+        """Whether neighbouring terms are nearer in memory than neighbouring lines."""
+
+        def distance(line: int, term: int) -> float:
+            near, far = (self._addresses(ZERO + line * n, ZERO + term * n)[0] for n in (0, 1))
+            return sum(abs(b.offset - a.offset) for a, b in zip(near, far, strict=False)) or math.inf
+
+        return distance(0, 1) <= distance(1, 0)
+
+
+class _Block:
+    """One item's results: rows of vectors."""
+
+    def __init__(self, elements: Elements, part: Part, rows: int, vectors: int, lanes: int) -> None:
+        self.elements, self.part, self.lanes = elements, part, lanes
+        self.node = part.members[0].node
+        zero = elements.k.literal(0, self.node.dtype)
+        self.totals = [[elements.k.variable(zero, lanes) for _ in range(vectors)] for _ in range(rows)]
+
+    def add_products(self, left: Sequence[Value], right: Sequence[Value]) -> None:
+        dtype = self.node.dtype
+        for a, row in zip(left, self.totals, strict=True):
+            for b, total in zip(right, row, strict=True):
+                if is_float(dtype):
+                    total.set(a.k.op("multiply_add", a, b, total))
+                else:
+                    product = scalars.apply("multiply", [a, b], dtype, dtype, ())
+                    total.set(scalars.apply("add", [total, product], dtype, dtype, ()))
+
+    def write(self, split: Index, batch: Index, rows: Sequence[Index], vectors: Sequence[Index]) -> None:
+        """Runs the epilogue. `vectors` count columns in units of the block's lanes."""
+        k, axes = self.elements.k, self.part.axes
+        width = math.gcd(self.lanes, axes.column.extent)
+        pieces = self.lanes // width
+        for raw_row, totals in zip(rows, self.totals, strict=True):
+            with k.below("row", raw_row, axes.row.extent) as row:
+                for vector, total in zip(vectors, totals, strict=True):
+                    for piece in range(pieces):
+                        if (vector * pieces + piece).low * width >= axes.column.extent:
+                            break
+                        with k.below("column", vector * pieces + piece, axes.column.extent // width) as run:
+                            lanes = range(piece * width, (piece + 1) * width)
+                            value = total if pieces == 1 else k.pack([total.lane(n) for n in lanes])
+                            column = run * width + lane(width).index
+                            self._finish(dict(zip(axes, (split, batch, row, column), strict=False)), value)
+
+    def _finish(self, point: dict[Var, Index], value: Value) -> None:
+        self.elements.provide(self.node, self.part.members[0].position.substitute(point), value)
+        for output in self.part.outputs:
+            self.elements.write(output, output.position.substitute(point))
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    part: Part
+    op: Contract
+    lanes: int
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand(node, self.op) for node in self.part.members[0].node.operands]
+
+
+@dataclass(frozen=True)
+class Staged(_Schedule):
+    tile: Tile
+
+    @property
+    def group_size(self) -> int:
+        return self.tile.group_size
+
+    @property
+    def _grid(self) -> tuple[int, ...]:
+        op, tile = self.op, self.tile
+        return op.splits, op.batch, ceil_div(op.rows, tile.rows), ceil_div(op.columns, tile.columns)
+
+    @property
+    def groups(self) -> int:
+        return math.prod(self._grid)
+
+    def emit(self, elements: Elements, group: Index, item: Index) -> None:
+        k, op, tile = elements.k, self.op, self.tile
+        split, batch, tile_row, tile_column = unflatten(group, self._grid)
+        down, across = self._arrangement(item)
+        left, right = (
+            _Stage(elements, operand, self, batch, origin, lines, item)
+            for operand, origin, lines in zip(self.operands, (tile_row, tile_column), tile[:2], strict=True)
+        )
+        row_lanes, lanes = min(self.lanes, tile.item_rows), min(self.lanes, tile.item_columns)
+        # An item's vectors are spread across the tile, so that neighbours read neighbouring ones.
+        rows = [down + n for n in range(0, tile.rows // row_lanes, tile.rows // tile.item_rows)]
+        columns = [across + n for n in range(0, tile.columns // lanes, tile.columns // tile.item_columns)]
+        block = _Block(elements, self.part, tile.item_rows, len(columns), lanes)
+
+        steps, all_steps = ceil_div(op.chunk, tile.depth), ceil_div(op.length, tile.depth)
+        first = split * steps
+        for stage in (left, right):
+            stage.fetch(k.define("step", first, all_steps))
+            stage.publish(ZERO)
+        k.keyword("barrier")
+        stop = k.at_most("steps", all_steps - first, steps) if op.splits * steps > all_steps else ZERO + steps
+        with k.loop("step", steps, stop=stop) as step:
+            if steps > 1:
+                with k.when(k.holds([stop - 2 - step])):
+                    ahead = k.define("ahead", first + step + 1, all_steps)
+                    left.fetch(ahead)
+                    right.fetch(ahead)
+            with k.loop("term", tile.depth, unroll=tile.depth) as term:
+                vectors = [left.read(step % 2, term, row, row_lanes) for row in rows]
+                a = [vector.lane(n) for vector in vectors for n in range(row_lanes)]
+                block.add_products(a, [right.read(step % 2, term, column, lanes) for column in columns])
+            if steps > 1:
+                left.publish(1 - step % 2)
+                right.publish(1 - step % 2)
+                k.keyword("barrier")
+        block.write(
+            split,
+            batch,
+            [tile_row * tile.rows + row * row_lanes + n for row in rows for n in range(row_lanes)],
+            [tile_column * (tile.columns // lanes) + column for column in columns],
+        )
+
+    def _arrangement(self, item: Index) -> tuple[Index, Index]:
+        """Items run in patches 8 wide, so that those in lockstep share most of what they read."""
+        down, across = self.tile.rows // self.tile.item_rows, self.tile.columns // self.tile.item_columns
+        width = min(across, 8)
+        patch, row, column = unflatten(item, (across // width, down, width))
+        return row, patch * width + column
+
+
+class _Stage:
+    """One operand's two tiles in local memory: one being read, and one being filled."""
+
+    def __init__(
+        self, elements: Elements, operand: Operand, plan: Staged, batch: Index, origin: Index, lines: int, item: Index
+    ) -> None:
+        k = self.k = elements.k
+        self.elements, self.operand, self.batch = elements, operand, batch
+        self.depth, self.pitch = plan.tile.depth, lines + PADDING
+        self.buffer = k.local(operand.node.dtype, 2 * self.depth * self.pitch)
+        self.along_terms, lanes = operand.runs_along_terms(), plan.lanes
+        for along_terms in (self.along_terms, not self.along_terms):
+            if operand.strides(along_terms, lanes) <= {1}:
+                self.along_terms = along_terms
+                break
+        else:
+            lanes = 1
+        self.term_lanes, self.line_lanes = (lanes, 1) if self.along_terms else (1, lanes)
+        shape = (lines // self.line_lanes, self.depth // self.term_lanes)
+        self.shares = []
+        for start in range(0, math.prod(shape), plan.group_size):
+            # With fewer vectors than items, the spare items repeat the work and store nothing.
+            number = (item + start) % math.prod(shape)
+            line, term = unflatten(number, shape) if self.along_terms else unflatten(number, shape[::-1])[::-1]
+            source = k.at_most("line", origin * shape[0] + line, operand.extent // self.line_lanes - 1)
+            held = k.variable(k.literal(0, operand.node.dtype), lanes)
+            self.shares.append((line, term, source, held, math.prod(shape) - 1 - item - start))
+
+    def fetch(self, step: Index) -> None:
+        k, lanes = self.k, self.term_lanes
+        for _, term, line, held, _ in self.shares:
+            if self.operand.op.length % self.depth:
+                held.set(k.literal(0, held.dtype))
+            with k.below("term", step * (self.depth // lanes) + term, self.operand.op.length // lanes) as inside:
+                position = self.operand.position(self.batch, _run(line, self.line_lanes), _run(inside, lanes))
+                held.set(self.elements.at(self.operand.node, position))
+
+    def publish(self, half: Index) -> None:
+        for line, term, _, held, spare in self.shares:
+            with self.k.when(self.k.holds([spare])):
+                row = half * self.depth + _run(term, self.term_lanes)
+                self.k.store(self.buffer, row * self.pitch + _run(line, self.line_lanes), held)
+
+    def read(self, half: Index, term: Index, vector: Index, lanes: int) -> Value:
+        return self.k.load(self.buffer, (half * self.depth + term) * self.pitch + _run(vector, lanes))
+
+
+def _run(vector: Index, lanes: int) -> Index:
+    return vector * lanes + lane(lanes).index
+
+
+@dataclass(frozen=True)
+class Direct(_Schedule):
+    rows: int
+    vectors: int
+    steps: int
+    """Blocks that each item does in turn, one below the other."""
+    group_size: int
+
+    @property
+    def _grid(self) -> tuple[int, ...]:
+        op = self.op
+        panels = ceil_div(op.columns, self.vectors * self.lanes)
+        return op.splits, op.batch, ceil_div(op.rows, self.rows * self.steps), panels
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(math.prod(self._grid), self.group_size)
+
+    def emit(self, elements: Elements, group: Index, item: Index) -> None:
+        k = elements.k
+        with k.below("work", group * self.group_size + item, math.prod(self._grid)) as work:
+            split, batch, band, panel = unflatten(work, self._grid)
+            with k.loop("step", self.steps) as step:
+                with k.below("block", band * self.steps + step, ceil_div(self.op.rows, self.rows)) as block:
+                    rows = [block * self.rows + n for n in range(self.rows)]
+                    self._emit_block(elements, split, batch, rows, [panel * self.vectors + n for n in range(self.vectors)])
+
+    def _emit_block(
+        self, elements: Elements, split: Index, batch: Index, rows: list[Index], vectors: list[Index]
+    ) -> None:
+        k, op, (left, right) = elements.k, self.op, self.operands
+        block = _Block(elements, self.part, self.rows, self.vectors, self.lanes)
+        lines = [k.at_most("row", row, op.rows - 1) for row in rows]
+        columns = [_run(k.at_most("column", x, right.extent // self.lanes - 1), self.lanes) for x in vectors]
+        # The inner loop covers terms whose addresses are evenly spaced, so it divides nothing.
+        inner = _largest_divisor(math.gcd(op.chunk, op.length), lambda n: None not in left.strides(True, n))
+        runs = op.chunk // inner
+        with k.loop("run", op.length // inner, split * runs, split * runs + runs) as run:
+            with k.loop("term", inner) as within:
+                term = run * inner + within
+                b = [elements.at(right.node, right.position(batch, x, term)) for x in columns]
+                block.add_products([elements.at(left.node, left.position(batch, x, term)) for x in lines], b)
+        block.write(split, batch, rows, vectors)
+
+
+def _largest_divisor(n: int, suits: Callable[[int], bool]) -> int:
+    return next((d for d in range(n, 1, -1) if n % d == 0 and suits(d)), 1)
+
+
+def schedule_contraction(part: Part, target: Target, variant: Variant) -> Staged | Direct:
+    node = part.members[0].node
+    op = node.op
+    assert isinstance(op, Contract)
+    lanes = 1 if NO_VECTORS in variant else max(target.vector_lanes * 4 // node.dtype.itemsize, 1)
+    tiles = ranked_tiles(op, node.dtype, target) if target.gpu and NO_BARRIERS not in variant else []
+    if tiles:
+        tile = variant.tile or tiles[0]
+        if OTHER_SCHEDULE in variant:
+            tile = next((x for x in tiles if x.group_size <= 64 and x != tile), tile)
+        return Staged(part, op, lanes, tile)
+    lanes = math.gcd(lanes, Operand(node.operands[1], op).extent)
+    if target.gpu:
+        return Direct(part, op, lanes, min(op.rows, 4), 4 // lanes, 1, min(64, target.group_size))
+    rows = min(op.rows, 4 if OTHER_SCHEDULE in variant else CPU_ROWS)
+    vectors = min(panel_width(op.columns, target) // lanes, 2)
+    steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)
+    return Direct(part, op, lanes, rows, vectors, steps, 1)

@@ -1,0 +1,176 @@
+"""Operands as functions of an index: computes any node's element, and stores any output's.
+
+Templates only say where. Views, padding, casts and fused arithmetic all happen in here.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from gingham.base.dtypes import F32, F64, U32, widened
+from gingham.graph.access import elementwise_cone, operand_positions
+from gingham.graph.fragment import Output
+from gingham.graph.index import ZERO, Index, Var
+from gingham.graph.nodes import (
+    Constant, Elementwise, Gather, Graph, Iota, Node, Parameter, Piece, Scatter, Update, View, element,
+)  # fmt: skip
+from gingham.kernels import scalars
+from gingham.kernels.builder import Builder, Value, each_lane, lane_of
+from gingham.kernels.formats import decode, encode, magnitude_bits
+from gingham.kernels.ir import INFINITY_BITS, PEAK, Atomic, Buffer
+
+
+class Elements:
+    def __init__(self, k: Builder, buffers: dict[Node, Buffer], own: Collection[str]) -> None:
+        self.k, self.buffers, self.own = k, buffers, own
+        self.peaks: dict[int, Value] = {}
+        """By number of lanes: the largest magnitude, as bits, that a watched output was given."""
+
+    def provide(self, node: Node, position: Index, value: Value) -> None:
+        """Tells of an element that a template has computed itself."""
+        self.k.once((node, position), lambda: value)
+
+    def at(self, node: Node, position: Index) -> Value:
+        k = self.k
+        for inner in elementwise_cone(node, lambda x: k.knows((x, x.aligned(position))))[:-1]:
+            self.provide(inner, inner.aligned(position), self._compute(inner, inner.aligned(position)))
+        return k.once((node, position), lambda: self._compute(node, position))
+
+    def _compute(self, node: Node, position: Index) -> Value:
+        match node.op:
+            case Elementwise(name):
+                operands = [self.at(x, x.aligned(position)) for x in node.operands]
+                return scalars.apply(name, operands, node.operands[-1].dtype, node.dtype, self.own)
+            case Parameter():
+                return decode(self.k.load(self.buffers[node], position), node.dtype)
+            case Constant():
+                return self._literal(node)
+            case Iota(value):
+                number = self.k.position(node.at(value, position))
+                return scalars.convert(number, number.dtype, node.dtype)
+            case View(pieces):
+                return self._view(node, pieces, position)
+            case Gather(address, starts):
+                places = self._moved(node.at(address, position), starts, node.operands[1:], position)
+                return self.k.pack([self.at(node.operands[0], place) for place in places])
+        assert len(node.operands) == 1, f"{node} must be provided by its template"
+        return self.at(node.operands[0], position)
+
+    def _literal(self, node: Node) -> Value:
+        return self.k.literal(node.values.astype(widened(node.dtype))[0].item(), widened(node.dtype))
+
+    def _view(self, node: Node, pieces: Sequence[Piece], position: Index) -> Value:
+        k, variable = self.k, lane_of(position)
+        conditions = [[node.at(c, position) for c in piece.conditions] for piece in pieces]
+        if variable and any(variable in c.variables for piece in conditions for c in piece):
+            return k.pack([self.at(node, single) for single in each_lane(position, variable)])
+        reachable = []
+        for piece in zip(node.operands, operand_positions(node, position), conditions, strict=True):
+            if all(condition.high >= 0 for condition in piece[2]):
+                reachable.append(piece)
+                if all(condition.low >= 0 for condition in piece[2]):
+                    break
+        if len(reachable) == 1:
+            return self.at(*reachable[0][:2])
+        is_vector = variable and any(variable in address.variables for _, address, _ in reachable)
+        result = k.variable(k.literal(0, widened(node.dtype)), variable.extent if variable and is_vector else 1)
+
+        def first_of(options: Sequence[tuple[Node, Index, list[Index]]]) -> None:
+            (operand, address, tests), *rest = options
+            with k.when(k.holds(tests)):
+                result.set(self.at(operand, address))
+            if rest:
+                with k.otherwise():
+                    first_of(rest)
+
+        first_of(reachable)
+        return result
+
+    def _moved(
+        self, address: Index, starts: Sequence[Var], operands: Sequence[Node], position: Index
+    ) -> list[Index]:
+        """The address with its starts read: one, or one for each lane if they differ by lane.
+
+        Starts are clamped here, so that even garbage cannot send an access out of its buffer.
+        """
+        k = self.k
+        values = []
+        for start, operand in zip(starts, operands, strict=True):
+            value = self.at(operand, operand.aligned(position))
+            values.append(k.op("min", k.op("max", value, 0), min(start.high, np.iinfo(value.dtype).max)))
+        variable = lane_of(position)
+        scattered = variable and any(value.lanes > 1 for value in values)
+        return [
+            place.substitute(
+                {s: k.define("start", v.lane(number), s.extent) for s, v in zip(starts, values, strict=True)}
+            )
+            for number, place in enumerate(each_lane(address, variable) if variable and scattered else [address])
+        ]
+
+    def combine(self, combiner: Graph, *arguments: Value) -> list[Value]:
+        values = dict(zip(combiner.parameters, arguments, strict=True))
+        for node in combiner.nodes:
+            if isinstance(node.op, Elementwise):
+                operands = [values[x] for x in node.operands]
+                values[node] = scalars.apply(node.op.name, operands, node.operands[-1].dtype, node.dtype, self.own)
+            elif node.is_literal:
+                values[node] = self._literal(node)
+        return [values[result] for result in combiner.results]
+
+    def write(self, output: Output, position: Index) -> None:
+        node = output.node
+        if isinstance(node.op, Scatter):
+            self._scatter(output, node.op, position)
+        elif isinstance(node.op, Update):
+            address = node.op.address.substitute({element(node.operands[1].size): position})
+            (place,) = self._moved(address, node.op.starts, node.operands[2:], position)
+            self._store(output, place, self.at(node.operands[1], position))
+        else:
+            self._store(output, position, self.at(node, position))
+
+    def _scatter(self, output: Output, op: Scatter, position: Index) -> None:
+        """The first update of each run of equal destinations applies the whole run, in order."""
+        k, node = self.k, output.node
+        _, rows, updates = node.operands
+        first, column = divmod(position, op.width)
+        row = self.at(rows, first)
+        leads = k.variable((row >= 0) & (row < node.size // op.width))
+        if not op.unique:
+            with k.below("previous", first - 1, rows.size) as previous:
+                leads.set(leads & self.at(rows, previous).ne(row))
+        with k.when(leads):
+            address = k.define("row", row, node.size // op.width) * op.width + column
+            total = k.variable(decode(k.load(self.buffers[node], address), node.dtype))
+            if op.unique:
+                total.set(self.combine(op.combiner, total, self.at(updates, position))[0])
+            else:
+                with k.loop("update", rows.size, start=first) as update:
+                    with k.when(self.at(rows, update).ne(row)):
+                        k.keyword("break")
+                    total.set(self.combine(op.combiner, total, self.at(updates, update * op.width + column))[0])
+            self._store(output, address, total)
+
+    def _store(self, output: Output, address: Index, value: Value) -> None:
+        k = self.k
+        k.store(self.buffers[output.node], address, encode(value, output.node.dtype))
+        if output.watched:
+            if value.dtype == F64:
+                value = (k.op("abs", value) < math.inf).choose(0, value).astype(F32)
+            if value.lanes not in self.peaks:
+                self.peaks[value.lanes] = k.outermost_variable(k.literal(0, U32), value.lanes)
+            peak = self.peaks[value.lanes]
+            peak.set(k.op("max", peak, magnitude_bits(value)))
+
+    def report_peak(self) -> None:
+        """The sentinel: tells the host of any infinity or NaN in a watched output."""
+        lanes = [peak.lane(number) for peak in self.peaks.values() for number in range(peak.lanes)]
+        if lanes:
+            peak = functools.reduce(functools.partial(self.k.op, "max"), lanes)
+            with self.k.when(peak >= INFINITY_BITS):
+                self.k.emit(Atomic("max", PEAK, peak.operand))
+
+
+def identities(elements: Elements, reduction: Node) -> list[Value]:
+    return [elements.at(x, ZERO) for x in reduction.operands[len(reduction.operands) // 2 :]]

@@ -1,0 +1,151 @@
+"""The kernel IR: structured statements over typed scalars and short vectors.
+
+Registers hold only bool, 32-bit and 64-bit values, and no operation here has an undefined case that
+the templates can reach. Narrow types and XLA's edge cases are spelled out before this level, so a
+renderer is little more than a table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gingham.base.dtypes import DType
+from gingham.graph.index import Index, Var
+
+LAUNCHES, PEAK = 0, 1
+"""The status buffer's words: a count of launches, and the largest exponent bits stored."""
+INFINITY_BITS = 0x7F800000
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    name: str
+    dtype: DType
+    lanes: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Literal:
+    value: float
+    dtype: DType
+    lanes: int = 1
+
+
+Operand = Register | Literal
+"""A scalar operand of a vector operation stands for itself in every lane."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    size: int
+    writable: bool = False
+    local: bool = False
+
+
+@dataclass(frozen=True)
+class Let:
+    """`op` is a row of the renderers' tables, or `move`, `convert`, `bitcast`, `pack` or `lane`."""
+
+    result: Register
+    op: str
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Register
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Position:
+    """Turns an index into a value."""
+
+    result: Register
+    index: Index
+
+
+@dataclass(frozen=True)
+class Define:
+    """Turns a value, or an index whose range is better known than it shows, into a variable."""
+
+    variable: Var
+    value: Operand | Index
+
+
+@dataclass(frozen=True)
+class Load:
+    """Of consecutive elements, widened to the register's type."""
+
+    result: Register
+    buffer: Buffer
+    address: Index
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    address: Index
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """`add` or `max`, on a word of the status buffer."""
+
+    op: str
+    word: int
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: Var
+    start: Index
+    stop: Index
+    step: int
+    unroll: int
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Operand
+    body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Keyword:
+    """`barrier`, `break` or `return`."""
+
+    word: str
+
+
+Statement = Let | Assign | Position | Define | Load | Store | Atomic | Loop | If | Keyword
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Launched as `group.extent` groups of `item.extent` items."""
+
+    arguments: Sequence[Buffer]
+    locals: Sequence[Buffer]
+    group: Var
+    item: Var
+    index_dtype: DType
+    body: list[Statement]
+    status: bool
+    """It takes the status buffer after its other arguments."""
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from walk(statement.body)
+        if isinstance(statement, If):
+            yield from walk(statement.otherwise)

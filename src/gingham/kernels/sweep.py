@@ -1,0 +1,247 @@
+"""The template for maps and reductions.
+
+A sweep visits rows, and each row's terms. A map is a sweep with one term. Several reductions share
+a pass over the terms, and one that needs another's result gets a further pass, so a softmax or a
+layer normalisation is a single kernel. On a GPU a team of items shares each row and pools its
+partial results through local memory; on a CPU an item does whole rows with wide vectors.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gingham.base.dtypes import BOOL
+from gingham.base.target import Target, ceil_div, power_of_two_above, power_of_two_below
+from gingham.graph.access import footprint
+from gingham.graph.fragment import Output, Part, in_place
+from gingham.graph.index import ZERO, Index, Var
+from gingham.graph.nodes import Node, Reduce, Scatter
+from gingham.kernels.builder import Value, lane
+from gingham.kernels.elements import Elements, identities
+from gingham.kernels.formats import decode, encode
+from gingham.kernels.variant import NO_BARRIERS, NO_VECTORS, OTHER_SCHEDULE, Variant
+
+GROUP = 256
+ITEMS_PER_UNIT = 1024
+"""A GPU hides memory latency once it has about this many items for each compute unit."""
+SHORT_ROW = 32
+UNROLLED_NODES = 800
+POOLING_RADIX = 8
+CPU_TRIPS = 2048
+
+
+@dataclass(frozen=True)
+class Sweep:
+    part: Part
+    row_lanes: int = 1
+    term_lanes: int = 1
+    team: int = 1
+    """Items that share a row."""
+    slots: int = 1
+    """Teams in a group."""
+    steps: int = 1
+    """Rows that each team does in turn."""
+    lengthwise: bool = False
+    """Team mates are neighbouring items."""
+
+    @property
+    def group_size(self) -> int:
+        return self.team * self.slots
+
+    @property
+    def row_vectors(self) -> int:
+        return self.part.axes.row.extent // self.row_lanes
+
+    @property
+    def groups(self) -> int:
+        return self.part.axes.split.extent * ceil_div(self.row_vectors, self.slots * self.steps)
+
+    def emit(self, elements: Elements, group: Index, item: Index) -> None:
+        k = elements.k
+        split, block = divmod(group, self.groups // self.part.axes.split.extent)
+        slot, mate = divmod(item, self.team) if self.lengthwise else divmod(item, self.slots)[::-1]
+        with k.loop("step", self.steps) as step:
+            vector = (block * self.steps + step) * self.slots + slot
+            if self.team == 1:
+                with k.below("row", vector, self.row_vectors) as vector:
+                    _Row(self, elements, split, vector, slot, mate, None).emit()
+            else:
+                # Items beyond the last row must still reach the barriers, so they repeat it.
+                real = k.holds([self.row_vectors - 1 - vector])
+                vector = k.at_most("row", vector, self.row_vectors - 1)
+                _Row(self, elements, split, vector, slot, mate, real).emit()
+
+
+def schedule_sweep(part: Part, target: Target, variant: Variant, packed: bool = False) -> Sweep:
+    """A `packed` part shares its kernel, and so its group size, with others."""
+    splits, _, rows, _, _ = (axis.extent for axis in part.axes)
+    ops = [node.op for node in part.reductions if isinstance(node.op, Reduce)]
+    ordered = any(op.ordered for op in ops)
+    lengthwise = bool(ops) and ops[0].lengthwise and not ordered
+    widest = max(node.dtype.itemsize for node in part.nodes)
+    lanes = 1 if NO_VECTORS in variant else max(target.vector_lanes * 4 // max(widest, 4), 1)
+    if target.gpu and splits * rows * part.chunk < 32 * ITEMS_PER_UNIT:
+        lanes = 1
+    lanes = _best_lanes(part, part.axes.term if lengthwise else part.axes.row, lanes, target)
+    row_lanes, term_lanes = (1, lanes) if lengthwise else (lanes, 1)
+    vectors, terms = rows // row_lanes, part.chunk // term_lanes
+    if not target.gpu:
+        trips = CPU_TRIPS // (4 if OTHER_SCHEDULE in variant else 1)
+        return Sweep(part, row_lanes, term_lanes, steps=min(max(trips // terms, 1), vectors))
+
+    group = power_of_two_below(min(GROUP // (4 if OTHER_SCHEDULE in variant else 1), target.group_size))
+    pooled_bytes = sum(len(node.operands) // 2 for node in part.reductions) * row_lanes * max(widest, 4)
+    group = min(group, power_of_two_below(target.local_bytes * 3 // 4 // max(pooled_bytes, 1)))
+    missing = power_of_two_above(ceil_div(target.units * ITEMS_PER_UNIT, splits * vectors))
+    if ordered or NO_BARRIERS in variant or terms == 1:
+        team = 1
+    elif lengthwise:
+        team = min(power_of_two_below(terms // 2), max(32, missing), group)
+    else:
+        fewest_slots = min(power_of_two_above(vectors), 32 if splits > 1 else 16 // row_lanes)
+        team = min(missing, power_of_two_below(terms // 4), max(group // fewest_slots, 1))
+        team = 1 if terms <= SHORT_ROW and missing <= 4 else team
+    slots = group // team if packed else min(group // team, power_of_two_above(vectors))
+    return Sweep(part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise)
+
+
+def _best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
+    """The widest vectors along `axis` that take no branch by lane and mostly load in one piece."""
+    _, _, row, _, term = part.axes
+    reads = []
+    for node, position in part.members:
+        if isinstance(node.op, Reduce):
+            reads += [(x, x.aligned(row.index * term.extent + term.index)) for x in node.operands]
+        elif isinstance(node.op, Scatter):
+            reads.append((node.operands[2], position))
+            lanes = min(lanes, node.op.width & -node.op.width)
+        else:
+            reads.append((node.operands[1] if in_place(node) else node, position))
+    found = footprint(reads)
+    while lanes > 1:
+        if axis.extent % lanes == 0:
+            vector = {axis: Var("vector", axis.extent // lanes).index * lanes + lane(lanes).index}
+            branches = any(lane(lanes) in choice.substitute(vector).variables for choice in found.choices)
+            sizes = [0, 0]
+            for node, address, _ in found.accesses:
+                sizes[address.substitute(vector).stride(lane(lanes)) in (0, 1)] += node.size
+            if not branches and (sizes[True] >= sizes[False] or not target.gpu):
+                break
+        lanes //= 2
+    return lanes
+
+
+class _Row:
+    """Emits one team's work on one vector of rows."""
+
+    def __init__(
+        self, sweep: Sweep, elements: Elements, split: Index, vector: Index, slot: Index, mate: Index, real: Value | None
+    ) -> None:
+        self.sweep, self.part, self.elements, self.k = sweep, sweep.part, elements, elements.k
+        self.split, self.slot, self.mate, self.real = split, slot, mate, real
+        self.row = vector * sweep.row_lanes + lane(sweep.row_lanes).index
+        self.point = {self.part.axes.split: split, self.part.axes.row: self.row}
+
+    def emit(self) -> None:
+        part, k = self.part, self.k
+        stages: dict[Node, int] = {}
+        for node in part.nodes:
+            stages[node] = max((stages[x] for x in node.operands), default=0) + isinstance(node.op, Reduce)
+        wide = [x for x in part.outputs if part.axes.term in x.position.variables]
+        passes = max([0, *(stages[x] for x in part.reductions), *(stages[x.node] + 1 for x in wide)])
+        for stage in range(passes):
+            for node, position in part.members:
+                if stages[node] == stage > 0 and part.axes.term not in position.variables and not in_place(node):
+                    self.elements.at(node, position.substitute(self.point))
+            due = [node for node in part.reductions if stages[node] == stage + 1]
+            self._pass(due, [x for x in wide if stages[x.node] == stage])
+        with k.when(self.real), k.when(k.holds([0 - self.mate])):
+            for output in part.outputs:
+                if output not in wide:
+                    self.elements.write(output, output.position.substitute(self.point))
+
+    def _pass(self, reductions: Sequence[Node], outputs: Sequence[Output]) -> None:
+        k, elements, axes = self.k, self.elements, self.part.axes
+        lanes = self.sweep.row_lanes * self.sweep.term_lanes
+        families = {(_op(node).combiner, node.operands): node for node in reductions}
+        totals = {node: [k.variable(x, lanes) for x in identities(elements, node)] for node in families.values()}
+        for terms in self._terms():
+            with terms as term:
+                with k.when(self.real if outputs else None):
+                    for output in outputs:
+                        elements.write(output, output.position.substitute({**self.point, axes.term: term}))
+                for node, total in totals.items():
+                    new = [elements.at(x, self.row * axes.term.extent + term) for x in node.operands[: len(total)]]
+                    combined = [k.variable(x) for x in elements.combine(_op(node).combiner, *total, *new)]
+                    for variable, value in zip(total, combined, strict=True):
+                        variable.set(value)
+        if self.sweep.term_lanes > 1:
+            totals = {
+                node: self._fold(node, [[x.lane(n) for x in total] for n in range(lanes)])
+                for node, total in totals.items()
+            }
+        totals = self._pool(totals)
+        positions = dict(self.part.members)
+        for node in reductions:
+            total = totals[families[_op(node).combiner, node.operands]]
+            elements.provide(node, positions[node].substitute(self.point), total[_op(node).which])
+
+    def _terms(self) -> Iterator[contextlib.AbstractContextManager[Index]]:
+        """Each context gives this item's terms: one of an unrolled row, or all of them in a loop."""
+        sweep, part = self.sweep, self.part
+        lanes, length = sweep.term_lanes, part.axes.term.extent
+        vectors, chunk = length // lanes, part.chunk // lanes
+        short = vectors <= SHORT_ROW and vectors * len(part.nodes) <= UNROLLED_NODES
+
+        @contextlib.contextmanager
+        def looped() -> Iterator[Index]:
+            start = self.split * chunk
+            with self.k.loop("term", vectors, start + self.mate, start + chunk, sweep.team, unroll=4) as vector:
+                yield vector * lanes + lane(lanes).index
+
+        if short and chunk == vectors and vectors % sweep.team == 0:
+            for first in range(0, vectors, sweep.team):
+                yield contextlib.nullcontext((self.mate + first) * lanes + lane(lanes).index)
+        else:
+            yield looped()
+
+    def _fold(self, node: Node, partials: list[list[Value]]) -> list[Value]:
+        while len(partials) > 1:
+            pairs = zip(partials[::2], partials[1::2], strict=True)
+            partials = [self.elements.combine(_op(node).combiner, *a, *b) for a, b in pairs]
+        return partials[0]
+
+    def _pool(self, totals: dict[Node, list[Value]]) -> dict[Node, list[Value]]:
+        """Combines the team's partial results, so that every mate has the whole."""
+        k, sweep = self.k, self.sweep
+        lanes, count = sweep.row_lanes, sweep.team
+
+        def place(mate: Index) -> Index:
+            return (mate * sweep.slots + self.slot) * lanes + lane(lanes).index
+
+        while count > 1 and totals:
+            shared = {}
+            with k.when(k.holds([count - 1 - self.mate])):
+                for node, values in totals.items():
+                    stored = [encode(x, BOOL) if x.dtype == BOOL else x for x in values]
+                    shared[node] = [k.local(x.dtype, count * sweep.slots * lanes) for x in stored]
+                    for buffer, value in zip(shared[node], stored, strict=True):
+                        k.store(buffer, place(self.mate), value)
+            k.keyword("barrier")
+            radix = min(POOLING_RADIX, count)
+            count //= radix
+            for node, values in totals.items():
+                pooled = [k.variable(value, lanes) for value in values]
+                with k.when(k.holds([count - 1 - self.mate]) if count > 1 else None):
+                    first = self.mate if count > 1 else ZERO
+                    rows = [[k.load(b, place(first + n * count)) for b in shared[node]] for n in range(radix)]
+                    rows = [[decode(x, v.dtype) for x, v in zip(row, values, strict=True)] for row in rows]
+                    for variable, value in zip(pooled, self._fold(node, rows), strict=True):
+                        variable.set(value)
+                totals[node] = pooled
+        return totals
+
+
+def _op(node: Node) -> Reduce:
+    assert isinstance(node.op, Reduce)
+    return node.op

@@ -1,0 +1,1 @@
+"""From an imported graph to an ordered list of fragments, one for each kernel."""

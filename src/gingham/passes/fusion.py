@@ -1,0 +1,195 @@
+"""Groups kept nodes into kernels.
+
+Nodes are taken in program order. Each joins the latest kernel that it depends on, or a later one
+that reads the same data, provided that whatever it needs from that kernel is computed at the very
+point where it is needed. Kernels are ranked, and a node never joins one that ranks before any of its
+inputs, so no cycle can form and no search of the graph is needed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from gingham.graph.access import Access, footprint, is_lazy
+from gingham.graph.fragment import Axes, in_place, points
+from gingham.graph.index import Index, Var, flatten, invert
+from gingham.graph.nodes import (
+    Constant, Contract, Control, Graph, Node, Parameter, Reduce, Result, Scatter, Update, element,
+)  # fmt: skip
+from gingham.passes.ownership import overwritten
+from gingham.passes.storing import cost
+
+SMALL = 4096
+"""Kernels with so few results run as early as they can, so that others can build on them."""
+MOST_BUFFERS = 32
+MOST_REDUCTIONS = 6
+MOST_WORK = 600
+MOST_EPILOGUE_WORK = 48
+"""A contraction's epilogue is unrolled many times over."""
+
+
+@dataclass(eq=False)
+class Group:
+    """The makings of a kernel, or a single control node."""
+
+    axes: Axes
+    rank: tuple[int, int]
+    positions: dict[Node, Index] = field(default_factory=dict)
+    inputs: dict[Node, None] = field(default_factory=dict)
+    work: int = 0
+
+    @property
+    def leader(self) -> Node:
+        return next(iter(self.positions))
+
+    @property
+    def reductions(self) -> list[Reduce]:
+        return [node.op for node in self.positions if isinstance(node.op, Reduce)]
+
+    @property
+    def is_map(self) -> bool:
+        return all(is_lazy(node) or isinstance(node.op, Update) for node in self.positions)
+
+
+@dataclass
+class Candidate:
+    node: Node
+    size: int
+    """Of the space in which `reads` are written: the node's points, or a reduction's terms."""
+    reads: list[Access]
+    work: int
+
+    def agrees_with(self, positions: dict[Node, Index], position: Index) -> bool:
+        """Whatever it reads from a kernel's members, it reads where they are computed."""
+        here = {element(self.size): position}
+        return all(
+            direct and not in_place(source) and address.substitute(here) == positions[source]
+            for source, address, direct in self.reads
+            if source in positions
+        )
+
+
+def fuse(graph: Graph, stored: set[Node], most_buffers: int) -> list[Group]:
+    """The groups, in an order in which they can run."""
+    groups: list[Group] = []
+    producer: dict[Node, Group] = {}
+    readers: dict[Node | Group, list[Group]] = defaultdict(list)
+    serials = itertools.count()
+    for node in graph.nodes:
+        if isinstance(node.op, Result):
+            producer[node] = producer[node.operands[0]]
+        if node not in stored or isinstance(node.op, Parameter | Constant | Result):
+            continue
+        candidate = _candidate(node, stored)
+        sources = list(dict.fromkeys(access.node for access in candidate.reads))
+        earlier = {group for operand in overwritten(node) for group in readers[operand]}
+        needed = [*earlier, *(producer[x] for x in sources if x in producer)]
+        latest = max(needed, key=lambda group: group.rank, default=None)
+        floor = latest.rank if latest else (-1, -1)
+        # Siblings read the same large array, or what the same kernel produced.
+        shared = [producer.get(x, x) for x in sources if 4 * x.size >= candidate.size]
+        siblings = [group for key in shared for group in readers[key][-2:] if group.rank > floor]
+        for group in [*filter(None, [latest]), *siblings]:
+            buffers = len(group.inputs.keys() | group.positions.keys() | {node, *sources})
+            if group not in earlier and buffers <= min(most_buffers, MOST_BUFFERS) and _join(group, candidate):
+                break
+        else:
+            serial = next(serials)
+            early = node.size <= SMALL and not isinstance(node.op, Control)
+            group = Group(Axes.of(node), (floor[0] if early else serial, serial))
+            group.positions[node] = _own_position(group.axes)
+            groups.append(group)
+        producer[node] = group
+        group.work += candidate.work
+        for source in sources:
+            if source not in group.positions:
+                group.inputs[source] = None
+                for key in {source, producer.get(source, source)}:
+                    if readers[key][-1:] != [group]:
+                        readers[key].append(group)
+    return sorted(groups, key=lambda group: group.rank)
+
+
+def _own_position(axes: Axes) -> Index:
+    return flatten([axis.index for axis in axes[:4]], [axis.extent for axis in axes[:4]])
+
+
+def _candidate(node: Node, stored: set[Node]) -> Candidate:
+    size = node.operands[0].size if isinstance(node.op, Reduce) else points(node)
+    here = element(size).index
+    if isinstance(node.op, Control):
+        return Candidate(node, size, [Access(x, here, False) for x in node.operands], 0)
+    reads = [(node, here)] if is_lazy(node) else [(x, x.aligned(here)) for x in node.operands]
+    found = footprint(reads, lambda x: x in stored and x is not node)
+    accesses = found.accesses + [Access(x, here, False) for x in overwritten(node)]
+    return Candidate(node, size, accesses, sum(map(cost, found.computed)))
+
+
+def _join(group: Group, candidate: Candidate) -> bool:
+    """Adds the node to the group, if it can be."""
+    node, leader = candidate.node, group.leader.op
+    if isinstance(leader, Control | Scatter) or isinstance(node.op, Control | Scatter | Contract):
+        return False
+    limit = MOST_EPILOGUE_WORK if isinstance(leader, Contract) else MOST_WORK
+    if group.work + candidate.work > limit:
+        return False
+    if isinstance(node.op, Reduce):
+        return _join_reduction(group, candidate, node.op)
+    split = group.axes.split.extent > 1
+    for position in _possible_positions(group, candidate):
+        if candidate.agrees_with(group.positions, position):
+            if split and group.axes.term not in position.variables:
+                return False
+            group.positions[node] = position
+            return True
+    return False
+
+
+def _possible_positions(group: Group, candidate: Candidate) -> list[Index]:
+    here = element(candidate.size)
+    inside = [access for access in candidate.reads if access.node in group.positions]
+    positions = [
+        inverse.substitute({here: group.positions[source]})
+        for source, address, _ in inside
+        if source.size == candidate.size and (inverse := invert(address, here)) is not None
+    ]
+    _, _, row, _, term = group.axes
+    if group.is_map and candidate.size == row.extent:
+        positions.append(row.index)
+    elif inside and group.reductions and candidate.size == row.extent * term.extent:
+        # It spreads a row's result over that row's terms, in whichever order they were read.
+        natural = row.index * term.extent + term.index
+        positions.append(natural if group.reductions[0].lengthwise else term.index * row.extent + row.index)
+    return positions
+
+
+def _join_reduction(group: Group, candidate: Candidate, op: Reduce) -> bool:
+    axes = Axes.of(candidate.node)
+    terms = axes.row.index * op.length + axes.term.index
+    positions = group.positions
+    if group.is_map:
+        if (point := _point_of_map(group, candidate, terms)) is None:
+            return False
+        positions = {x: p.substitute({group.axes.row: point}) for x, p in positions.items()}
+    else:
+        same_kind = all((x.lengthwise, x.ordered) == (op.lengthwise, op.ordered) for x in group.reductions)
+        if axes != group.axes or not same_kind or not 0 < len(group.reductions) < MOST_REDUCTIONS:
+            return False
+    if not candidate.agrees_with(positions, terms):
+        return False
+    group.axes, group.positions = axes, {**positions, candidate.node: _own_position(axes)}
+    return True
+
+
+def _point_of_map(group: Group, candidate: Candidate, terms: Index) -> Index | None:
+    """Which of a map's points each term needs, if the reduction visits each of them just once."""
+    here: Var = element(candidate.size)
+    if group.axes.row.extent != candidate.size or any(map(in_place, group.positions)):
+        return None
+    for source, address, _ in candidate.reads:
+        if source in group.positions and invert(address, here) is not None:
+            if (inverse := invert(group.positions[source], group.axes.row)) is not None:
+                return inverse.substitute({group.axes.row: address.substitute({here: terms})})
+    return None

@@ -1,0 +1,112 @@
+"""Runs the passes, and cuts the resulting groups into self-contained fragments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gingham.base.dtypes import is_float
+from gingham.base.target import Target
+from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
+from gingham.graph.nodes import Control, Graph, Node, ancestors, parameter
+from gingham.passes.fusion import MOST_WORK, Group, fuse
+from gingham.passes.ownership import overwritten, own_buffers
+from gingham.passes.shaping import shape_sums
+from gingham.passes.simplify import simplify
+from gingham.passes.storing import choose_stored
+
+LARGEST_PACKED = 1 << 16
+MOST_PACKED_BUFFERS = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    """A fragment, and the nodes of the graph that its inputs and outputs stand for."""
+
+    fragment: Fragment
+    inputs: list[Node]
+    outputs: list[Node]
+
+
+@dataclass(frozen=True)
+class Nested:
+    node: Node
+    regions: list[Schedule]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: Graph
+    steps: list[Task | Nested]
+
+
+def schedule_program(graph: Graph, target: Target, watch: bool) -> Schedule:
+    """With `watch`, the kernels that write the program's results look for NaN and infinity."""
+    graph = own_buffers(shape_sums(simplify(graph), target))
+    watched = set()
+    for node in graph.results if watch else ():
+        while is_float(node.dtype) and node not in watched:
+            watched.add(node)
+            node = node.operands[0] if in_place(node) else node
+    return _schedule(graph, target, watched)
+
+
+def _schedule(graph: Graph, target: Target, watched: set[Node]) -> Schedule:
+    most_buffers = target.arguments - 1  # One is for the checks.
+    groups = fuse(graph, choose_stored(graph), most_buffers)
+    written = {*graph.results, *(node for group in groups for node in group.inputs)}
+    steps: list[Task | Nested] = []
+    for pack in _packs(groups, min(most_buffers, MOST_PACKED_BUFFERS)):
+        if isinstance((node := pack[0].leader).op, Control):
+            steps.append(Nested(node, [_schedule(region, target, set()) for region in node.regions]))
+        else:
+            steps.append(_cut_out(pack, written, watched))
+    return Schedule(graph, steps)
+
+
+def _packs(groups: Sequence[Group], most_buffers: int) -> Iterator[list[Group]]:
+    """Holds small maps back until something needs them, so that many can share one launch."""
+    waiting: list[Group] = []
+    for group in groups:
+        targets = [x for node in group.positions for x in overwritten(node)]
+        needed = isinstance(group.leader.op, Control) or any(
+            not held.positions.keys().isdisjoint(group.inputs) or any(x in held.inputs for x in targets)
+            for held in waiting
+        )
+        small = group.is_map and group.axes.row.extent <= LARGEST_PACKED
+        together = [*waiting, group]
+        crowded = (
+            sum(len(g.inputs) + len(g.positions) for g in together) > most_buffers
+            or sum(g.work for g in together) > MOST_WORK
+        )
+        if waiting and (needed or (small and crowded)):
+            yield waiting
+            waiting = []
+        if small:
+            waiting.append(group)
+        else:
+            yield [group]
+    if waiting:
+        yield waiting
+
+
+def _cut_out(pack: Sequence[Group], written: set[Node], watched: set[Node]) -> Task:
+    outside = {node for group in pack for node in group.inputs}
+    inputs: list[Node] = []
+    copies: dict[Node, Node] = {}
+    for node in ancestors((x for group in pack for x in group.positions), outside.__contains__):
+        for operand in node.operands:
+            if operand not in copies:
+                copies[operand] = parameter(len(inputs), operand)
+                inputs.append(operand)
+        copies[node] = node.changed(operands=[copies[operand] for operand in node.operands])
+    parts = [
+        Part(
+            group.axes,
+            tuple(Member(copies[x], at) for x, at in group.positions.items()),
+            tuple(Output(copies[x], at, x in watched) for x, at in group.positions.items() if x in written),
+        )
+        for group in pack
+    ]
+    outputs = [node for group in pack for node in group.positions if node in written]
+    return Task(Fragment(tuple(copies[x] for x in inputs), tuple(parts)), inputs, outputs)

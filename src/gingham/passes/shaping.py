@@ -1,0 +1,126 @@
+"""Fits sums to the device: turns them the way memory runs, and splits the long ones."""
+
+import dataclasses
+
+import numpy as np
+
+from gingham.base.target import Target, ceil_div
+from gingham.graph.index import Index, Var, flatten, unflatten
+from gingham.graph.lowering.reductions import monoid, trace_combiner
+from gingham.graph.nodes import (
+    Contract, Copy, Elementwise, Graph, Node, Reduce, View, constant, element, view, with_regions,
+)  # fmt: skip
+from gingham.graph.tensor import Tensor
+from gingham.passes.tiles import LONGEST_CHUNK, best_splits, panel_width, whole_splits
+
+GROUPS_PER_UNIT = 4
+
+
+def shape_sums(graph: Graph, target: Target) -> Graph:
+    users = graph.users()
+    turned = {
+        node
+        for node in graph.nodes
+        if isinstance(node.op, Contract)
+        and node not in graph.results
+        and all(_step(user, user.plain_address, 1) == node.op.columns for user in users[node])
+    }
+    partial_sums: dict[tuple[object, ...], list[Node]] = {}
+
+    def rebuild(node: Node, operands: list[Node]) -> Node:
+        match node.op:
+            case Contract() as op:
+                if node in turned:
+                    op, operands = dataclasses.replace(op, rows=op.columns, columns=op.rows), operands[::-1]
+                return _contraction(node, op, operands, target)
+            case Reduce() as op:
+                op = dataclasses.replace(op, lengthwise=_runs_lengthwise(operands[0], op.length))
+                siblings = partial_sums.setdefault((op.combiner, op.length, *operands), [])
+                return _reduction(node, op, operands, target, siblings)
+            case View(pieces) if node.operands[0] in turned:
+                old = node.operands[0].op
+                assert isinstance(old, Contract)
+                batch, row, column = unflatten(pieces[0].address, (old.batch, old.rows, old.columns))
+                address = flatten([batch, column, row], (old.batch, old.columns, old.rows))
+                return view(operands[0], address, node.size, node.location)
+        return node.changed(with_regions(node.op, lambda region: shape_sums(region, target)), operands)
+
+    return graph.rebuilt(rebuild)
+
+
+def _step(node: Node, address: Index | None, distance: int) -> int | None:
+    """How far a view's address moves between its first element and the one `distance` later."""
+    if address is None:
+        return None
+    variable: Var = element(node.size)
+    return int(address.evaluate({variable: distance}) - address.evaluate({variable: 0}))
+
+
+def _runs_lengthwise(terms: Node, length: int) -> bool:
+    if terms.size == length:
+        return True
+    nearby = [terms, *(terms.operands if isinstance(terms.op, Elementwise) else ())]
+    for node in nearby:
+        if node.size == terms.size and node.plain_address is not None:
+            along, across = (abs(_step(node, node.plain_address, n) or 0) for n in (1, length))
+            if along and across:
+                return along < across
+    return True
+
+
+def _contraction(node: Node, op: Contract, operands: list[Node], target: Target) -> Node:
+    left, right = operands
+    if not target.gpu:
+        right = _in_panels(right, op, target)
+    splits = best_splits(op, node.dtype, target)
+    op = dataclasses.replace(op, splits=splits)
+    partial = Node(op, [left, right], node.dtype, node.size * splits, node.location)
+    if splits == 1:
+        return partial
+    total = Reduce(splits, trace_combiner(monoid("add"), [node.dtype]), lengthwise=False)
+    return node.changed(total, [_by_row(partial, splits), constant(np.zeros(1, node.dtype))])
+
+
+def _in_panels(right: Node, op: Contract, target: Target) -> Node:
+    """Stores the right operand as a CPU wants to stream it, padded to whole panels of columns."""
+    width = panel_width(op.columns, target)
+    panels = ceil_div(op.columns, width)
+    padded = Tensor(right, (op.batch, op.columns, op.length)).pad_axis(1, 0, -op.columns % width)
+    if op.columns % width == 0:
+        padded = Tensor(right, padded.shape)
+    order = (0, 1, 3, 2)
+    laid_out = padded.reshape(op.batch, panels, width, op.length).transpose(*order)
+    stored = Node(Copy(), [laid_out.node], right.dtype, laid_out.size, right.location)
+    return Tensor(stored, laid_out.shape).transpose(*order).node
+
+
+def _by_row(partial: Node, splits: int) -> Node:
+    return Tensor(partial, (splits, partial.size // splits)).transpose(1, 0).node
+
+
+def _reduction(node: Node, op: Reduce, operands: list[Node], target: Target, partials: list[Node]) -> Node:
+    """`partials` is shared by the nodes of one reduction of several operands."""
+    splits = 1 if op.ordered else whole_splits(op.length, _wanted_splits(op, node.size, target))
+    if splits == 1:
+        return node.changed(op, operands)
+    count = len(operands) // 2
+    if not partials:
+        for which, terms in enumerate(operands[:count]):
+            first = dataclasses.replace(op, splits=splits, which=which)
+            partials.append(_by_row(Node(first, operands, terms.dtype, node.size * splits, node.location), splits))
+    second = dataclasses.replace(op, length=splits, lengthwise=node.size == 1)
+    return node.changed(second, [*partials, *operands[count:]])
+
+
+def _wanted_splits(op: Reduce, rows: int, target: Target) -> int:
+    if not target.gpu:
+        if op.lengthwise:
+            return ceil_div(op.length, 8 * LONGEST_CHUNK)
+        # A strip of columns is summed while its chunk of rows is in the cache.
+        return ceil_div(op.length, min(max((1 << 16) // rows, 256), LONGEST_CHUNK))
+    rows_per_group, terms_at_once = (1, 1024) if op.lengthwise else (min(rows, 128), 1024 // min(rows, 128))
+    if op.length <= (16 * terms_at_once if op.lengthwise else 2048):
+        return 1
+    to_fill_device = GROUPS_PER_UNIT * target.units // ceil_div(rows, rows_per_group)
+    worthwhile = min(to_fill_device, op.length // (4 * terms_at_once))
+    return max(worthwhile, ceil_div(op.length, LONGEST_CHUNK * (64 if op.lengthwise else 1)))

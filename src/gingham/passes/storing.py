@@ -1,0 +1,138 @@
+"""Decides which nodes are computed once and kept, and which again wherever they are read.
+
+A kept node need not reach memory: fusion may put it in one kernel with all of its readers.
+"""
+
+from collections import Counter, defaultdict
+
+from gingham.graph.access import is_lazy
+from gingham.graph.nodes import (
+    Contract, Control, Copy, Elementwise, Gather, Graph, Node, View,
+)  # fmt: skip
+from gingham.passes.ownership import overwritten
+
+SLOW_OPERATIONS = dict.fromkeys(
+    """power sqrt rsqrt cbrt exponential exponential_minus_one log log_plus_one tanh sine cosine tan
+    atan2 remainder""".split(),
+    9,
+) | {"divide": 3}
+CHEAP = 8
+"""The most work worth repeating to save a store and a load."""
+MOST_INPUTS = 16
+LARGEST_EXPRESSION = 400
+
+
+def cost(node: Node) -> int:
+    """Roughly the instructions for one element, operands aside."""
+    if isinstance(node.op, Elementwise):
+        return SLOW_OPERATIONS.get(node.op.name, 1)
+    if isinstance(node.op, View):
+        return max(len(node.op.pieces) - 2, 0)
+    return int(isinstance(node.op, Gather))
+
+
+def choose_stored(graph: Graph) -> set[Node]:
+    users = graph.users()
+    required = _required(graph, users)
+    optional = _worth_keeping(graph, required)
+    return required | _needed_in_several_places(graph, users, required, optional)
+
+
+def _required(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
+    stored = set(graph.results)
+    for node in graph.nodes:
+        if isinstance(node.op, Copy) or not (is_lazy(node) or node.is_literal):
+            stored.add(node)
+        if isinstance(node.op, Control):
+            stored.update(node.operands)
+        for operand in overwritten(node):
+            stored.update([operand, *users[operand]])
+        if isinstance(node.op, Contract):
+            stored.update(*map(_behind_loader, node.operands))
+    return stored
+
+
+def _behind_loader(node: Node) -> list[Node]:
+    """A contraction reads each element many times, so only views and casts may be done each time."""
+    if node.is_literal:
+        return []
+    if isinstance(node.op, Gather) and all(start.size == 1 for start in node.operands[1:]):
+        return _behind_loader(node.operands[0])
+    padding = isinstance(node.op, View) and all(x.is_literal for x in node.operands[1:])
+    widening = node.op == Elementwise("convert") and node.operands[0].nbytes <= node.nbytes
+    return _behind_loader(node.operands[0]) if padding or widening else [node]
+
+
+def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[Node, float]]:
+    """How often each element is read: by all readers together, and by the greediest one."""
+    total: dict[Node, float] = defaultdict(float)
+    most: dict[Node, float] = defaultdict(float)
+    for node in reversed(graph.nodes):
+        through = isinstance(node.op, View) and node not in required
+        for operand in set(node.operands):
+            each = node.plain_address is not None or isinstance(node.op, Elementwise | Gather)
+            share = node.size / max(operand.size, 1) if each else 1
+            total[operand] += share * (total[node] if through else 1)
+            most[operand] = max(most[operand], share * (most[node] if through else 1))
+    return total, most
+
+
+def _worth_keeping(graph: Graph, required: set[Node]) -> set[Node]:
+    """Nodes that are read repeatedly, and cost more to recompute than to load."""
+    total, most = _demand(graph, required)
+    work: dict[Node, int] = {}
+    inputs: dict[Node, frozenset[Node]] = {}
+    kept: set[Node] = set()
+
+    def keep(node: Node) -> None:
+        work[node], inputs[node] = 0, frozenset([node])
+        kept.add(node)
+
+    for node in graph.nodes:
+        operands = list(dict.fromkeys(node.operands))
+        while True:
+            inputs[node] = frozenset().union(*(inputs[x] for x in operands))
+            widest = max(operands, key=lambda x: len(inputs[x]), default=node)
+            if len(inputs[node]) <= MOST_INPUTS or len(inputs[widest]) <= 1:
+                break
+            required.add(widest)
+            keep(widest)
+        work[node] = cost(node) + sum(work[x] for x in operands)
+        loaded = sum(min(x.size, node.size) * x.dtype.itemsize for x in inputs[node])
+        if node in required or work[node] > LARGEST_EXPRESSION:
+            keep(node)
+        elif node.plain_address is not None or not work[node] or total[node] <= 1:
+            continue
+        elif work[node] > CHEAP or (node.size > 1 and inputs[node] and most[node] >= 2):
+            keep(node)
+        elif node.size > 1 and loaded > 1.5 * node.nbytes:
+            keep(node)
+    return kept - required
+
+
+def _needed_in_several_places(
+    graph: Graph, users: dict[Node, list[Node]], required: set[Node], optional: set[Node]
+) -> set[Node]:
+    """Drops the optional nodes whose readers all meet again, element for element, in one node."""
+    home: dict[Node, Node | None] = {}  # The one kept node for whose sake each node is computed.
+    work: Counter[Node] = Counter()
+    inputs: dict[Node, set[Node]] = defaultdict(set)
+    kept = set()
+    for node in reversed(graph.nodes):
+        homes = {home[user] if _in_step(user, node) else None for user in users[node]}
+        root = homes.pop() if len(homes) == 1 else None
+        no_room = root is None or work[root] > LARGEST_EXPRESSION or len(inputs[root]) > MOST_INPUTS
+        if node in optional and no_room:
+            kept.add(node)
+        home[node] = root = node if node in kept or node in required else root
+        if root is not None:
+            work[root] += cost(node)
+            inputs[root].update(
+                x for x in node.operands if x in required or not (x.is_literal or _in_step(node, x))
+            )
+    return kept
+
+
+def _in_step(user: Node, operand: Node) -> bool:
+    """The user reads the operand's element at its own position, and no other."""
+    return isinstance(user.op, Elementwise | Copy) and user.size == operand.size

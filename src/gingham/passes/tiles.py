@@ -1,0 +1,115 @@
+"""Tile shapes for contractions, and a model of their cost that picks good ones untuned."""
+
+import functools
+from typing import NamedTuple
+
+from gingham.base.dtypes import DType
+from gingham.base.target import Target, ceil_div
+from gingham.graph.nodes import Contract, chunk_length
+
+PADDING = 4
+"""Extra elements in each row of local memory, which spread transposed writes over its banks."""
+LONGEST_CHUNK = 16384
+"""Longer serial sums lose accuracy, and some drivers silently stop loops at 65,535 trips."""
+CPU_CHUNK = 1024
+
+
+class Tile(NamedTuple):
+    """A group computes rows x columns results, `depth` terms at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    item_rows: int
+    item_columns: int
+
+    @property
+    def group_size(self) -> int:
+        return (self.rows // self.item_rows) * (self.columns // self.item_columns)
+
+    def local_bytes(self, dtype: DType) -> int:
+        return 2 * self.depth * (self.rows + self.columns + 2 * PADDING) * dtype.itemsize
+
+
+# The share of a compute unit's peak that each tile reaches when enough groups are resident.
+EFFICIENCY = {
+    Tile(128, 128, 16, 8, 8): 0.72,
+    Tile(128, 128, 8, 8, 8): 0.70,
+    Tile(128, 64, 8, 8, 8): 0.66,
+    Tile(64, 128, 8, 8, 8): 0.66,
+    Tile(64, 64, 16, 8, 4): 0.56,
+    Tile(64, 64, 8, 8, 8): 0.55,
+    Tile(128, 32, 16, 8, 4): 0.50,
+    Tile(32, 128, 16, 4, 8): 0.50,
+    Tile(64, 64, 16, 4, 4): 0.48,
+    Tile(64, 32, 16, 4, 4): 0.42,
+    Tile(32, 64, 16, 4, 4): 0.42,
+    Tile(32, 32, 16, 4, 4): 0.38,
+    Tile(64, 16, 16, 4, 4): 0.30,
+    Tile(16, 64, 16, 4, 4): 0.30,
+    Tile(32, 32, 32, 2, 2): 0.22,
+    Tile(16, 16, 32, 2, 2): 0.18,
+    Tile(8, 8, 8, 2, 2): 0.05,
+    Tile(4, 4, 4, 4, 4): 0.01,
+}
+LANES_PER_UNIT = 128
+LOAD_LATENCY = 700
+"""Cycles that one step of a tile takes at the least, however little it computes."""
+LAUNCH = 8000
+BYTES_PER_CYCLE = 12
+
+
+def fitting_tiles(dtype: DType, target: Target) -> list[Tile]:
+    return [
+        tile
+        for tile in EFFICIENCY
+        if tile.group_size <= target.group_size
+        and tile.local_bytes(dtype) <= target.local_bytes
+        and tile.item_rows * tile.item_columns * dtype.itemsize <= 256
+    ]
+
+
+def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
+    groups = op.splits * op.batch * ceil_div(op.rows, tile.rows) * ceil_div(op.columns, tile.columns)
+    per_unit = ceil_div(groups, target.units)
+    registers = 2 * tile.item_rows * tile.item_columns + 32 * (tile.item_rows * tile.item_columns < 64)
+    resident = max(min(per_unit, 65536 // (registers * tile.group_size)), 1)
+    busy = min(resident * tile.group_size / 384, 1) ** 0.5
+    steps = ceil_div(op.chunk, tile.depth)
+    arithmetic = tile.rows * tile.columns * (steps * tile.depth + 24) / LANES_PER_UNIT
+    computing = per_unit * arithmetic / (EFFICIENCY[tile] * busy)
+    waiting = ceil_div(per_unit, resident) * (steps + 2) * LOAD_LATENCY
+    partial_sums = 8 * op.splits * op.batch * op.rows * op.columns / (BYTES_PER_CYCLE * target.units)
+    return float(max(computing, waiting) + (op.splits > 1) * (LAUNCH + partial_sums))
+
+
+def ranked_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
+    """Those that fit the device, the most promising first."""
+    return sorted(fitting_tiles(dtype, target), key=lambda tile: estimated_cycles(op, tile, target))
+
+
+def panel_width(columns: int, target: Target) -> int:
+    """On a CPU, the columns that one item keeps in registers."""
+    return target.vector_lanes * (2 if columns > target.vector_lanes else 1)
+
+
+def whole_splits(length: int, wanted: int) -> int:
+    """About `wanted` splits, none of them empty."""
+    return ceil_div(length, chunk_length(length, max(wanted, 1)))
+
+
+@functools.lru_cache(maxsize=1024)
+def best_splits(op: Contract, dtype: DType, target: Target) -> int:
+    fewest = ceil_div(op.length, LONGEST_CHUNK)
+    if not target.gpu:
+        # Short chunks keep both operands in the cache, if the partial sums cost little.
+        affordable = op.length * (op.rows + op.columns) // (4 * op.rows * op.columns)
+        return whole_splits(op.length, max(fewest, min(op.length // CPU_CHUNK, affordable)))
+    wanted = {fewest, *(round(fewest * 1.25**power) for power in range(30))}
+    options = sorted({whole_splits(op.length, n) for n in wanted if n <= max(op.length // 64, fewest)})
+
+    def cost(splits: int) -> float:
+        split = Contract(op.length, op.batch, op.rows, op.columns, splits=splits)
+        return min(estimated_cycles(split, tile, target) for tile in fitting_tiles(dtype, target))
+
+    return min(options, key=cost)

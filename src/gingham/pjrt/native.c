@@ -1,0 +1,139 @@
+/* The PJRT functions that must not enter Python. JAX destroys buffers while an exception is pending
+ * and while the interpreter exits, and it asks each buffer for its shape on every call. */
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+Api api;
+char ready_event; /* Python waits before it hands out an event, so this one serves for all. */
+Error *(*python_entry)(int function, void *arguments);
+bool interrupted;
+
+/* Errors */
+
+static void destroy_error(Error *error) { free(error); }
+static void error_message(Error *error, const char **text, size_t *size) { *text = error->text, *size = error->size; }
+static int error_code(Error *error) { return error->code; }
+static void no_payloads(Error *error, void *visitor, void *argument) {}
+static const struct { size_t size, instance_size; void *extension, *functions[4]; } error_table = {
+    sizeof error_table, sizeof(Error), NULL, {destroy_error, error_message, error_code, no_payloads}};
+
+Error *new_error(int code, const char *text, size_t size) {
+  Error *error = malloc(sizeof(Error) + size);
+  *error = (Error){&error_table, code, size, memcpy(error + 1, text, size)};
+  return error;
+}
+
+/* Handles that JAX is done with wait on this stack, until Python next looks. */
+
+typedef struct Retired { int64_t handle; struct Retired *next; } Retired;
+static _Atomic(Retired *) retired;
+
+static void retire(int64_t handle) {
+  Retired *entry = malloc(sizeof(Retired));
+  *entry = (Retired){handle, atomic_load(&retired)};
+  while (!atomic_compare_exchange_weak(&retired, &entry->next, entry)) {}
+}
+
+size_t take_retired(int64_t *out, size_t most) {
+  size_t count = 0;
+  for (Retired *entry = atomic_exchange(&retired, NULL), *next; entry; entry = next) {
+    if (count < most) out[count++] = entry->handle;
+    else retire(entry->handle);
+    next = entry->next;
+    free(entry);
+  }
+  return count;
+}
+
+Executable *new_executable(int64_t handle) {
+  Executable *executable = malloc(sizeof(Executable));
+  executable->handle = handle;
+  return executable;
+}
+
+void new_buffers(const Buffer *like, size_t count, int64_t first_handle, Buffer **out) {
+  for (size_t n = 0; n < count; n++) {
+    size_t dims_size = like[n].rank * sizeof(int64_t);
+    Buffer *buffer = out[n] = malloc(sizeof(Buffer) + dims_size);
+    *buffer = like[n];
+    buffer->handle = first_handle + n;
+    buffer->dims = (int64_t *)(buffer + 1);
+    if (dims_size) memcpy(buffer->dims, like[n].dims, dims_size);
+  }
+}
+
+bool read_handles(Buffer **buffers, size_t count, int64_t *out) {
+  bool alive = true;
+  for (size_t n = 0; n < count; n++) out[n] = buffers[n]->handle, alive &= !buffers[n]->deleted;
+  return alive;
+}
+
+static void delete_buffer(Buffer *buffer) {
+  if (!buffer->deleted) retire(buffer->handle);
+  buffer->deleted = true;
+}
+
+void delete_buffers(Buffer **buffers, const int64_t *which, size_t count) {
+  for (size_t n = 0; n < count; n++) delete_buffer(buffers[which[n]]);
+}
+
+void release_nothing(void *owner) {}
+
+#define NATIVE_FUNCTIONS(F)                                                                        \
+  F(Error_Destroy, Self, Error, free(self))                                                        \
+  F(Error_Message, List, Error, a->items = self->text; a->count = self->size)                      \
+  F(Error_GetCode, Int, Error, a->value = self->code)                                              \
+  F(Error_ForEachPayload, Self, void, )                                                            \
+  F(Client_Destroy, Self, void, )                                                                  \
+  F(Event_Destroy, Self, void, )                                                                   \
+  F(Event_Error, Self, void, )                                                                     \
+  F(Event_Await, Self, void, )                                                                     \
+  F(Event_IsReady, Bool, void, a->value = true)                                                    \
+  F(Event_OnReady, Event_OnReady, void, a->callback(NULL, a->argument))                            \
+  F(Executable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))              \
+  F(LoadedExecutable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))        \
+  F(Buffer_Destroy, Self, Buffer, if (self) delete_buffer(self); free(self))                       \
+  F(Buffer_Delete, Self, Buffer, delete_buffer(self))                                              \
+  F(Buffer_IsDeleted, Bool, Buffer, a->value = self->deleted)                                      \
+  F(Buffer_IsOnCpu, Bool, void, a->value = false)                                                  \
+  F(Buffer_ElementType, Int, Buffer, a->value = self->type)                                        \
+  F(Buffer_Dimensions, List, Buffer, a->items = self->dims; a->count = self->rank)                 \
+  F(Buffer_UnpaddedDimensions, List, Buffer, a->items = self->dims; a->count = self->rank)         \
+  F(Buffer_DynamicDimensionIndices, List, void, a->items = NULL; a->count = 0)                     \
+  F(Buffer_OnDeviceSizeInBytes, Size, Buffer, a->value = self->bytes)                              \
+  F(Buffer_UnsafePointer, Pointer, Buffer, a->value = self)                                        \
+  F(Buffer_Device, Pointer, Buffer, a->value = self->device)                                       \
+  F(Buffer_Memory, Pointer, Buffer, a->value = self->memory)                                       \
+  F(Memory_Kind, List, void, a->items = "device"; a->count = 6)
+
+#define DEFINE(name, layout, Type, body)    \
+  static Error *name(layout##_Args *a) {    \
+    Type *self = (Type *)a->self;           \
+    (void)self;                             \
+    body;                                   \
+    return NULL;                            \
+  }
+NATIVE_FUNCTIONS(DEFINE)
+
+/* Ctrl-C cannot be raised through JAX's C++, so Python notes it and it is sent again from here. */
+static Error *enter_python(int function, void *arguments) {
+  Error *error = python_entry(function, arguments);
+  if (interrupted) interrupted = false, PyErr_SetInterrupt();
+  return error;
+}
+
+#define TEN(F, n) F(n##0) F(n##1) F(n##2) F(n##3) F(n##4) F(n##5) F(n##6) F(n##7) F(n##8) F(n##9)
+#define EVERY_NUMBER(F) TEN(F, ) TEN(F, 1) TEN(F, 2) TEN(F, 3) TEN(F, 4) TEN(F, 5) TEN(F, 6) TEN(F, 7) \
+  TEN(F, 8) TEN(F, 9) TEN(F, 10) TEN(F, 11) TEN(F, 12) TEN(F, 13) TEN(F, 14) TEN(F, 15)
+#define FORWARD(n) static Error *forward_##n(void *arguments) { return enter_python(n, arguments); }
+#define FORWARDER(n) forward_##n,
+#define MATCH(wanted, ...) if (!strcmp(name, #wanted)) return wanted;
+EVERY_NUMBER(FORWARD)
+
+/* The function of that name in this file, or else one that passes `number` to Python. */
+void *native_function(const char *name, int number) {
+  static void *const forwarders[] = {EVERY_NUMBER(FORWARDER)};
+  NATIVE_FUNCTIONS(MATCH)
+  return forwarders[number];
+}

@@ -1,0 +1,1 @@
+"""A NumPy interpreter of the IR: the checks' oracle, the constant folder and the host fallback."""

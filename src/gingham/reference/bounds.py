@@ -1,0 +1,212 @@
+"""Values with error bounds: everything that a healthy device might compute.
+
+Each float is rounded to its node's own type, so it overflows where the device does. Its bound
+covers the device's permitted ulps, flushed denormals, and whatever its operands' bounds become.
+A bound of infinity accepts anything, NaN included. A truth value that could go either way has a
+bound of 1, and such an integer one of infinity.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gingham.base.dtypes import BOOL, F64, Array, DType, float_info, is_float, widened
+from gingham.graph.tensor import COMPARISONS
+from gingham.reference.functions import FUNCTIONS, convert
+
+EXACT = frozenset(
+    "negate abs sign maximum minimum floor ceil round_nearest_even round_nearest_afz".split()
+)
+
+
+class Estimate(NamedTuple):
+    value: Array
+    error: Array | None = None
+    """None where the value is certain throughout."""
+
+    @property
+    def bound(self) -> Any:
+        return 0.0 if self.error is None else self.error
+
+    def map(self, rearrange: Callable[[Array], Array]) -> "Estimate":
+        if self.error is None:
+            return Estimate(rearrange(self.value))
+        value, error = np.broadcast_arrays(self.value, self.error)
+        return Estimate(rearrange(value), rearrange(error))
+
+    def admits(self, actual: Array) -> Array:
+        if is_float(actual.dtype):
+            actual = actual.astype(F64)
+            near = np.abs(actual - self.value) <= self.bound
+            if near.all():
+                return np.asarray(near)
+            same = near | (actual == self.value) | ((actual != actual) & (self.value != self.value))
+            return np.asarray(same | (self.bound == np.inf))
+        return np.asarray((actual == self.value) | (self.bound > 0))
+
+
+def given(values: Array) -> Estimate:
+    """Stored values. A device may read the denormal ones as zero."""
+    if not is_float(values.dtype):
+        return Estimate(values)
+    wide = values.astype(F64)
+    size = np.abs(values if values.itemsize >= 4 else wide)
+    denormal = (size < float_info(widened(values.dtype)).tiny) & (size > 0)
+    return Estimate(wide, np.abs(np.where(denormal, wide, 0)) if denormal.any() else None)
+
+
+def choose(condition: Array, a: Estimate, b: Estimate) -> Estimate:
+    certain = a.error is None and b.error is None
+    error = None if certain else np.where(condition, a.bound, b.bound)
+    return Estimate(np.where(condition, a.value, b.value), error)
+
+
+def rounded(exact: Array, inherited: Any, dtype: DType, ulps: float = 0) -> Estimate:
+    """The result of an operation whose own error is `ulps` in the type that devices compute in."""
+    info = float_info(dtype)
+    value = exact if dtype == F64 else exact.astype(dtype).astype(F64)
+    size = np.abs(exact)
+    error = size * (float(info.eps) + ulps * float(float_info(widened(dtype)).eps)) + inherited
+    error = error + (error > 0) * float(info.tiny)
+    if not np.max(size + error, initial=0) < float(info.max):
+        surely_over = size - error > float(info.max)
+        maybe_over = ~(size + error < float(info.max))
+        unsure = np.where(np.isfinite(exact), maybe_over & ~surely_over, ~np.isfinite(inherited))
+        error = np.where(unsure, np.inf, np.where(np.isfinite(value), error, 0.0))
+    return Estimate(value, error)
+
+
+def apply(
+    name: str, operands: Sequence[Estimate], source: DType, dtype: DType, ulps: Mapping[str, float]
+) -> Estimate:
+    """One elementwise operation. `source` is the type of its last operand."""
+    if name == "select":
+        return _select(*operands)
+    if name == "convert":
+        return _convert(operands[0], source, dtype)
+    if name == "bitcast":
+        return _bitcast(operands[0], source, dtype)
+    value = np.asarray(FUNCTIONS[name](*(x.value for x in operands)))
+    certain = all(x.error is None for x in operands)
+    if not is_float(dtype):
+        return Estimate(value, None if certain else _doubt(name, operands, dtype))
+    inherited = 0.0 if certain else _INHERITED.get(name, _by_trial)(name, value, *operands)
+    if name in EXACT:
+        return Estimate(value, None if certain else _unknown_as_infinite(inherited))
+    return rounded(value, inherited, dtype, ulps.get(name, 0))
+
+
+def _unknown_as_infinite(error: Any) -> Array:
+    return np.asarray(np.fmin(error, np.inf))
+
+
+def _doubt(name: str, operands: Sequence[Estimate], dtype: DType) -> Array | None:
+    slack = sum(x.bound for x in operands)
+    doubtful = np.asarray(slack > 0)
+    if name in COMPARISONS and operands[0].value.dtype == F64:
+        distance = np.abs(operands[0].value - operands[1].value)
+        doubtful = doubtful & ((distance <= slack) | (slack == np.inf))
+    return _doubt_where(doubtful, dtype)
+
+
+def _doubt_where(doubtful: Array, dtype: DType) -> Array | None:
+    return np.where(doubtful, 1.0 if dtype == BOOL else np.inf, 0.0) if doubtful.any() else None
+
+
+def _select(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
+    chosen = choose(condition.value, a, b)
+    if condition.error is None:
+        return chosen
+    differ = a.value != b.value
+    gap = np.where(differ, np.abs(a.value - b.value) if a.value.dtype == F64 else np.inf, 0.0)
+    either = _unknown_as_infinite(gap + np.maximum(a.bound, b.bound))
+    return Estimate(chosen.value, np.where(condition.error > 0, either, chosen.bound))
+
+
+def _convert(x: Estimate, source: DType, dtype: DType) -> Estimate:
+    value = convert(x.value, dtype)
+    if is_float(dtype):
+        lossless = source == BOOL or source.itemsize < dtype.itemsize
+        if lossless or (not is_float(source) and np.abs(value).max(initial=0) <= 256):
+            return Estimate(value, x.error)
+        return rounded(value, x.bound, dtype)
+    if x.error is None:
+        return Estimate(value)
+    doubtful = x.error > 0
+    if is_float(source):
+        low, high = x.value - x.error, x.value + x.error
+        steps = (low <= 0) & (high >= 0) if dtype == BOOL else np.trunc(low) != np.trunc(high)
+        doubtful = doubtful & (steps | (x.error == np.inf))
+    return Estimate(value, _doubt_where(doubtful, dtype))
+
+
+def _bitcast(x: Estimate, source: DType, dtype: DType) -> Estimate:
+    result = given(np.asarray(x.value.astype(source, copy=False)).view(dtype))
+    doubtful = np.asarray((x.bound > 0) | (x.value != x.value))  # A NaN's bits are anyone's guess.
+    return Estimate(result.value, np.where(doubtful, np.inf, result.bound)) if doubtful.any() else result
+
+
+def _scaled(error: Array | None, size: Any) -> Any:
+    """Infinite sizes give infinite results, which finite errors do not move."""
+    if error is None:
+        return 0.0
+    product = error * size
+    if np.isfinite(product).all():
+        return product
+    return np.where(error == np.inf, np.inf, np.where(np.isfinite(product), product, 0.0))
+
+
+def _of_sum(_name: str, _value: Array, *operands: Estimate) -> Any:
+    return sum(x.error for x in operands if x.error is not None)
+
+
+def _of_product(_name: str, value: Array, a: Estimate, b: Estimate) -> Any:
+    error = _scaled(a.error, np.abs(b.value) + b.bound) + _scaled(b.error, np.abs(a.value))
+    if np.isfinite(value).all():
+        return error
+    may_be_zero = ((np.abs(a.value) <= a.bound) & (a.bound > 0)) | ((np.abs(b.value) <= b.bound) & (b.bound > 0))
+    return np.where(may_be_zero & ~np.isfinite(value), np.inf, error)
+
+
+def _of_fma(name: str, value: Array, a: Estimate, b: Estimate, c: Estimate) -> Any:
+    return _of_product(name, value, a, b) + c.bound
+
+
+def _of_quotient(_name: str, value: Array, a: Estimate, b: Estimate) -> Any:
+    least = np.abs(b.value) - b.bound
+    error = _scaled(a.error, 1 / least) + _scaled(b.error, np.abs(value) / least)
+    return np.where((least <= 0) & (a.bound + b.bound > 0), np.inf, error)
+
+
+def _of_extreme(name: str, value: Array, a: Estimate, b: Estimate) -> Any:
+    """A loser that cannot catch up leaves no error: relu of a negative number is exactly 0."""
+    sign = 1 if name == "maximum" else -1
+    reach = [np.fmax(x.bound - sign * (value - x.value), 0) for x in (a, b)]
+    return np.maximum(*reach) + 0 * (a.bound + b.bound)
+
+
+def _by_trial(name: str, value: Array, *operands: Estimate) -> Any:
+    """Moves each operand to both ends of its range."""
+    total: Any = 0.0
+    for number, x in enumerate(operands):
+        if x.error is not None:
+            values = [y.value for y in operands]
+            moves = []
+            for end in (x.value - x.error, x.value + x.error):
+                values[number] = end
+                moved = FUNCTIONS[name](*values)
+                same = (moved == value) | ((moved != moved) & (value != value))
+                moves.append(np.where(same, 0.0, np.abs(moved - value)))
+            total = total + np.maximum(*moves) + 0 * x.error
+    return total
+
+
+_INHERITED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("add", "subtract", "negate", "abs", "sine", "cosine"), _of_sum),
+    "multiply": _of_product,
+    "fma": _of_fma,
+    "divide": _of_quotient,
+    "maximum": _of_extreme,
+    "minimum": _of_extreme,
+}

@@ -1,0 +1,307 @@
+"""Evaluates a part of a fragment at chosen points, without ever materialising a view.
+
+The points are a grid: some splits, batches, rows and columns, each with all its terms. Arrays here
+have those five axes, or broadcast to them. So a large kernel can be judged on a sample, and a small
+one, or one that runs on the host, a block at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gingham.base.dtypes import F64, Array, is_float
+from gingham.graph.access import elementwise_cone, operand_positions
+from gingham.graph.fragment import Axes, Fragment, Member, Output, Part, in_place
+from gingham.graph.index import ZERO, Index, Var
+from gingham.graph.nodes import (
+    Constant, Contract, Elementwise, Gather, Graph, Iota, Node, Parameter, Reduce, Scatter, Update,
+    View, element,
+)  # fmt: skip
+from gingham.reference import bounds, sums
+from gingham.reference.bounds import Estimate
+
+Grid = tuple[Array, ...]
+"""The chosen splits, batches, rows and columns."""
+BLOCK = 1 << 17
+"""Elements evaluated at once: few enough to stay in the processor's cache."""
+
+
+class Tolerance(NamedTuple):
+    ulps: Mapping[str, float] = {}
+    worst_case: bool = False
+
+
+class Expectation(NamedTuple):
+    """What some of an output's elements must be."""
+
+    addresses: Array
+    estimate: Estimate
+
+
+def whole_grid(part: Part) -> Grid:
+    return tuple(np.arange(axis.extent) for axis in part.axes[:4])
+
+
+def elements_touched(part: Part, counts: Sequence[int]) -> int:
+    """The size of the largest arrays that a grid of this shape needs."""
+    splits, batches, rows, columns = counts
+    if part.contraction:
+        return splits * batches * ((rows + columns) * part.chunk + rows * columns)
+    return splits * rows * part.chunk
+
+
+def blocks(part: Part, grid: Grid) -> Iterator[Grid]:
+    counts = [len(chosen) for chosen in grid]
+    # A matrix product wants large blocks, since each one gathers both operands again.
+    limit = 8 * BLOCK if part.contraction else BLOCK
+    indivisible = isinstance(part.members[0].node.op, Scatter)
+    if indivisible or elements_touched(part, counts) <= limit or max(counts) == 1:
+        yield grid
+        return
+    axis = next((a for a in (0, 1) if counts[a] > 1), counts.index(max(counts)))
+    for half in np.array_split(grid[axis], 2):
+        yield from blocks(part, (*grid[:axis], half, *grid[axis + 1 :]))
+
+
+def run(fragment: Fragment, inputs: Sequence[Array]) -> list[Array]:
+    """All of a fragment's outputs."""
+    results = []
+    for part in fragment.parts:
+        outputs = [
+            inputs[fragment.inputs.index(node.operands[0])].copy()
+            if in_place(node)
+            else np.empty(node.size, node.dtype)
+            for node, *_ in part.outputs
+        ]
+        for grid in blocks(part, whole_grid(part)):
+            for array, expected in zip(outputs, Interpreter(part, inputs, grid).expect(), strict=True):
+                with np.errstate(all="ignore"):
+                    array[expected.addresses] = expected.estimate.value
+        results += outputs
+    return results
+
+
+def fold(node: Node) -> Array:
+    """The value of a lazy node or an unsplit reduction that depends only on constants."""
+    axes = Axes.of(node)
+    part = Part(axes, (Member(node, axes.row.index),), (Output(node, axes.row.index, False),))
+    return run(Fragment((), (part,)), [])[0]
+
+
+class Interpreter:
+    def __init__(
+        self, part: Part, inputs: Sequence[Array], grid: Grid, tolerance: Tolerance | None = None
+    ) -> None:
+        self.part, self.inputs, self.tolerance = part, inputs, tolerance or Tolerance()
+        *chosen, term = np.ix_(*grid, np.arange(part.chunk))
+        length = part.axes.term.extent
+        term = term + chosen[0] * part.chunk if part.axes.split.extent > 1 else term
+        self.beyond_end = term >= length if term.max() >= length else None
+        self.values: dict[Var, Any] = dict(zip(part.axes, (*chosen, np.minimum(term, length - 1)), strict=True))
+        self.known: dict[tuple[Node, Index], Estimate] = {}
+        self.sources: dict[tuple[Node, Index], Index] = {}
+        """Where each gather read."""
+
+    def expect(self) -> list[Expectation]:
+        with np.errstate(all="ignore"):
+            for node, position in self.part.members:
+                if not in_place(node):
+                    self.at(node, position)
+            return [self._expect(node, position) for node, position, _ in self.part.outputs]
+
+    def _expect(self, node: Node, position: Index) -> Expectation:
+        if isinstance(node.op, Scatter):
+            return self._scatter(node, node.op)
+        if isinstance(node.op, Update):
+            estimate = self.at(node.operands[1], position)
+            address = node.op.address.substitute({element(node.operands[1].size): position})
+            position, doubt = self._moved(address, node.op.starts, node.operands[2:], position)
+            estimate = _doubted(estimate, doubt)
+        else:
+            estimate = self.at(node, position)
+        addresses = self.positions(position)
+        return Expectation(addresses, estimate.map(lambda x: np.broadcast_to(x, addresses.shape)))
+
+    def positions(self, index: Index) -> Array:
+        found = np.asarray(index.evaluate(self.values))
+        return found if found.ndim else found.reshape([1] * len(self.part.axes))
+
+    def at(self, node: Node, position: Index) -> Estimate:
+        if (node, position) not in self.known:
+            cone = elementwise_cone(node, lambda x: (x, x.aligned(position)) in self.known)
+            for inner in cone[:-1]:
+                self.known[inner, inner.aligned(position)] = self._compute(inner, inner.aligned(position))
+            self.known[node, position] = self._compute(node, position)
+        return self.known[node, position]
+
+    def terms(self, node: Node) -> list[tuple[Node, Index]]:
+        """Where a reduction or a contraction reads each operand."""
+        _, batch, row, column, term = self.part.axes
+        if isinstance(node.op, Contract):
+            return [
+                (x, batch.index * (x.size // batch.extent) + own.index * term.extent + term.index)
+                for x, own in zip(node.operands, (row, column), strict=True)
+            ]
+        return [(x, row.index * term.extent + term.index) for x in node.operands[: len(node.operands) // 2]]
+
+    def _compute(self, node: Node, position: Index) -> Estimate:
+        match node.op:
+            case Elementwise(name):
+                operands = [self.at(x, x.aligned(position)) for x in node.operands]
+                return bounds.apply(name, operands, node.operands[-1].dtype, node.dtype, self.tolerance.ulps)
+            case Parameter(number):
+                return self._load(self.inputs[number], position)
+            case Constant():
+                return self._load(node.values, position)
+            case Iota(value):
+                return bounds.given(self.positions(node.at(value, position)).astype(node.dtype))
+            case View() as op:
+                return self._view(node, op, position)
+            case Gather(address, starts):
+                source, doubt = self._moved(node.at(address, position), starts, node.operands[1:], position)
+                self.sources[node, position] = source
+                return _doubted(self.at(node.operands[0], source), doubt)
+            case Reduce() as op:
+                return self._reduce(node, op)
+            case Contract():
+                return self._contract(node)
+        return self.at(node.operands[0], position)
+
+    def _load(self, array: Array, position: Index) -> Estimate:
+        # Addresses under a false condition may lie anywhere. Their values are never used.
+        return bounds.given(array.take(self.positions(position), mode="clip"))
+
+    def applies(self, node: Node, conditions: Sequence[Index], position: Index) -> Array:
+        holds = [self.positions(node.at(condition, position)) >= 0 for condition in conditions]
+        return np.asarray(math.prod(sorted(holds, key=np.size), start=np.True_))
+
+    def _view(self, node: Node, op: View, position: Index) -> Estimate:
+        *pieces, result = map(self.at, node.operands, operand_positions(node, position))
+        for piece, estimate in reversed(list(zip(op.pieces, pieces, strict=False))):
+            result = bounds.choose(self.applies(node, piece.conditions, position), estimate, result)
+        return result
+
+    def _moved(
+        self, address: Index, starts: Sequence[Var], operands: Sequence[Node], position: Index
+    ) -> tuple[Index, Any]:
+        """The address with its starts read, and where a device might have read other starts."""
+        doubt: Any = None
+        fresh = {}
+        for start, operand in zip(starts, operands, strict=True):
+            value, error = self.at(operand, operand.aligned(position))
+            variable = Var(f"read{len(self.values)}", start.extent)
+            self.values[variable] = np.clip(value.astype(F64), 0, start.extent - 1).astype(np.int64)
+            fresh[start] = variable.index
+            if error is not None:
+                doubt = error if doubt is None else doubt + error
+        return address.substitute(fresh), doubt
+
+    def _spread(self, estimate: Estimate, axes: Sequence[Var], filler: Estimate) -> Estimate:
+        """Gives terms their full shape, with `filler` beyond the end of a short last chunk."""
+        if self.beyond_end is not None:
+            estimate = bounds.choose(self.beyond_end, filler, estimate)
+        shape = np.broadcast_shapes(*(self.values[axis].shape for axis in axes))
+        return estimate.map(lambda x: np.broadcast_to(x, shape))
+
+    def _contract(self, node: Node) -> Estimate:
+        split, batch, row, column, term = self.part.axes
+        zero = bounds.given(np.zeros(1, node.dtype))
+        left, right = (
+            self._spread(self.at(*read), (split, batch, own, term), zero)
+            for read, own in zip(self.terms(node), (row, column), strict=True)
+        )
+        left, right = left.map(lambda x: x[:, :, :, 0]), right.map(lambda x: x[:, :, 0])
+        return sums.product(left, right, node.dtype, self.tolerance.worst_case).map(lambda x: x[..., None])
+
+    def _reduce(self, node: Node, op: Reduce) -> Estimate:
+        split, _, row, _, term = self.part.axes
+        initial = [self.at(x, ZERO) for x in node.operands[len(node.operands) // 2 :]]
+        terms = [
+            self._spread(self.at(*read), (split, row, term), start)
+            for read, start in zip(self.terms(node), initial, strict=True)
+        ]
+        if op.combiner.monoid == "add" and is_float(node.dtype):
+            return sums.total(terms[0], node.dtype, self.tolerance.worst_case)
+        if op.ordered:
+            for number in range(op.chunk):
+                initial = self._combine(op.combiner, [*initial, *_columns(terms, slice(number, number + 1))])
+            return initial[op.which]
+        while (count := terms[0].value.shape[-1]) > 1:
+            halves = _columns(terms, slice(count // 2)), _columns(terms, slice((count + 1) // 2, None))
+            joined = self._combine(op.combiner, [*halves[0], *halves[1]])
+            middle = _columns(terms, slice(count // 2, (count + 1) // 2))
+            terms = list(map(_beside, joined, middle)) if count % 2 else joined
+        value, error = terms[op.which]
+        # Another order of a rounding combiner could stray further than this one.
+        stray = 1 if op.combiner.monoid in ("maximum", "minimum") else math.sqrt(op.chunk)
+        return Estimate(value, None if error is None else error * stray)
+
+    def _combine(self, combiner: Graph, arguments: Sequence[Estimate]) -> list[Estimate]:
+        values = dict(zip(combiner.parameters, arguments, strict=True))
+        for node in combiner.nodes:
+            if isinstance(node.op, Elementwise):
+                operands = [values[x] for x in node.operands]
+                source = node.operands[-1].dtype
+                values[node] = bounds.apply(node.op.name, operands, source, node.dtype, self.tolerance.ulps)
+            elif isinstance(node.op, Constant):
+                values[node] = bounds.given(node.values)
+        shape = np.broadcast_shapes(*(x.value.shape for x in arguments))
+        return [values[x].map(lambda v: np.broadcast_to(v, shape)) for x in combiner.results]
+
+    def _scatter(self, node: Node, op: Scatter) -> Expectation:
+        base, row_numbers, updates = node.operands
+        point = self.part.axes.row.index
+        shape = self.positions(point).shape
+
+        def table(estimate: Estimate) -> Estimate:
+            return estimate.map(lambda x: np.broadcast_to(x, shape).reshape(-1, op.width))
+
+        rows = table(self.at(row_numbers, point // op.width)).value[:, 0]
+        heads = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
+        lengths = np.diff(np.r_[heads, len(rows)])
+        kept = (rows[heads] >= 0) & (rows[heads] < node.size // op.width)
+        addresses = rows[heads[kept], None].astype(np.int64) * op.width + np.arange(op.width)
+        assert isinstance(base.op, Parameter)
+        result = bounds.given(self.inputs[base.op.number][addresses])
+        new = table(self.at(updates, point))
+        if op.combiner.monoid == "add":
+
+            def summed(x: Array) -> Any:
+                return np.add.reduceat(x, heads, dtype=x.dtype)[kept]
+
+            exact = result.value + summed(new.value)
+            inherited = result.bound + (0.0 if new.error is None else summed(new.error))
+            if not is_float(node.dtype):
+                return Expectation(addresses, Estimate(exact, np.asarray(inherited)))
+            squares = np.square(result.value) + summed(np.square(new.value))
+            count = lengths[kept, None] + 1
+            estimate = sums.bounded_sum(exact, squares, inherited, count, node.dtype, self.tolerance.worst_case)
+            return Expectation(addresses, estimate)
+        value, error = result.value.copy(), np.zeros(addresses.shape) + result.bound
+        active, heads, lengths = np.arange(len(addresses)), heads[kept], lengths[kept]
+        for step in range(lengths.max(initial=0)):
+            active = active[lengths[active] > step]
+            taken = heads[active] + step
+            arguments = [Estimate(value[active], error[active]), new.map(lambda x: x[taken])]  # noqa: B023
+            (combined,) = self._combine(op.combiner, arguments)
+            value[active], error[active] = combined.value, combined.bound
+        return Expectation(addresses, Estimate(value, error))
+
+
+def _columns(estimates: Sequence[Estimate], kept: slice) -> list[Estimate]:
+    return [estimate.map(lambda x: x[..., kept]) for estimate in estimates]
+
+
+def _beside(a: Estimate, b: Estimate) -> Estimate:
+    value = np.concatenate([a.value, b.value], -1)
+    if a.error is None and b.error is None:
+        return Estimate(value)
+    return Estimate(value, np.concatenate([np.broadcast_to(x.bound, x.value.shape) for x in (a, b)], -1))
+
+
+def _doubted(estimate: Estimate, doubt: Any) -> Estimate:
+    return estimate if doubt is None else Estimate(estimate.value, np.where(doubt > 0, np.inf, estimate.bound))

@@ -1,0 +1,1 @@
+"""Buffers, builds and launches."""

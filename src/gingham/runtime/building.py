@@ -1,0 +1,197 @@
+"""From fragments to loaded kernels: generated once each, built in batches, and cached on disk."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import queue
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from gingham.base.errors import SettingError
+from gingham.base.files import Cache, digest, replace_file
+from gingham.base.messages import printable, say_once
+from gingham.base.settings import Settings
+from gingham.devices.driver import BuildError, KernelDriver
+from gingham.graph.fragment import Fragment
+from gingham.kernels import ir
+from gingham.kernels.generate import generate
+from gingham.kernels.variant import NO_OPTIMISATION, UNEDITED, Variant
+from gingham.runtime.worker import Entry, Worker
+
+BATCH_BYTES = 60_000
+MOST_WORKERS = 8
+MEMORY_PER_WORKER = 4 << 30
+"""Each worker opens the device, which takes memory there."""
+
+
+@dataclass(eq=False)
+class Kernel:
+    variant: Variant
+    entry: Entry
+    groups: int
+    source: str
+    has_barriers: bool
+    edited: bool = False
+    program: Any = None
+    failure: str | None = None
+    """Why it does not build. With neither this nor a program, it has not been tried alone yet."""
+
+
+class Foundry:
+    def __init__(self, driver: KernelDriver, settings: Settings) -> None:
+        self.driver, self.settings = driver, settings
+        self._cache = Cache(settings.cache_dir / "binaries" / digest(driver.info.identity))
+        self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], Kernel] = weakref.WeakValueDictionary()
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._workers: list[Worker] = []
+        affordable = driver.info.target.memory_bytes // MEMORY_PER_WORKER
+        self._parallelism = max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1)
+        atexit.register(self.close)
+
+    def build(self, wanted: Iterable[tuple[Fragment, Variant]]) -> list[Kernel]:
+        """Of a batch that fails, only the first culprit is found: its repair may mend the others."""
+        kernels: list[Kernel] = []
+        seen: set[Kernel] = set()
+        programs: dict[bytes, Any] = {}
+        batches: list[tuple[list[Kernel], Future[bytes]]] = []
+        waiting: dict[bool, list[Kernel]] = {False: [], True: []}
+        threads = ThreadPoolExecutor(self._parallelism)
+        try:
+            for fragment, variant in wanted:
+                kernels.append(kernel := self._generated(fragment, variant))
+                if kernel in seen or kernel.program or kernel.failure or self._load_cached(kernel, programs):
+                    continue
+                seen.add(kernel)
+                batch = waiting[_optimised(kernel)]
+                batch.append(kernel)
+                if sum(len(x.source) for x in batch) > BATCH_BYTES:
+                    batches.append((batch, threads.submit(self._compile, batch)))
+                    waiting[_optimised(kernel)] = []
+            batches += [(batch, threads.submit(self._compile, batch)) for batch in waiting.values() if batch]
+            failed = []
+            for batch, binary in batches:
+                try:
+                    self._install(batch, binary.result())
+                except BuildError as error:
+                    failed.append((batch, error))
+        except BaseException:
+            threads.shutdown(wait=False, cancel_futures=True)
+            self.close()
+            raise
+        threads.shutdown()
+        self._dismiss_all_but_one()
+        for batch, reason in failed:
+            if self._find_culprit(batch, reason):
+                break
+        return kernels
+
+    def _find_culprit(self, batch: Sequence[Kernel], reason: BuildError) -> bool:
+        for kernel in batch:
+            try:
+                if len(batch) == 1:
+                    raise reason
+                self._install([kernel], self._compile([kernel]))
+            except BuildError as error:
+                kernel.failure = str(error)
+                return True
+        return False
+
+    def _generated(self, fragment: Fragment, variant: Variant) -> Kernel:
+        if kernel := self._kernels.get((fragment.key, variant)):
+            return kernel
+        code = generate(fragment, self.driver.info.target, variant, self.settings.check != "off")
+        kernel = self._kernels[fragment.key, variant] = self.rendered(fragment, variant, code)
+        file = kernel.entry.name + self.driver.suffix
+        if self.settings.load and UNEDITED not in variant and (self.settings.load / file).exists():
+            text = (self.settings.load / file).read_text(encoding="utf-8-sig", errors="replace")
+            kernel.edited = text != _header(fragment, kernel) + kernel.source
+            kernel.source = text + "\n"
+            if kernel.edited:
+                say_once(f"using {self.settings.load / file}")
+        elif self.settings.dump:
+            try:
+                replace_file(self.settings.dump / file, (_header(fragment, kernel) + kernel.source).encode())
+            except OSError as error:
+                raise SettingError(f"Cannot write to GINGHAM_DUMP: {error}. Name a writable folder.") from None
+        return kernel
+
+    def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> Kernel:
+        part = fragment.parts[0]
+        kind = "contract" if part.contraction else "reduce" if part.reductions else "map"
+        name = f"{kind}_{digest(fragment.key, variant)[:12]}"
+        outputs = len(fragment.outputs)
+        largest = max(node.nbytes for node in fragment.arguments)
+        entry = Entry(name, code.item.extent, len(code.arguments) - outputs, outputs, code.status, largest)
+        has_barriers = bool(code.locals)
+        return Kernel(variant, entry, code.group.extent, self.driver.render(code, name), has_barriers)
+
+    def _load_cached(self, kernel: Kernel, programs: dict[bytes, Any]) -> bool:
+        """A kernel's entry in the cache names the batch whose binary holds it."""
+        if (batch := self._cache.get(_cache_key([kernel]) + ".kernel")) is None:
+            return False
+        if batch not in programs:
+            binary = self._cache.get(batch.decode())
+            try:
+                programs[batch] = binary and self.driver.load(binary, _optimised(kernel))
+            except BuildError:
+                programs[batch] = None
+        kernel.program = programs[batch] or None
+        return kernel.program is not None
+
+    def _compile(self, batch: Sequence[Kernel]) -> bytes:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            self._workers.append(worker := Worker(self.driver.info))
+        try:
+            entries = [kernel.entry for kernel in batch]
+            return worker.build(_joined(batch), _optimised(batch[0]), entries, self.settings.build_timeout)
+        finally:
+            if worker.alive:
+                self._idle.put(worker)
+
+    def _install(self, batch: Sequence[Kernel], binary: bytes) -> None:
+        optimise = _optimised(batch[0])
+        try:
+            program = self.driver.load(binary, optimise)
+        except BuildError:  # Not every driver takes its own binaries back. The source is now known safe.
+            program = self.driver.compile(_joined(batch), optimise)
+        else:
+            self._cache.put(key := _cache_key(batch), binary)
+            for kernel in batch:
+                self._cache.put(_cache_key([kernel]) + ".kernel", key.encode())
+        for kernel in batch:
+            kernel.program = program
+
+    def _dismiss_all_but_one(self) -> None:
+        while self._idle.qsize() > 1:
+            self._idle.get().close()
+        self._workers = [worker for worker in self._workers if worker.alive]
+
+    def close(self) -> None:
+        self._idle = queue.SimpleQueue()
+        while self._workers:
+            self._workers.pop().process.kill()
+
+
+def _optimised(kernel: Kernel) -> bool:
+    return NO_OPTIMISATION not in kernel.variant
+
+
+def _joined(batch: Sequence[Kernel]) -> str:
+    return "\n".join(kernel.source for kernel in batch)
+
+
+def _cache_key(batch: Sequence[Kernel]) -> str:
+    return digest(_joined(batch), _optimised(batch[0]))
+
+
+def _header(fragment: Fragment, kernel: Kernel) -> str:
+    """Says what a dumped kernel is for. A backslash or trigraph could join the next line to a comment."""
+    lines = list(dict.fromkeys(map(str, fragment.locations())))
+    lines.append(f"Launched as {kernel.groups} groups of {kernel.entry.group_size}. {kernel.variant}")
+    return "".join(f"// {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines)

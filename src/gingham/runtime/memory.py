@@ -1,0 +1,96 @@
+"""Device memory: a pool that recycles buffers, and scratch space that all programs share."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gingham.base.errors import OutOfMemoryError
+from gingham.base.messages import amount
+from gingham.devices.driver import Buffer, Driver
+
+GUARD = 64
+"""Every buffer has at least so many spare bytes, in which an audit looks for stray writes."""
+IDLE_ALLOWANCE = 256 << 20
+
+
+def capacity_for(size: int) -> int:
+    return (size + GUARD + 255) & ~255
+
+
+class Allocation:
+    """A buffer that goes back to its pool when the last reference to it does."""
+
+    __slots__ = ("__weakref__", "buffer", "capacity", "error", "shelf")
+
+    def __init__(self, buffer: Buffer, capacity: int, shelf: list[Buffer]) -> None:
+        self.buffer, self.capacity, self.shelf = buffer, capacity, shelf
+        self.error: Exception | None = None
+        """Why its contents cannot be trusted."""
+
+    def __del__(self) -> None:
+        self.shelf.append(self.buffer)
+
+
+class Pool:
+    """Whoever queues work keeps its allocations alive until it is done, so idle means unused."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.target = driver, driver.info.target
+        self._shelves: dict[int, list[Buffer]] = defaultdict(list)
+        self._scratch: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self.reserved = self.peak = 0
+        """Bytes taken from the driver, idle ones included."""
+
+    @property
+    def idle(self) -> int:
+        return sum(capacity * len(shelf) for capacity, shelf in self._shelves.items())
+
+    def take(self, capacity: int) -> Allocation:
+        shelf = self._shelves[capacity]
+        return Allocation(shelf.pop() if shelf else self._allocate(capacity), capacity, shelf)
+
+    def _allocate(self, capacity: int) -> Buffer:
+        self.require_fits(capacity)
+        idle = self.idle
+        if idle > max(IDLE_ALLOWANCE, self.reserved // 2) or self.reserved + capacity > self.target.memory_bytes:
+            self.release_idle()
+        if self.reserved + capacity > self.target.memory_bytes:
+            raise MemoryError
+        buffer = self.driver.allocate(capacity)
+        self.reserved += capacity
+        self.peak = max(self.peak, self.reserved)
+        return buffer
+
+    def release_idle(self) -> None:
+        for capacity, shelf in self._shelves.items():
+            while shelf:
+                shelf.pop()
+                self.reserved -= capacity
+
+    def borrow(self, capacities: Sequence[int]) -> list[Allocation]:
+        """Distinct scratch buffers. Calls never overlap, so other programs may hold the same ones."""
+        spare = sorted(self._scratch, key=lambda allocation: allocation.capacity)
+        found = {}
+        for number in sorted(range(len(capacities)), key=capacities.__getitem__, reverse=True):
+            place = bisect.bisect_left(spare, capacities[number], key=lambda x: x.capacity)
+            fits = place < len(spare) and spare[place].capacity <= 4 * capacities[number]
+            found[number] = spare.pop(place) if fits else self.take(capacities[number])
+        self._scratch.update(found.values())
+        return [found[number] for number in range(len(capacities))]
+
+    def require_fits(self, capacity: int, what: str = "An array") -> None:
+        if capacity > self.target.buffer_bytes:
+            raise OutOfMemoryError(
+                f"Out of device memory. {what} needs {amount(capacity)}, and {self.driver.info.name} "
+                f"allows {amount(self.target.buffer_bytes)} in one buffer. Use a smaller batch or model."
+            )
+
+    def shortage(self, needed: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"Out of device memory. This needs {amount(needed)}, and {amount(self.reserved - self.idle)} "
+            f"of the {amount(self.target.memory_bytes)} on {self.driver.info.name} is in use. "
+            "Use a smaller batch or model, delete arrays that you no longer need, or close other programs."
+        )

@@ -1,0 +1,135 @@
+"""The driver's compiler runs in a process of its own, where a crash or a hang harms nothing.
+
+It is started with `python -m`, since `multiprocessing` would run the user's script again.
+"""
+
+import contextlib
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gingham.base.errors import DeviceError
+from gingham.devices.discovery import open_driver
+from gingham.devices.driver import BuildError, DeviceInfo, KernelDriver
+from gingham.runtime.memory import capacity_for
+
+LARGEST_TRIAL = 16 << 20
+
+
+class Entry(NamedTuple):
+    """What it takes to launch one group of a kernel on blank buffers."""
+
+    name: str
+    group_size: int
+    inputs: int
+    outputs: int
+    status: bool
+    largest: int
+
+
+class Worker:
+    def __init__(self, info: DeviceInfo) -> None:
+        home = str(Path(__file__).parents[2])
+        search = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gingham.runtime.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONPATH": search, "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self._ready = False
+        self._send(info)
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def _send(self, message: object) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(OSError):  # A dead worker shows when its answer is awaited.
+            pickle.dump(message, self.process.stdin)
+            self.process.stdin.flush()
+
+    def build(self, source: str, optimise: bool, entries: Sequence[Entry], timeout: float) -> bytes:
+        """The binary, or a BuildError."""
+        assert self.process.stdout
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self.process.kill()
+
+        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), expire)
+        timer.daemon = True
+        try:
+            if not self._ready:
+                self._ready = pickle.load(self.process.stdout)
+            timer.start()
+            self._send((source, optimise, [tuple(entry) for entry in entries]))
+            answer = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = self.close()
+            if not self._ready:
+                raise DeviceError(
+                    f"Gingham's build process could not open the device (exit status {status}). "
+                    "Check that the device lets two processes use it at once."
+                ) from None
+            fate = f"gave no answer in {math.ceil(timeout)} s" if expired.is_set() else f"crashed (exit status {status})"
+            raise BuildError(f"the driver's compiler {fate}") from None
+        finally:
+            timer.cancel()
+        if isinstance(answer, str):
+            raise BuildError(answer)
+        return bytes(answer)
+
+    def close(self) -> int:
+        self.process.kill()
+        for pipe in (self.process.stdin, self.process.stdout):
+            with contextlib.suppress(OSError):
+                assert pipe
+                pipe.close()
+        return self.process.wait()
+
+
+def _try_out(driver: KernelDriver, program: object, entries: Sequence[Entry]) -> None:
+    """Some drivers compile only at the first launch, and crash there."""
+    for entry in (entry for entry in entries if entry.largest <= LARGEST_TRIAL):
+        sizes = [capacity_for(entry.largest)] * (1 + entry.outputs) + [capacity_for(0)] * entry.status
+        zeros, *written = buffers = [driver.allocate(size) for size in sizes]
+        for buffer, size in zip(buffers, sizes, strict=True):
+            driver.fill(buffer, 0, 0, size)
+        arguments = dict(enumerate([zeros] * entry.inputs + written))
+        driver.bind(program, entry.name, 1, entry.group_size, arguments, {})([])
+        driver.finish()
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Drivers print.
+    driver = open_driver(pickle.load(sys.stdin.buffer))
+    assert isinstance(driver, KernelDriver)
+    answer: object = True
+    while True:
+        pickle.dump(answer, answers)
+        answers.flush()
+        source, optimise, entries = pickle.load(sys.stdin.buffer)
+        try:
+            program = driver.compile(source, optimise)
+            answer = driver.binary(program)
+            with contextlib.suppress(MemoryError):
+                _try_out(driver, program, [Entry(*entry) for entry in entries])
+        except (BuildError, DeviceError) as error:
+            answer = str(error)
+
+
+if __name__ == "__main__":
+    serve()
