@@ -40,6 +40,7 @@ class Unsupervised:
     def __init__(self, device: Device, report: Report) -> None:
         self.device, self.report, self.mechanic = device, report, Mechanic(device, report)
         self.device.copier.method = self.mechanic.repairs.copies
+        self.free_runner: Callable[[Call], Runner] = Runner
         self._in_flight: deque[tuple[Call, Fence]] = deque()
 
     def admit(self, executable: Executable) -> None:
@@ -48,7 +49,7 @@ class Unsupervised:
     def submit(self, call: Call) -> None:
         while len(self._in_flight) > 1:
             self._retire()
-        Runner(call).run()
+        self.free_runner(call).run()
         self._in_flight.append((call, self.device.driver.fence()))
 
     def _retire(self) -> None:
@@ -108,7 +109,7 @@ class Supervisor(Unsupervised):
         elif history.unaudited or call.number in EARLY_PATROLS or self._budget.seconds > 0:
             runner = self._patrol(call, history)
         else:
-            runner = self._complete(lambda: Runner(call))
+            runner = self._complete(lambda: self.free_runner(call))
         self._unjudged = runner, self.device.status.request()
         self._interrupted = False
 

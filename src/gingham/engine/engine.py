@@ -24,6 +24,9 @@ from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
 from gingham.runtime.memory import Allocation
 from gingham.runtime.plan import make_plan
+from gingham.tuning.ceilings import measure_ceilings
+from gingham.tuning.profiler import Profiler
+from gingham.tuning.tuner import TunedTiles, Tuner
 
 P, T = ParamSpec("P"), TypeVar("T")
 
@@ -49,7 +52,14 @@ class Engine:
         self.report = Report(settings.report)
         self.supervisor = (Supervisor if self.device.checked else Unsupervised)(self.device, self.report)
         self._executables: weakref.WeakSet[Executable] = weakref.WeakSet()
-        if remembered := self.supervisor.mechanic.repairs.summary():
+        self._untuned: weakref.WeakSet[Executable] = weakref.WeakSet()
+        mechanic, foundry = self.supervisor.mechanic, self.device.foundry
+        mechanic.tiles = tiles = TunedTiles(self.device)
+        self._tuner = Tuner(mechanic, tiles, settings.tune)
+        self._profiler = Profiler(foundry.driver) if foundry and settings.profile else None
+        if self._profiler:
+            self.supervisor.free_runner = self._profiler.runner
+        if remembered := mechanic.repairs.summary():
             say(f"{info.name} starts with the repairs from earlier runs: {', '.join(remembered)}.")
         self.report.add_device(info, remembered)
         atexit.register(self.close)
@@ -61,6 +71,8 @@ class Engine:
         executable = self._with_room(lambda: Executable(name, plan, self.device), lambda: constants)
         self._executables.add(executable)
         self.supervisor.admit(executable)
+        if self._tuner.seconds > 0:
+            self._untuned.add(executable)
         return executable
 
     @_exclusive
@@ -69,6 +81,10 @@ class Engine:
 
         def submit() -> list[Allocation]:
             call = executable.prepare(arguments)
+            if self._untuned and executable in self._untuned:
+                self._untuned.remove(executable)
+                self.supervisor.settle()
+                self._tuner.tune(call)
             self.supervisor.submit(call)
             return call.results
 
@@ -113,6 +129,8 @@ class Engine:
         atexit.unregister(self.close)
         with contextlib.suppress(GinghamError):  # It has been reported as a finding.
             self.supervisor.settle()
+            if self._profiler and self.device.settings.profile:
+                self._profiler.finish(self.device.settings.profile, measure_ceilings(self.supervisor.mechanic))
         self.supervisor.mechanic.journal.close()
         if self.device.foundry:
             self.device.foundry.close()

@@ -104,9 +104,10 @@ class _Block:
                             self._finish(dict(zip(axes, (split, batch, row, column), strict=False)), value)
 
     def _finish(self, point: dict[Var, Index], value: Value) -> None:
-        self.elements.provide(self.node, self.part.members[0].position.substitute(point), value)
+        self.elements.visit(self.part, point)
+        self.elements.provide(self.node, value)
         for output in self.part.outputs:
-            self.elements.write(output, output.position.substitute(point))
+            self.elements.write(output)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ Templates only say where. Views, padding, casts and fused arithmetic all happen 
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from gingham.base.dtypes import F32, F64, U32, widened
 from gingham.graph.access import elementwise_cone, operand_positions
-from gingham.graph.fragment import Output
+from gingham.graph.fragment import Output, Part
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import (
     Constant, Elementwise, Gather, Graph, Iota, Node, Parameter, Piece, Scatter, Update, View, element,
@@ -27,15 +27,27 @@ class Elements:
         self.k, self.buffers, self.own = k, buffers, own
         self.peaks: dict[int, Value] = {}
         """By number of lanes: the largest magnitude, as bits, that a watched output was given."""
+        self._places: dict[Node, Index] = {}
 
-    def provide(self, node: Node, position: Index, value: Value) -> None:
+    def visit(self, part: Part, point: Mapping[Var, Index]) -> None:
+        """Moves to a point of the part's axes. Fusion has made sure that members are read only there."""
+        self._places = {node: position.substitute(point) for node, position in part.members}
+
+    def provide(self, member: Node, value: Value) -> None:
         """Tells of an element that a template has computed itself."""
-        self.k.once((node, position), lambda: value)
+        self.k.once((member, self._places[member]), lambda: value)
+
+    def member(self, node: Node) -> Value:
+        return self.at(node, self._places[node])
 
     def at(self, node: Node, position: Index) -> Value:
-        k = self.k
-        for inner in elementwise_cone(node, lambda x: k.knows((x, x.aligned(position))))[:-1]:
-            self.provide(inner, inner.aligned(position), self._compute(inner, inner.aligned(position)))
+        k, position = self.k, self._places.get(node, position)
+
+        def is_settled(x: Node) -> bool:
+            return (x is not node and x in self._places) or k.knows((x, x.aligned(position)))
+
+        for inner in elementwise_cone(node, is_settled)[:-1]:
+            k.once((inner, at := inner.aligned(position)), functools.partial(self._compute, inner, at))
         return k.once((node, position), lambda: self._compute(node, position))
 
     def _compute(self, node: Node, position: Index) -> Value:
@@ -119,8 +131,8 @@ class Elements:
                 values[node] = self._literal(node)
         return [values[result] for result in combiner.results]
 
-    def write(self, output: Output, position: Index) -> None:
-        node = output.node
+    def write(self, output: Output) -> None:
+        node, position = output.node, self._places[output.node]
         if isinstance(node.op, Scatter):
             self._scatter(output, node.op, position)
         elif isinstance(node.op, Update):

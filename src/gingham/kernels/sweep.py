@@ -149,16 +149,17 @@ class _Row:
             stages[node] = max((stages[x] for x in node.operands), default=0) + isinstance(node.op, Reduce)
         wide = [x for x in part.outputs if part.axes.term in x.position.variables]
         passes = max([0, *(stages[x] for x in part.reductions), *(stages[x.node] + 1 for x in wide)])
+        self.elements.visit(part, self.point)
         for stage in range(passes):
             for node, position in part.members:
                 if stages[node] == stage > 0 and part.axes.term not in position.variables and not in_place(node):
-                    self.elements.at(node, position.substitute(self.point))
+                    self.elements.member(node)
             due = [node for node in part.reductions if stages[node] == stage + 1]
             self._pass(due, [x for x in wide if stages[x.node] == stage])
         with k.when(self.real), k.when(k.holds([0 - self.mate])):
             for output in part.outputs:
                 if output not in wide:
-                    self.elements.write(output, output.position.substitute(self.point))
+                    self.elements.write(output)
 
     def _pass(self, reductions: Sequence[Node], outputs: Sequence[Output]) -> None:
         k, elements, axes = self.k, self.elements, self.part.axes
@@ -167,9 +168,10 @@ class _Row:
         totals = {node: [k.variable(x, lanes) for x in identities(elements, node)] for node in families.values()}
         for terms in self._terms():
             with terms as term:
+                elements.visit(self.part, {**self.point, axes.term: term})
                 with k.when(self.real if outputs else None):
                     for output in outputs:
-                        elements.write(output, output.position.substitute({**self.point, axes.term: term}))
+                        elements.write(output)
                 for node, total in totals.items():
                     new = [elements.at(x, self.row * axes.term.extent + term) for x in node.operands[: len(total)]]
                     combined = [k.variable(x) for x in elements.combine(_op(node).combiner, *total, *new)]
@@ -181,10 +183,9 @@ class _Row:
                 for node, total in totals.items()
             }
         totals = self._pool(totals)
-        positions = dict(self.part.members)
         for node in reductions:
             total = totals[families[_op(node).combiner, node.operands]]
-            elements.provide(node, positions[node].substitute(self.point), total[_op(node).which])
+            elements.provide(node, total[_op(node).which])
 
     def _terms(self) -> Iterator[contextlib.AbstractContextManager[Index]]:
         """Each context gives this item's terms: one of an unrolled row, or all of them in a loop."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
+import functools
 import os
 import queue
 import weakref
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
 from gingham.base.errors import SettingError
@@ -48,18 +48,14 @@ class Foundry:
         self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], Kernel] = weakref.WeakValueDictionary()
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._workers: list[Worker] = []
-        affordable = driver.info.target.memory_bytes // MEMORY_PER_WORKER
-        self._parallelism = max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1)
-        atexit.register(self.close)
 
     def build(self, wanted: Iterable[tuple[Fragment, Variant]]) -> list[Kernel]:
         """Of a batch that fails, only the first culprit is found: its repair may mend the others."""
         kernels: list[Kernel] = []
         seen: set[Kernel] = set()
         programs: dict[bytes, Any] = {}
-        batches: list[tuple[list[Kernel], Future[bytes]]] = []
+        batches: list[tuple[list[Kernel], AsyncResult[bytes]]] = []
         waiting: dict[bool, list[Kernel]] = {False: [], True: []}
-        threads = ThreadPoolExecutor(self._parallelism)
         try:
             for fragment, variant in wanted:
                 kernels.append(kernel := self._generated(fragment, variant))
@@ -69,25 +65,29 @@ class Foundry:
                 batch = waiting[_optimised(kernel)]
                 batch.append(kernel)
                 if sum(len(x.source) for x in batch) > BATCH_BYTES:
-                    batches.append((batch, threads.submit(self._compile, batch)))
+                    batches.append((batch, self._threads.apply_async(self._compile, [batch])))
                     waiting[_optimised(kernel)] = []
-            batches += [(batch, threads.submit(self._compile, batch)) for batch in waiting.values() if batch]
+            batches += [(x, self._threads.apply_async(self._compile, [x])) for x in waiting.values() if x]
             failed = []
             for batch, binary in batches:
                 try:
-                    self._install(batch, binary.result())
+                    self._install(batch, binary.get())
                 except BuildError as error:
                     failed.append((batch, error))
         except BaseException:
-            threads.shutdown(wait=False, cancel_futures=True)
             self.close()
             raise
-        threads.shutdown()
         self._dismiss_all_but_one()
         for batch, reason in failed:
             if self._find_culprit(batch, reason):
                 break
         return kernels
+
+    @functools.cached_property
+    def _threads(self) -> ThreadPool:
+        """Unlike an executor, this still takes work at exit, when the last call may need a repair."""
+        affordable = self.driver.info.target.memory_bytes // MEMORY_PER_WORKER
+        return ThreadPool(max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1))
 
     def _find_culprit(self, batch: Sequence[Kernel], reason: BuildError) -> bool:
         for kernel in batch:
@@ -173,6 +173,8 @@ class Foundry:
         self._workers = [worker for worker in self._workers if worker.alive]
 
     def close(self) -> None:
+        if threads := self.__dict__.pop("_threads", None):
+            threads.terminate()
         self._idle = queue.SimpleQueue()
         while self._workers:
             self._workers.pop().process.kill()

@@ -201,12 +201,12 @@ class _Planner:
 
     def _share_scratch(self) -> None:
         """Gives each slot the smallest free buffer that holds it, or enlarges a nearly large enough one."""
-        for first, second in reversed(self.twins):  # A loop's result may end up in either.
-            self.lives[second].end = self.lives[first].end
+        for first, second in self.twins:  # A carried value may be in either, for as long as it lives.
+            self.lives[second] = self.lives[first]
         capacities = self.result.scratch
         free: list[tuple[int, int]] = []
         busy: list[tuple[int, int]] = []
-        for slot, life in self.lives.items():
+        for slot, life in sorted(self.lives.items(), key=lambda item: item[1].start):
             while busy and busy[0][0] < life.start:
                 buffer = heapq.heappop(busy)[1]
                 bisect.insort(free, (capacities[buffer], buffer))

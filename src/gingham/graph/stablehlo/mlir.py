@@ -54,12 +54,21 @@ def dense_values(attribute: Any, shape: Shape, dtype: DType) -> Array:
     dense: Any = ir.DenseElementsAttr(attribute)
     if 0 in shape:
         return np.empty(shape, dtype)
-    if dtype == dtypes.BF16:  # Python's buffer protocol has no such type.
-        if dense.is_splat:
-            return np.array(ir.FloatAttr(dense.get_splat_value()).value, dtype)
-        return np.array(list(ir.DenseFPElementsAttr(attribute)), dtype).reshape(shape)
+    if dtype == dtypes.BF16:
+        values = _bfloat16_values(str(attribute))
+        return values.reshape(() if dense.is_splat else shape)
     values = np.asarray(dense)
     return np.array(values.flat[0] if dense.is_splat else values, dtype)
+
+
+def _bfloat16_values(text: str) -> Array:
+    """Python's buffer protocol has no such type, so it is read from the attribute's text."""
+    body = text[len("dense<") : text.rindex("> :")]
+    if body.startswith('"'):
+        return np.frombuffer(bytes.fromhex(body[3:-1]), dtypes.BF16)
+    words = re.findall(r"[^\[\], ]+", body)
+    patterns = (int(x, 16) if "x" in x else np.array(float(x), dtypes.BF16).view(np.uint16) for x in words)
+    return np.fromiter(patterns, np.uint16).view(dtypes.BF16)
 
 
 def integers(attribute: Any) -> list[int]:
