@@ -22,8 +22,10 @@ from gingham.runtime.plan import HostStep, Launch, Step
 from gingham.runtime.runner import Runner
 
 # The reference's work, in operations on single elements. Each takes a few nanoseconds.
-WORK_PER_CALL = 150_000_000
-LEAST_WORK_PER_KERNEL = 500_000
+WORK_PER_CALL = 100_000_000
+MOST_WORK_PER_KERNEL = 16_000_000
+LEAST_WORK_PER_KERNEL = 1_000_000
+FAMILIAR_WORK = 150_000
 
 _random = np.random.default_rng(0)
 
@@ -59,9 +61,9 @@ def allowance(launches: Sequence[Launch], total: int) -> int:
     needs = sorted(sum(map(sampling.work, launch.fragment.parts)) for launch in launches)
     for served, need in enumerate(needs):
         if need * (len(needs) - served) > total:
-            return max(total // (len(needs) - served), LEAST_WORK_PER_KERNEL)
+            return min(max(total // (len(needs) - served), LEAST_WORK_PER_KERNEL), MOST_WORK_PER_KERNEL)
         total -= need
-    return WORK_PER_CALL
+    return MOST_WORK_PER_KERNEL
 
 
 class Auditor(Runner):
@@ -70,17 +72,28 @@ class Auditor(Runner):
     def __init__(self, call: Call, mechanic: Mechanic, history: History, every_trip: bool = False) -> None:
         super().__init__(call)
         self.mechanic, self.history, self.every_trip = mechanic, history, every_trip
-        self.staging = Staging(self.device.driver)
+        self.staging = Staging()
         self.notable_trip = True
         self.first_trials = self.repaired = 0
+        self.lenient = not every_trip and call.number == 1
+        """Kernels that have passed before, in this run or an earlier one, get a smaller sample."""
         self._allowed = 0
+
+    def run(self) -> None:
+        self.staging.reserve(self.device.driver, self.executable.plan.launches)
+        super().run()
+        self.staging = Staging()
 
     def wants(self, launch: Launch) -> bool:
         return self.notable_trip or self.every_trip or launch.number in self.history.unaudited
 
     def allowed_work(self) -> int:
-        self._allowed = self._allowed or allowance(self.executable.plan.launches, WORK_PER_CALL)
+        self._allowed = self._allowed or allowance(self._distinct(), WORK_PER_CALL)
         return self._allowed if self.notable_trip else LEAST_WORK_PER_KERNEL
+
+    def _distinct(self) -> Sequence[Launch]:
+        launches = self.executable.plan.launches
+        return list({x.fragment.key: x for x in launches}.values()) if self.lenient else launches
 
     def run_trip(self, steps: Sequence[Step], trip: int, trips: int | None) -> None:
         outer = self.notable_trip
@@ -95,18 +108,23 @@ class Auditor(Runner):
         else:
             super().launch(launch)
 
-    def trial(self, launch: Launch) -> Trial:
+    def trial(self, launch: Launch, familiar: bool = False) -> Trial:
         self.synchronise()
-        return Trial(self, launch, self.allowed_work(), self.staging, self.mechanic.journal, _random)
+        allowed = FAMILIAR_WORK if familiar else self.allowed_work()
+        return Trial(self, launch, allowed, self.staging, self.mechanic.journal, _random, familiar)
 
     def examine(self, launch: Launch) -> Trial:
         history, kernel = self.history, self.executable.kernels[launch.number]
-        trial = self.trial(launch)
+        passed = self.mechanic.passed
+        familiar = bool(kernel and self.lenient and kernel.source in passed)
+        trial = self.trial(launch, familiar)
         self.mechanic.report.counts["kernels audited"] += 1
         self.first_trials += launch.number in history.unaudited
         if kernel and (failure := trial.attempt(kernel)):
             self.repaired += 1
             kernel = self._mend(trial, kernel, failure)
+        elif kernel and self.notable_trip and not familiar:
+            passed.add(kernel.source)
         history.unaudited.discard(launch.number)
         if kernel is None:
             trial.restore()
@@ -156,6 +174,8 @@ class Patrol(Auditor):
         self._skip = self.history.cursor
         self._seen = 0
 
+    run = Runner.run
+
     def wants(self, launch: Launch) -> bool:
         """The rotation counts launches as they happen, so it reaches every trip of a loop."""
         self._seen += 1
@@ -184,6 +204,7 @@ class Inquest(Auditor):
 
     def __init__(self, call: Call, mechanic: Mechanic, history: History, every_trip: bool = False) -> None:
         super().__init__(call, mechanic, history, every_trip)
+        self.lenient = False
         self._origins: dict[int, Origins] = {}
         """By the identity of the buffer, since loops move buffers between slots."""
         self._last: dict[int, list[Origins]] = {}

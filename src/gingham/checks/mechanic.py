@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from gingham.base.dtypes import F32, F64, widened
 from gingham.base.errors import DeviceError, UnsupportedError
 from gingham.base.messages import say_once
-from gingham.checks.repairs import PACE_REPAIRS, Journal, Repairs
+from gingham.checks.repairs import PACE_REPAIRS, Journal, Passes, Repairs
 from gingham.checks.report import Report, finding
 from gingham.checks.trial import Failure
 from gingham.graph.fragment import Fragment
@@ -31,6 +31,7 @@ class Mechanic:
         self.device, self.report = device, report
         self.repairs = Repairs(device.settings.cache_dir, device.info)
         self.journal = Journal(self.repairs.folder)
+        self.passed = Passes(self.repairs.folder)
         self.tiles: Mapping[str, Tile] = {}
         """The tuner's choices, by fragment key."""
         self._unedited: set[str] = set()

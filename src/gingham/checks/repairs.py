@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from gingham import __version__
-from gingham.base.files import digest, replace_file
+from gingham.base.files import Cache, digest, replace_file
 from gingham.devices.driver import DeviceInfo
 from gingham.runtime.device import CopyMethod, Pace
 
@@ -60,6 +60,24 @@ class Repairs:
                 "kernels": {key: sorted(workarounds) for key, workarounds in self.kernels.items()},
             }
             replace_file(self.path, json.dumps(content, indent=1).encode())
+
+
+class Passes:
+    """The kernels and built-ins that have passed a full audit on this device and driver."""
+
+    def __init__(self, folder: Path) -> None:
+        self._cache = Cache(folder / "passed")
+        self._known: set[str] = set()
+
+    def __contains__(self, text: str) -> bool:
+        if text not in self._known and self._cache.get(digest(text)) is not None:
+            self._known.add(text)
+        return text in self._known
+
+    def add(self, text: str) -> None:
+        if text not in self:
+            self._known.add(text)
+            self._cache.put(digest(text), b"")
 
 
 class Journal:

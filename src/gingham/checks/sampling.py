@@ -1,7 +1,7 @@
 """Chooses where a large kernel is compared with the reference. A small one is compared everywhere."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def is_whole(part: Part, grid: Grid) -> bool:
     return all(len(chosen) == axis.extent for chosen, axis in zip(grid, part.axes, strict=False))
 
 
-def grids_at(part: Part, output: Output, addresses: Sequence[int]) -> Iterator[Grid]:
+def grids_at(part: Part, output: Output, addresses: Iterable[int]) -> Iterator[Grid]:
     """For each address of an output, the one point at which it is computed."""
     axes = [axis for axis in part.axes if axis in output.position.variables]
     flat = Var("flat", math.prod(axis.extent for axis in axes))

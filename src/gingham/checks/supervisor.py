@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceError
-from gingham.base.files import Cache, digest
 from gingham.checks import probes
 from gingham.checks.audit import LATE, Auditor, History, Inquest, Patrol
 from gingham.checks.blame import Origin, kinds_in
@@ -26,6 +25,7 @@ from gingham.kernels.ir import INFINITY_BITS
 from gingham.passes.pipeline import schedule_program
 from gingham.runtime.device import Device, Pace
 from gingham.runtime.executable import Call, Executable
+from gingham.runtime.memory import Allocation
 from gingham.runtime.plan import make_plan
 from gingham.runtime.runner import LostLaunchError, Runner
 
@@ -56,9 +56,18 @@ class Unsupervised:
         self._in_flight[0][1].wait()
         self._in_flight.popleft()
 
+    def fence_for(self, allocation: Allocation) -> Fence | None:
+        """What ends the call that makes this allocation, unless that call has been settled."""
+        return next((fence for call, fence in self._in_flight if allocation in call.fresh), None)
+
     def settle(self) -> None:
         """Returns once every submitted call is done, and its results can be trusted."""
         while self._in_flight:
+            self._retire()
+
+    def settle_after(self, fence: Fence) -> None:
+        """As `settle`, but leaves later calls running."""
+        while any(fence is pending for _, pending in self._in_flight):
             self._retire()
 
 
@@ -71,16 +80,13 @@ class Supervisor(Unsupervised):
         self._budget = Budget()
         self._unjudged: tuple[Runner, Fence] | None = None
         self._interrupted = False
-        self._probed: set[str] = set()
 
     def admit(self, executable: Executable) -> None:
         self.settle()
-        passed = Cache(self.mechanic.repairs.folder / "probes")
         for name, location in probes.built_ins_of(executable.plan).items():
-            if name not in self._probed and self.device.foundry and passed.get(digest(name)) is None:
+            if self.device.foundry and name not in self.mechanic.passed:
                 self._probe(name, location)
-                passed.put(digest(name), b"")
-            self._probed.add(name)
+                self.mechanic.passed.add(name)
         self._history(executable)
 
     def _probe(self, name: str, location: Location | None) -> None:
@@ -112,6 +118,13 @@ class Supervisor(Unsupervised):
             runner = self._complete(lambda: self.free_runner(call))
         self._unjudged = runner, self.device.status.request()
         self._interrupted = False
+
+    def fence_for(self, allocation: Allocation) -> Fence | None:
+        return self._unjudged[1] if self._unjudged and allocation in self._unjudged[0].call.fresh else None
+
+    def settle_after(self, fence: Fence) -> None:
+        if self._unjudged and self._unjudged[1] is fence:
+            self.settle()
 
     def settle(self) -> None:
         if self._unjudged is None:

@@ -1,5 +1,6 @@
 """Checks copies to and from the device: the first of each size, and then within a budget."""
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceError
 from gingham.base.messages import amount
+from gingham.base.threads import in_shares
 from gingham.checks.budget import SHARE, Budget
 from gingham.checks.repairs import COPY_REPAIRS, Repairs
 from gingham.checks.report import Report, finding
@@ -23,6 +25,7 @@ class CheckedCopier(Copier):
     def __init__(self, driver: Driver, repairs: Repairs, report: Report, strict: bool) -> None:
         super().__init__(driver, repairs.copies)
         self.repairs, self.report, self.strict = repairs, report, strict
+        self._lock = threading.Lock()
         self._budget = Budget(SHARE / 4)
         self._unchecked: dict[tuple[str, int], int] = {}
         """For each direction and size, how many copies have gone by since the last check."""
@@ -36,15 +39,15 @@ class CheckedCopier(Copier):
     def _checked(self, direction: str, move: Callable[..., None], buffer: Buffer, values: Array) -> None:
         self.copy(move, buffer, values, self.method)
         kind = (direction, values.nbytes)
-        if kind not in self._unchecked or self.strict:
-            if len(self._unchecked) > MOST_SIZES:
-                self._unchecked.clear()
-            self._verify(kind, move, buffer, values)
-        elif self._budget.seconds > 0:
-            with self._budget.spending():
-                self._verify(kind, move, buffer, values)
-        else:
-            self._unchecked[kind] += 1
+        with self._lock:
+            due = self.strict or kind not in self._unchecked
+            if due or self._budget.seconds > 0:
+                if len(self._unchecked) > MOST_SIZES:
+                    self._unchecked.clear()
+                with self._budget.spending(free=due):
+                    self._verify(kind, move, buffer, values)
+            else:
+                self._unchecked[kind] += 1
 
     def _difference(self, buffer: Buffer, values: Array, method: CopyMethod) -> tuple[int, Array] | None:
         """The first element that the device holds differently, and all that it holds."""
@@ -89,8 +92,6 @@ class CheckedCopier(Copier):
 
 
 def same_bytes(a: Array, b: Array) -> bool:
-    """Compared in pieces that stay in the cache, eight bytes at a time."""
     whole = a.size // 8 * 8
     x, y = a[:whole].view(np.uint64), b[:whole].view(np.uint64)
-    pieces = (slice(start, start + (1 << 17)) for start in range(0, x.size, 1 << 17))
-    return all((x[piece] == y[piece]).all() for piece in pieces) and bool((a[whole:] == b[whole:]).all())
+    return all(in_shares(lambda share: (x[share] == y[share]).all(), x.size)) and bool((a[whole:] == b[whole:]).all())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from gingham.base.dtypes import BOOL, U8, Array, DType, is_float
 from gingham.base.errors import DeviceError
+from gingham.base.threads import in_shares
 from gingham.checks import sampling
 from gingham.checks.repairs import Journal
 from gingham.checks.transfers import same_bytes
@@ -24,6 +27,7 @@ from gingham.runtime.plan import Held, Launch
 from gingham.runtime.runner import ATTEMPTS, Runner
 
 SHOWN = 3
+WORTH_PINNING = 1 << 30
 
 
 def poison_for(dtype: DType) -> int:
@@ -40,42 +44,50 @@ class Failure:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+def _room_for(launch: Launch) -> list[int]:
+    """Bytes for a second look at an input, for each input, and for each output with its guard."""
+    sizes = [held.size * held.dtype.itemsize for held in launch.inputs]
+    return [max(sizes, default=0), *sizes, *(held.size * held.dtype.itemsize + GUARD for held in launch.outputs)]
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(((size + 63) & ~63 for size in sizes), initial=0))
+
+
 class Staging:
     """Host memory that one trial after another reuses. Fresh pages would cost more than the copies."""
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver, self._bytes = driver, np.empty(0, U8)
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, U8)
 
-    def carve(self, sizes: Sequence[int]) -> list[Array]:
-        starts = np.cumsum([0, *((size + 63) & ~63 for size in sizes)]).tolist()
+    def reserve(self, driver: Driver, launches: Sequence[Launch]) -> None:
+        """Pinning memory is slow, and pays only if it is used many times."""
+        totals = [_starts(_room_for(launch))[-1] for launch in launches]
+        size = max(totals, default=0)
+        if sum(totals) > max(8 * size, WORTH_PINNING) and size <= driver.info.target.buffer_bytes:
+            with contextlib.suppress(MemoryError):
+                self._bytes = driver.host_memory(size)
+
+    def carve(self, launch: Launch) -> list[Array]:
+        starts = _starts(sizes := _room_for(launch))
         if starts[-1] > self._bytes.size:
-            self._bytes = np.empty(0, U8)
-            self._bytes = self._allocate(starts[-1] * 5 // 4)
+            self._bytes = np.empty(starts[-1], U8)
         return [self._bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-
-    def _allocate(self, size: int) -> Array:
-        if 32 << 20 < size <= self.driver.info.target.buffer_bytes // 4:
-            try:
-                return self.driver.host_memory(size)
-            except MemoryError:
-                pass
-        return np.empty(size, U8)
 
 
 class Trial:
     def __init__(
-        self, runner: Runner, launch: Launch, allowed: int, staging: Staging, journal: Journal, random: np.random.Generator
+        self, runner: Runner, launch: Launch, allowed: int, staging: Staging, journal: Journal, random: np.random.Generator, familiar: bool = False
     ) -> None:
-        """`allowed` bounds the reference's work."""
+        """`allowed` bounds the reference's work. A `familiar` kernel is known to leave its inputs alone."""
+        self.familiar = familiar
         self.runner, self.launch, self.fragment, self.device = runner, launch, launch.fragment, runner.device
         self.allowed, self.journal, self.random = allowed, journal, random
         self.lost_launches = self.peak = 0
         self._seed = random.integers(1 << 62)
-        sizes = [held.size * held.dtype.itemsize for held in launch.inputs]
-        written = [held.size * held.dtype.itemsize + GUARD for held in launch.outputs]
-        self._spare, *space = staging.carve([max(sizes, default=0), *sizes, *written])
+        self._spare, *space = staging.carve(launch)
         self.inputs = [data.view(held.dtype) for data, held in zip(space, launch.inputs, strict=False)]
-        self._written = space[len(sizes) :]
+        self._written = space[len(self.inputs) :]
         self.outputs = [data[:-GUARD].view(held.dtype) for data, held in zip(self._written, launch.outputs, strict=True)]
         self._overwritten = {held.slot for held in launch.outputs}
         self._disturbed: set[int] = set()
@@ -163,7 +175,7 @@ class Trial:
             if (data[-GUARD:] != poison_for(node.dtype)).any():
                 failure = Failure("wrote past the end of its output", node)
         for held, values in zip(self.launch.inputs, inputs, strict=True):
-            if held.slot not in self._overwritten:
+            if held.slot not in self._overwritten and not self.familiar:
                 self.device.copier.read(self._buffer(held), after := self._spare[: values.nbytes])
                 if not same_bytes(after, values.view(U8)):
                     self._disturbed.add(held.slot)
@@ -197,24 +209,29 @@ class Trial:
     def _grids(self, part: Part, actual: dict[Node, Array]) -> Iterator[Grid]:
         # The same sample throughout a trial, so that a repair is judged where its kernel failed.
         chosen = sampling.sample(part, self.allowed // len(self.fragment.parts), np.random.default_rng(self._seed))
-        yield from blocks(part, chosen)
         if not sampling.is_whole(part, chosen):
-            for output in part.outputs:
-                yield from sampling.grids_at(part, output, _conspicuous(output, actual[output.node]))
+            extra = (sampling.grids_at(part, x, _conspicuous(actual[x.node])) for x in part.outputs)
+            chosen = tuple(np.concatenate(axis) for axis in zip(chosen, *itertools.chain(*extra), strict=True))
+        return blocks(part, chosen)
 
 
 def _comparable(values: Array) -> Array:
     return values.view(U8) if values.dtype == BOOL else values
 
 
-def _conspicuous(output: Output, values: Array) -> list[int]:
+def _conspicuous(values: Array) -> set[int]:
     """Places worth a look whatever the sample holds: the extremes, a NaN, and any poison left."""
-    values = _comparable(values)
-    places = [int(values.argmax()), int(values.argmin())]
-    if not is_float(output.node.dtype) or np.isnan(values[places[0]]):
-        pattern = values.view(f"u{values.itemsize}")
-        places.append(int((pattern == int.from_bytes([poison_for(output.node.dtype)] * values.itemsize)).argmax()))
-    return list(dict.fromkeys(places))
+    poison = int.from_bytes([poison_for(values.dtype)] * values.itemsize)
+    numbers, patterns = _comparable(values), values.view(f"u{values.itemsize}")
+
+    def best(find: Callable[[Array], Any], array: Array) -> int:
+        places = in_shares(lambda share: share.start + int(find(array[share])), array.size)
+        return places[find(array[places])]
+
+    places = [best(np.argmax, numbers), best(np.argmin, numbers)]
+    if not is_float(values.dtype) or np.isnan(values[places[0]]):
+        places.append(best(lambda x: np.argmax(x == poison), patterns))
+    return set(places)
 
 
 def _wrong_values(node: Node, addresses: Array, expected: Array, actual: Array) -> Failure:

@@ -61,7 +61,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
-        """Copies bytes once all queued work is done."""
+        """As `write`, the other way."""
 
     @abc.abstractmethod
     def read_later(self, buffer: Buffer, data: Array) -> Fence:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -14,6 +17,7 @@ import pyopencl
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceError
 from gingham.base.target import Target
+from gingham.base.threads import in_shares
 from gingham.devices import opencl_c
 from gingham.devices.driver import Buffer, BuildError, DeviceInfo, Fence, KernelDriver, Start
 
@@ -22,6 +26,10 @@ if TYPE_CHECKING:
 
 cl: Any = pyopencl
 P, T = ParamSpec("P"), TypeVar("T")
+STAGED_FROM, STAGING_BYTES = 2 << 20, 32 << 20
+
+# pyopencl asks for an event with every launch, which on some drivers costs more than the launch.
+_enqueue_without_event = ctypes.PyDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__).clEnqueueNDRangeKernel
 
 
 def _devices() -> list[Any]:
@@ -86,7 +94,10 @@ class OpenCL(KernelDriver):
         self.context = cl.Context([self.device])
         properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         self.queue = cl.CommandQueue(self.context, properties=properties)
-        self.uploads = cl.CommandQueue(self.context)
+        self.uploads, self.downloads = cl.CommandQueue(self.context), cl.CommandQueue(self.context)
+        self.timed, self._unified = timed, bool(self.device.host_unified_memory)
+        self._staging: Array | None = None
+        self._staging_lock = threading.Lock()
 
     @_translated
     def allocate(self, size: int) -> Buffer:
@@ -94,7 +105,7 @@ class OpenCL(KernelDriver):
 
     @_translated
     def host_memory(self, size: int) -> Array:
-        if self.device.host_unified_memory:
+        if self._unified:
             return np.empty(size, U8)
         pinned = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
         flags = cl.map_flags.READ | cl.map_flags.WRITE
@@ -111,16 +122,32 @@ class OpenCL(KernelDriver):
         if mapped:
             with self._mapping(self.uploads, buffer, cl.map_flags.WRITE, offset, data.size) as target:
                 target[:] = data
-        else:
+        elif data.size < STAGED_FROM or self._unified:
             cl.enqueue_copy(self.uploads, buffer, data, dst_offset=offset, is_blocking=False).wait()
+        else:
+            with self._staging_lock:
+                for start in range(0, data.size, STAGING_BYTES):
+                    self._write_staged(buffer, data[start : start + STAGING_BYTES], offset + start)
+
+    def _write_staged(self, buffer: Buffer, data: Array, offset: int) -> None:
+        """Drivers stage ordinary memory too, but on one thread."""
+        if self._staging is None:
+            self._staging = self.host_memory(STAGING_BYTES)
+        staging = self._staging
+
+        def send(share: slice) -> None:
+            staging[share] = data[share]
+            cl.enqueue_copy(self.uploads, buffer, staging[share], dst_offset=offset + share.start, is_blocking=False).wait()
+
+        in_shares(send, data.size)
 
     @_translated
     def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
         if mapped:
-            with self._mapping(self.queue, buffer, cl.map_flags.READ, offset, data.size) as source:
+            with self._mapping(self.downloads, buffer, cl.map_flags.READ, offset, data.size) as source:
                 data[:] = source
         else:
-            cl.enqueue_copy(self.queue, data, buffer, src_offset=offset)
+            cl.enqueue_copy(self.downloads, data, buffer, src_offset=offset)
 
     @_translated
     def read_later(self, buffer: Buffer, data: Array) -> Fence:
@@ -179,18 +206,23 @@ class OpenCL(KernelDriver):
         moving: Mapping[int, int],
     ) -> Start:
         kernel = cl.Kernel(program, name)
-        set_argument, enqueue, queue = kernel.set_arg, cl.enqueue_nd_range_kernel, self.queue
+        set_argument, places, timed = kernel.set_arg, tuple(moving.items()), self.timed
         for number, buffer in fixed.items():
             set_argument(number, buffer)
-        everything, group, places = (groups * group_size,), (group_size,), tuple(moving.items())
+        sizes = (groups * group_size, group_size)
+        handles = (ctypes.c_void_p(x.int_ptr) for x in (self.queue, kernel))
+        raw = (*handles, 1, None, *((ctypes.c_size_t * 1)(size) for size in sizes), 0, None, None)
 
         def start(table: Sequence[Buffer]) -> Any:
             try:
                 for number, place in places:
                     set_argument(number, table[place])
-                return enqueue(queue, kernel, everything, group)
+                # A launch that was refused is tried again, so that pyopencl can say why.
+                if timed or _enqueue_without_event(*raw):
+                    return cl.enqueue_nd_range_kernel(self.queue, kernel, sizes[:1], sizes[1:])
             except cl.Error as error:
                 raise _failure(error) from None
+            return None
 
         return start
 

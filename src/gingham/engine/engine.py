@@ -91,19 +91,27 @@ class Engine:
         _require_trusted(arguments)
         return self._with_room(submit, lambda: executable.bytes_needed)
 
-    @_exclusive
+    # Copies and waits leave the lock free: Keras feeds one step while it reads the last one's loss.
+
     def upload(self, values: Array) -> Allocation:
         return self._with_room(lambda: self.device.upload(values), lambda: values.nbytes)
 
-    @_exclusive
     def download(self, allocation: Allocation, into: Array) -> None:
         self.wait(allocation)
         self.device.copier.read(allocation.buffer, into)
 
+    def wait(self, allocation: Allocation) -> None:
+        with self.lock:
+            fence = self.supervisor.fence_for(allocation)
+        if fence:
+            fence.wait()
+            with self.lock:
+                self.supervisor.settle_after(fence)
+        _require_trusted([allocation])
+
     @_exclusive
-    def wait(self, *allocations: Allocation) -> None:
+    def settle(self) -> None:
         self.supervisor.settle()
-        _require_trusted(allocations)
 
     def _with_room(self, action: Callable[[], T], needed: Callable[[], int]) -> T:
         """If memory runs out, frees all that programs can do without and tries once more."""
@@ -117,11 +125,12 @@ class Engine:
                 with contextlib.suppress(GinghamError):
                     self.device.driver.finish()
                 raise
-            self.supervisor.settle()
-            self.device.driver.finish()
-            for executable in self._executables:
-                executable.release_scratch()
-            self.device.pool.release_idle()
+            with self.lock:
+                self.supervisor.settle()
+                self.device.driver.finish()
+                for executable in self._executables:
+                    executable.release_scratch()
+                self.device.pool.release_idle()
         raise self.device.pool.shortage(needed())
 
     @_exclusive

@@ -11,7 +11,7 @@ import numpy as np
 
 from gingham.base.dtypes import BOOL, I32, Array, DType
 from gingham.graph import nodes
-from gingham.graph.index import ZERO, Index, flatten, unflatten
+from gingham.graph.index import ZERO, Index, Var, flatten, unflatten
 from gingham.graph.nodes import Elementwise, Iota, Node, Piece, View, element
 
 Shape = tuple[int, ...]
@@ -101,8 +101,18 @@ class Tensor:
             coordinate, between = divmod(at - before, gap + 1)
             source.append(coordinate)
             conditions += [coordinate, extent - 1 - coordinate, 0 - between]
-        inside = Piece(flatten(source, self.shape), tuple(conditions))
-        return _piecewise([inside, Piece(ZERO)], [self, fill], shape)
+        return _piecewise([self._piece(source, conditions), (fill.node, Piece(ZERO))], shape)
+
+    def _piece(self, source: Sequence[Index], conditions: Sequence[Index]) -> tuple[Node, Piece]:
+        """Reads at coordinates that are in range only under the conditions.
+
+        Views are looked through first, while the ranges are still known and divisions cancel.
+        """
+        inside = [Var(f"axis{axis}", extent) for axis, extent in enumerate(self.shape)]
+        node, address = self.node, flatten([variable.index for variable in inside], self.shape)
+        while node.plain_address is not None:
+            node, address = node.operands[0], node.at(node.plain_address, address)
+        return node, Piece(address.substitute(dict(zip(inside, source, strict=True))), tuple(conditions))
 
     def pad_axis(self, axis: int, before: int, after: int, fill: Tensor | float = 0) -> Tensor:
         amounts = [(before, after, 0) if a == axis % self.rank else (0, 0, 0) for a in range(self.rank)]
@@ -236,9 +246,9 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     for tensor in tensors:
         at = list(coordinates(shape))
         at[axis] -= start
-        pieces.append(Piece(flatten(at, tensor.shape), (tensor.shape[axis] - 1 - at[axis],)))
+        pieces.append(tensor._piece(at, [tensor.shape[axis] - 1 - at[axis]]))
         start += tensor.shape[axis]
-    return _piecewise([*pieces[:-1], Piece(pieces[-1].address)], tensors, shape)
+    return _piecewise(pieces, shape)
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:
@@ -246,9 +256,10 @@ def stack(tensors: Sequence[Tensor]) -> Tensor:
     return concatenate([x.reshape(*x.shape, 1) for x in tensors], -1)
 
 
-def _piecewise(pieces: Sequence[Piece], sources: Sequence[Tensor], shape: Shape) -> Tensor:
-    operands = [source.node for source in sources]
-    return Tensor(Node(View(tuple(pieces)), operands, sources[0].dtype, math.prod(shape)), shape)
+def _piecewise(sources: Sequence[tuple[Node, Piece]], shape: Shape) -> Tensor:
+    operands, pieces = zip(*sources, strict=True)
+    op = View((*pieces[:-1], Piece(pieces[-1].address)))
+    return Tensor(Node(op, operands, operands[0].dtype, math.prod(shape)), shape)
 
 
 Function = Callable[..., Sequence[Tensor]]

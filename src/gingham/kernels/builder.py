@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -91,7 +92,8 @@ class Builder:
     def __init__(self, index_dtype: DType) -> None:
         self.index_dtype = index_dtype
         self.body: list[ir.Statement] = []
-        self.locals: list[Buffer] = []
+        self.locals: dict[tuple[DType, int], Buffer] = {}
+        self._locals_in_use: Counter[DType] = Counter()
         self._block = self.body
         self._numbers = itertools.count()
         self._known: dict[Hashable, Any] = {}
@@ -193,8 +195,15 @@ class Builder:
     # Memory
 
     def local(self, dtype: DType, size: int) -> Buffer:
-        self.locals.append(Buffer(f"shared{len(self.locals)}", dtype, size, writable=True, local=True))
-        return self.locals[-1]
+        self._locals_in_use[dtype] += 1
+        fresh = Buffer(f"shared{len(self.locals)}", dtype, size, writable=True, local=True)
+        buffer = self.locals.setdefault((dtype, self._locals_in_use[dtype]), fresh)
+        buffer.size = max(buffer.size, size)
+        return buffer
+
+    def reuse_locals(self) -> None:
+        """What follows is run by other groups than what came before."""
+        self._locals_in_use.clear()
 
     def load(self, buffer: Buffer, address: Index) -> Value:
         variable = lane_of(address)

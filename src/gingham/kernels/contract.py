@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from gingham.base.dtypes import is_float
 from gingham.base.target import Target, ceil_div
-from gingham.graph.access import footprint
+from gingham.graph.access import distances, footprint
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, Var, unflatten
 from gingham.graph.nodes import Contract, Node
@@ -59,12 +59,11 @@ class Operand:
 
     def runs_along_terms(self) -> bool:
         """Whether neighbouring terms are nearer in memory than neighbouring lines."""
-
-        def distance(line: int, term: int) -> float:
-            near, far = (self._addresses(ZERO + line * n, ZERO + term * n)[0] for n in (0, 1))
-            return sum(abs(b.offset - a.offset) for a, b in zip(near, far, strict=False)) or math.inf
-
-        return distance(0, 1) <= distance(1, 0)
+        start = self.position(ZERO, ZERO, ZERO)
+        along, across = (
+            sum(distances(self.node, start, start + step)) or math.inf for step in (1, self.op.length)
+        )
+        return along <= across
 
 
 class _Block:
@@ -288,20 +287,21 @@ def _largest_divisor(n: int, suits: Callable[[int], bool]) -> int:
     return next((d for d in range(n, 1, -1) if n % d == 0 and suits(d)), 1)
 
 
-def schedule_contraction(part: Part, target: Target, variant: Variant) -> Staged | Direct:
+def schedule_contraction(part: Part, target: Target, variant: Variant, group_size: int | None = None) -> Staged | Direct:
+    """A part that shares its kernel with others is told its `group_size`."""
     node = part.members[0].node
     op = node.op
     assert isinstance(op, Contract)
     lanes = 1 if NO_VECTORS in variant else max(target.vector_lanes * 4 // node.dtype.itemsize, 1)
     tiles = ranked_tiles(op, node.dtype, target) if target.gpu and NO_BARRIERS not in variant else []
-    if tiles:
+    if tiles := [tile for tile in tiles if group_size in (None, tile.group_size)]:
         tile = variant.tile or tiles[0]
         if OTHER_SCHEDULE in variant:
             tile = next((x for x in tiles if x.group_size <= 64 and x != tile), tile)
         return Staged(part, op, lanes, tile)
     lanes = math.gcd(lanes, Operand(node.operands[1], op).extent)
     if target.gpu:
-        return Direct(part, op, lanes, min(op.rows, 4), 4 // lanes, 1, min(64, target.group_size))
+        return Direct(part, op, lanes, min(op.rows, 4), 4 // lanes, 1, group_size or min(64, target.group_size))
     rows = min(op.rows, 4 if OTHER_SCHEDULE in variant else CPU_ROWS)
     vectors = min(panel_width(op.columns, target) // lanes, 2)
     steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)

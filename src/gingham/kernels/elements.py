@@ -178,6 +178,7 @@ class Elements:
     def report_peak(self) -> None:
         """The sentinel: tells the host of any infinity or NaN in a watched output."""
         lanes = [peak.lane(number) for peak in self.peaks.values() for number in range(peak.lanes)]
+        self.peaks = {}
         if lanes:
             peak = functools.reduce(functools.partial(self.k.op, "max"), lanes)
             with self.k.when(peak >= INFINITY_BITS):

@@ -1,7 +1,7 @@
 """Assembles a fragment's kernel from its parts' templates."""
 
 from gingham.base.dtypes import I32, I64, U32
-from gingham.base.target import Target
+from gingham.base.target import Target, power_of_two_below
 from gingham.graph.fragment import Fragment
 from gingham.graph.index import Var
 from gingham.kernels import ir
@@ -9,9 +9,10 @@ from gingham.kernels.builder import Builder
 from gingham.kernels.contract import schedule_contraction
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
-from gingham.kernels.sweep import schedule_sweep
+from gingham.kernels.sweep import GROUP, schedule_sweep
 from gingham.kernels.variant import SPARE_GROUP, Variant
 
+PACKED_GROUP = 64
 LARGEST_32_BIT = 2**31 - 2**24
 """Leaves room for the indices of items beyond an array's end."""
 
@@ -26,10 +27,12 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         for n, node in enumerate(fragment.arguments)
     }
     elements = Elements(k, buffers, variant.own)
+    shared_size = None
+    if len(fragment.parts) > 1:
+        has_sums = any(part.contraction or part.reductions for part in fragment.parts)
+        shared_size = power_of_two_below(min(PACKED_GROUP if has_sums else GROUP, target.group_size))
     schedules = [
-        schedule_contraction(part, target, variant)
-        if part.contraction
-        else schedule_sweep(part, target, variant, packed=len(fragment.parts) > 1)
+        (schedule_contraction if part.contraction else schedule_sweep)(part, target, variant, shared_size)
         for part in fragment.parts
     ]
     groups = sum(schedule.groups for schedule in schedules)
@@ -45,7 +48,10 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     first = 0
     for schedule in schedules:
         with k.below("group", group - first, schedule.groups) as own:
+            k.reuse_locals()
             schedule.emit(elements, own, item.index)
-        first += schedule.groups
-    elements.report_peak()
-    return ir.Kernel(list(buffers.values()), k.locals, launched, item, k.index_dtype, k.body, checked)
+            elements.report_peak()
+            first += schedule.groups
+            if first < groups:
+                k.keyword("return")
+    return ir.Kernel(list(buffers.values()), list(k.locals.values()), launched, item, k.index_dtype, k.body, checked)

@@ -36,7 +36,7 @@ Operand = Register | Literal
 """A scalar operand of a vector operation stands for itself in every lane."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Buffer:
     name: str
     dtype: DType

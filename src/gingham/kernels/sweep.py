@@ -72,8 +72,8 @@ class Sweep:
                 _Row(self, elements, split, vector, slot, mate, real).emit()
 
 
-def schedule_sweep(part: Part, target: Target, variant: Variant, packed: bool = False) -> Sweep:
-    """A `packed` part shares its kernel, and so its group size, with others."""
+def schedule_sweep(part: Part, target: Target, variant: Variant, group_size: int | None = None) -> Sweep:
+    """A part that shares its kernel with others is told its `group_size`."""
     splits, _, rows, _, _ = (axis.extent for axis in part.axes)
     ops = [node.op for node in part.reductions if isinstance(node.op, Reduce)]
     ordered = any(op.ordered for op in ops)
@@ -91,9 +91,10 @@ def schedule_sweep(part: Part, target: Target, variant: Variant, packed: bool = 
 
     group = power_of_two_below(min(GROUP // (4 if OTHER_SCHEDULE in variant else 1), target.group_size))
     pooled_bytes = sum(len(node.operands) // 2 for node in part.reductions) * row_lanes * max(widest, 4)
-    group = min(group, power_of_two_below(target.local_bytes * 3 // 4 // max(pooled_bytes, 1)))
+    room = power_of_two_below(target.local_bytes * 3 // 4 // max(pooled_bytes, 1))
+    group = group_size or min(group, room)
     missing = power_of_two_above(ceil_div(target.units * ITEMS_PER_UNIT, splits * vectors))
-    if ordered or NO_BARRIERS in variant or terms == 1:
+    if ordered or NO_BARRIERS in variant or terms == 1 or group > room:
         team = 1
     elif lengthwise:
         team = min(power_of_two_below(terms // 2), max(32, missing), group)
@@ -101,7 +102,7 @@ def schedule_sweep(part: Part, target: Target, variant: Variant, packed: bool = 
         fewest_slots = min(power_of_two_above(vectors), 32 if splits > 1 else 16 // row_lanes)
         team = min(missing, power_of_two_below(terms // 4), max(group // fewest_slots, 1))
         team = 1 if terms <= SHORT_ROW and missing <= 4 else team
-    slots = group // team if packed else min(group // team, power_of_two_above(vectors))
+    slots = group // team if group_size else min(group // team, power_of_two_above(vectors))
     return Sweep(part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise)
 
 

@@ -9,14 +9,12 @@ from gingham.base.dtypes import is_float
 from gingham.base.target import Target
 from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
 from gingham.graph.nodes import Control, Graph, Node, ancestors, parameter
-from gingham.passes.fusion import MOST_WORK, Group, fuse
+from gingham.passes import packing
+from gingham.passes.fusion import Group, fuse
 from gingham.passes.ownership import overwritten, own_buffers
 from gingham.passes.shaping import shape_sums
 from gingham.passes.simplify import simplify
 from gingham.passes.storing import choose_stored
-
-LARGEST_PACKED = 1 << 16
-MOST_PACKED_BUFFERS = 64
 
 
 @dataclass(frozen=True)
@@ -56,38 +54,12 @@ def _schedule(graph: Graph, target: Target, watched: set[Node]) -> Schedule:
     groups = fuse(graph, choose_stored(graph), most_buffers)
     written = {*graph.results, *(node for group in groups for node in group.inputs)}
     steps: list[Task | Nested] = []
-    for pack in _packs(groups, min(most_buffers, MOST_PACKED_BUFFERS)):
+    for pack in packing.pack(groups, most_buffers):
         if isinstance((node := pack[0].leader).op, Control):
             steps.append(Nested(node, [_schedule(region, target, set()) for region in node.regions]))
         else:
             steps.append(_cut_out(pack, written, watched))
     return Schedule(graph, steps)
-
-
-def _packs(groups: Sequence[Group], most_buffers: int) -> Iterator[list[Group]]:
-    """Holds small maps back until something needs them, so that many can share one launch."""
-    waiting: list[Group] = []
-    for group in groups:
-        targets = [x for node in group.positions for x in overwritten(node)]
-        needed = isinstance(group.leader.op, Control) or any(
-            not held.positions.keys().isdisjoint(group.inputs) or any(x in held.inputs for x in targets)
-            for held in waiting
-        )
-        small = group.is_map and group.axes.row.extent <= LARGEST_PACKED
-        together = [*waiting, group]
-        crowded = (
-            sum(len(g.inputs) + len(g.positions) for g in together) > most_buffers
-            or sum(g.work for g in together) > MOST_WORK
-        )
-        if waiting and (needed or (small and crowded)):
-            yield waiting
-            waiting = []
-        if small:
-            waiting.append(group)
-        else:
-            yield [group]
-    if waiting:
-        yield waiting
 
 
 def _cut_out(pack: Sequence[Group], written: set[Node], watched: set[Node]) -> Task:

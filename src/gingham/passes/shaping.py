@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 
 from gingham.base.target import Target, ceil_div
-from gingham.graph.index import Index, Var, flatten, unflatten
+from gingham.graph.access import distances
+from gingham.graph.index import ZERO, Index, flatten, unflatten
 from gingham.graph.lowering.reductions import monoid, trace_combiner
 from gingham.graph.nodes import (
     Contract, Copy, Elementwise, Graph, Node, Reduce, View, constant, element, view, with_regions,
@@ -23,7 +24,7 @@ def shape_sums(graph: Graph, target: Target) -> Graph:
         for node in graph.nodes
         if isinstance(node.op, Contract)
         and node not in graph.results
-        and all(_step(user, user.plain_address, 1) == node.op.columns for user in users[node])
+        and all(_first_step(user) == node.op.columns for user in users[node])
     }
     partial_sums: dict[tuple[object, ...], list[Node]] = {}
 
@@ -48,24 +49,22 @@ def shape_sums(graph: Graph, target: Target) -> Graph:
     return graph.rebuilt(rebuild)
 
 
-def _step(node: Node, address: Index | None, distance: int) -> int | None:
-    """How far a view's address moves between its first element and the one `distance` later."""
-    if address is None:
+def _first_step(node: Node) -> int | None:
+    """How far a plain view's address moves from its first element to its second."""
+    if (address := node.plain_address) is None:
         return None
-    variable: Var = element(node.size)
-    return int(address.evaluate({variable: distance}) - address.evaluate({variable: 0}))
+    return (node.at(address, ZERO + 1) - node.at(address, ZERO)).offset
 
 
 def _runs_lengthwise(terms: Node, length: int) -> bool:
     if terms.size == length:
         return True
-    nearby = [terms, *(terms.operands if isinstance(terms.op, Elementwise) else ())]
-    for node in nearby:
-        if node.size == terms.size and node.plain_address is not None:
-            along, across = (abs(_step(node, node.plain_address, n) or 0) for n in (1, length))
-            if along and across:
-                return along < across
-    return True
+    along, across = (
+        distances(terms, ZERO, ZERO + step, lambda x: x is not terms and not isinstance(x.op, View))
+        for step in (1, length)
+    )
+    votes = [a <= b for a, b in zip(along, across, strict=False) if a and b]
+    return 2 * sum(votes) >= len(votes)
 
 
 def _contraction(node: Node, op: Contract, operands: list[Node], target: Target) -> Node:

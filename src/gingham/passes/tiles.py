@@ -55,7 +55,7 @@ EFFICIENCY = {
 LANES_PER_UNIT = 128
 LOAD_LATENCY = 700
 """Cycles that one step of a tile takes at the least, however little it computes."""
-LAUNCH = 8000
+LAUNCH = 16000
 BYTES_PER_CYCLE = 12
 
 

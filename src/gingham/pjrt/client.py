@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,22 +46,28 @@ def engine() -> Engine:
 
 
 class Handles:
-    """What each of JAX's buffers and executables stands for. Use it under the engine's lock."""
+    """What each of JAX's buffers and executables stands for."""
 
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}
         self._next = 0
         self._retired = ffi.new("int64_t[4096]")
+        self._lock = threading.RLock()
 
     def add(self, objects: Sequence[object]) -> int:
-        first, self._next = self._next, self._next + len(objects)
+        with self._lock:
+            first, self._next = self._next, self._next + len(objects)
         self.objects.update(enumerate(objects, first))
         return first
 
     def collect(self) -> None:
-        while count := lib.take_retired(self._retired, len(self._retired)):
-            for handle in ffi.unpack(self._retired, count):
-                del self.objects[handle]
+        """Forgets what JAX is done with."""
+        with self._lock:
+            count = len(self._retired)
+            while count == len(self._retired):
+                count = lib.take_retired(self._retired, count)
+                for handle in ffi.unpack(self._retired, count):
+                    del self.objects[handle]
 
     def of_buffer(self, buffer: Any) -> Any:
         if buffer.deleted:
@@ -219,12 +226,11 @@ def _assign_devices(a: Any) -> None:
 
 @serves("Device_MemoryStats")
 def _memory_stats(a: Any) -> None:
-    with engine().lock:
-        engine().wait()
-        handles.collect()
-        pool = engine().device.pool
-        a.bytes_in_use = pool.reserved - pool.idle
-        a.peak, a.limit, a.reserved = ((x, True) for x in (pool.peak, pool.target.memory_bytes, pool.reserved))
+    engine().settle()
+    handles.collect()
+    pool = engine().device.pool
+    a.bytes_in_use = pool.reserved - pool.idle
+    a.peak, a.limit, a.reserved = ((x, True) for x in (pool.peak, pool.target.memory_bytes, pool.reserved))
 
 
 def _host_array(address: Any, shape: Sequence[int], dtype: DType, strides: Sequence[int] = ()) -> Array:
@@ -248,9 +254,8 @@ def _upload(a: Any) -> None:
     shape, dtype = tuple(ffi.unpack(a.dims, a.rank)) if a.rank else (), DTYPES[a.type]
     strides = ffi.unpack(a.byte_strides, a.stride_count) if a.stride_count else ()
     values = np.ascontiguousarray(_host_array(a.data, shape, dtype, strides))
-    with engine().lock:
-        handles.collect()
-        _shapes_of_one(shape, dtype).make([engine().upload(values)], ffi.addressof(a, "buffer"))
+    handles.collect()
+    _shapes_of_one(shape, dtype).make([engine().upload(values)], ffi.addressof(a, "buffer"))
     a.done = READY
 
 
@@ -261,9 +266,8 @@ def _download(a: Any) -> None:
         a.size = buffer.bytes
         return
     dtype = DTYPES[buffer.type]
-    with engine().lock:
-        values = _host_array(a.destination, [buffer.bytes // dtype.itemsize], dtype)
-        engine().download(handles.of_buffer(buffer), values)
+    values = _host_array(a.destination, [buffer.bytes // dtype.itemsize], dtype)
+    engine().download(handles.of_buffer(buffer), values)
     order = ffi.unpack(a.layout.minor_to_major, a.layout.rank)[::-1] if a.layout and a.layout.rank > 1 else []
     if order != sorted(order):
         values[:] = values.reshape(ffi.unpack(buffer.dims, buffer.rank)).transpose(order).ravel()
@@ -272,8 +276,7 @@ def _download(a: Any) -> None:
 
 @serves("Buffer_ReadyEvent", "Pointer")
 def _wait(a: Any) -> None:
-    with engine().lock:
-        engine().wait(handles.of_buffer(ffi.cast("Buffer *", a.self)))
+    engine().wait(handles.of_buffer(ffi.cast("Buffer *", a.self)))
     a.value = READY
 
 
@@ -282,24 +285,21 @@ def _wait(a: Any) -> None:
 def _copy(a: Any) -> None:
     """Arrays are never written, so a copy shares its original's memory."""
     original = ffi.cast("Buffer *", a.self)
-    with engine().lock:
-        lib.new_buffers(original, 1, handles.add([handles.of_buffer(original)]), ffi.addressof(a, "copy"))
+    lib.new_buffers(original, 1, handles.add([handles.of_buffer(original)]), ffi.addressof(a, "copy"))
 
 
 @serves("Client_Compile")
 def _compile(a: Any) -> None:
     code = ffi.unpack(a.program.code, a.program.code_size)
-    with engine().lock:
-        handles.collect()
-        module = import_module(mlir.parse_module(code))
-        program = Program(module, engine().compile(module.graph, module.name), code)
-        a.executable = lib.new_executable(handles.add([program]))
+    handles.collect()
+    module = import_module(mlir.parse_module(code))
+    program = Program(module, engine().compile(module.graph, module.name), code)
+    a.executable = lib.new_executable(handles.add([program]))
 
 
 @serves("LoadedExecutable_GetExecutable", "Pointer")
 def _share_executable(a: Any) -> None:
-    with engine().lock:
-        a.value = lib.new_executable(handles.add([_program(a)]))
+    a.value = lib.new_executable(handles.add([_program(a)]))
 
 
 @serves("Executable_OutputDimensions", "Ragged")

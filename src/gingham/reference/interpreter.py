@@ -26,7 +26,7 @@ from gingham.reference.bounds import Estimate
 
 Grid = tuple[Array, ...]
 """The chosen splits, batches, rows and columns."""
-BLOCK = 1 << 17
+BLOCK = 1 << 15
 """Elements evaluated at once: few enough to stay in the processor's cache."""
 
 
@@ -57,7 +57,7 @@ def elements_touched(part: Part, counts: Sequence[int]) -> int:
 def blocks(part: Part, grid: Grid) -> Iterator[Grid]:
     counts = [len(chosen) for chosen in grid]
     # A matrix product wants large blocks, since each one gathers both operands again.
-    limit = 8 * BLOCK if part.contraction else BLOCK
+    limit = 32 * BLOCK if part.contraction else BLOCK
     indivisible = isinstance(part.members[0].node.op, Scatter)
     if indivisible or elements_touched(part, counts) <= limit or max(counts) == 1:
         yield grid

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,16 +43,22 @@ class Pool:
         self.driver, self.target = driver, driver.info.target
         self._shelves: dict[int, list[Buffer]] = defaultdict(list)
         self._scratch: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self._lock = threading.RLock()
         self.reserved = self.peak = 0
         """Bytes taken from the driver, idle ones included."""
 
     @property
     def idle(self) -> int:
-        return sum(capacity * len(shelf) for capacity, shelf in self._shelves.items())
+        return sum(capacity * len(shelf) for capacity, shelf in list(self._shelves.items()))
 
     def take(self, capacity: int) -> Allocation:
         shelf = self._shelves[capacity]
-        return Allocation(shelf.pop() if shelf else self._allocate(capacity), capacity, shelf)
+        try:
+            return Allocation(shelf.pop(), capacity, shelf)
+        except IndexError:
+            pass
+        with self._lock:
+            return Allocation(self._allocate(capacity), capacity, shelf)
 
     def _allocate(self, capacity: int) -> Buffer:
         self.require_fits(capacity)
@@ -65,10 +73,11 @@ class Pool:
         return buffer
 
     def release_idle(self) -> None:
-        for capacity, shelf in self._shelves.items():
-            while shelf:
-                shelf.pop()
-                self.reserved -= capacity
+        with self._lock:
+            for capacity, shelf in list(self._shelves.items()):
+                with contextlib.suppress(IndexError):  # Another thread may take the last one.
+                    while shelf.pop() is not None:
+                        self.reserved -= capacity
 
     def borrow(self, capacities: Sequence[int]) -> list[Allocation]:
         """Distinct scratch buffers. Calls never overlap, so other programs may hold the same ones."""

@@ -85,7 +85,7 @@ class Tuner:
     def _candidates(self, fragment: Fragment) -> list[Tile]:
         node = fragment.parts[0].contraction
         repeatable = not any(map(in_place, fragment.outputs))
-        if node is None or not self.target.gpu or not repeatable or fragment.key in self.tiles:
+        if node is None or len(fragment.parts) > 1 or not self.target.gpu or not repeatable or fragment.key in self.tiles:
             return []
         return ranked_tiles(_op(fragment), node.dtype, self.target)[:CANDIDATES]
 

@@ -1,0 +1,25 @@
+"""Spreads work on large arrays over the host's cores. NumPy and the drivers release the GIL for it."""
+
+import functools
+import os
+from collections.abc import Callable
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
+
+T = TypeVar("T")
+THREADS = min(os.cpu_count() or 1, 8)
+SMALLEST_SHARE = 1 << 20
+
+
+@functools.cache
+def _pool() -> ThreadPool:
+    return ThreadPool(THREADS)
+
+
+def in_shares(function: Callable[[slice], T], size: int) -> list[T]:
+    """The function's results on consecutive slices that together cover `size` elements."""
+    count = min(THREADS, size // SMALLEST_SHARE)
+    if count <= 1:
+        return [function(slice(0, size))]
+    step = (-(-size // count) + 63) & ~63
+    return _pool().map(function, [slice(start, min(start + step, size)) for start in range(0, size, step)])
