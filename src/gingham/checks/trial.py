@@ -211,7 +211,11 @@ class Trial:
         chosen = sampling.sample(part, self.allowed // len(self.fragment.parts), np.random.default_rng(self._seed))
         if not sampling.is_whole(part, chosen):
             extra = (sampling.grids_at(part, x, _conspicuous(actual[x.node])) for x in part.outputs)
-            chosen = tuple(np.concatenate(axis) for axis in zip(chosen, *itertools.chain(*extra), strict=True))
+            additions = zip(chosen, *itertools.chain(*extra), strict=True)
+            chosen = tuple(
+                places[0] if len(places[0]) == axis.extent else np.concatenate(places)
+                for axis, places in zip(part.axes, additions, strict=False)
+            )
         return blocks(part, chosen)
 
 

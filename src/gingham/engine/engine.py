@@ -17,6 +17,7 @@ from gingham.base.settings import Settings
 from gingham.checks.report import Report
 from gingham.checks.supervisor import Supervisor, Unsupervised
 from gingham.devices import discovery
+from gingham.devices.driver import Driver
 from gingham.devices.host import HOST
 from gingham.graph.nodes import Graph
 from gingham.passes.pipeline import schedule_program
@@ -41,14 +42,10 @@ def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concaten
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
-        info = discovery.choose(discovery.list_devices(), settings.device)
-        if info == HOST and settings.host == "never":
-            raise DeviceError(f"There is no device, and GINGHAM_HOST=never. {discovery.INSTALL_A_DRIVER}.")
-        if info == HOST and not settings.device:
-            say(f"there is no OpenCL device, so everything runs on the host, slowly. {discovery.INSTALL_A_DRIVER}.")
+    def __init__(self, settings: Settings, driver: Driver | None = None) -> None:
         self.lock = threading.RLock()
-        self.device = Device(discovery.open_driver(info, timed=bool(settings.profile or settings.tune)), settings)
+        self.device = Device(driver or _open_chosen_driver(settings), settings)
+        info = self.device.info
         self.report = Report(settings.report)
         self.supervisor = (Supervisor if self.device.checked else Unsupervised)(self.device, self.report)
         self._executables: weakref.WeakSet[Executable] = weakref.WeakSet()
@@ -144,6 +141,15 @@ class Engine:
         if self.device.foundry:
             self.device.foundry.close()
         self.report.write()
+
+
+def _open_chosen_driver(settings: Settings) -> Driver:
+    info = discovery.choose(discovery.list_devices(), settings.device)
+    if info == HOST and settings.host == "never":
+        raise DeviceError(f"There is no device, and GINGHAM_HOST=never. {discovery.INSTALL_A_DRIVER}.")
+    if info == HOST and not settings.device:
+        say(f"there is no OpenCL device, so everything runs on the host, slowly. {discovery.INSTALL_A_DRIVER}.")
+    return discovery.open_driver(info, timed=bool(settings.profile or settings.tune))
 
 
 def _require_trusted(allocations: Sequence[Allocation]) -> None:

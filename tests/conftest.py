@@ -1,0 +1,29 @@
+import os
+
+# JAX's CPU gives the independent answer. Tests put arrays on gingham explicitly.
+os.environ["JAX_PLATFORMS"] = "cpu,gingham"
+os.environ["KERAS_BACKEND"] = "jax"
+
+import pytest
+from harness import TARGETS, using_engine
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("GINGHAM_")]:
+        if name != "GINGHAM_DEVICE":
+            del os.environ[name]
+    os.environ["GINGHAM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def engine(request):
+    """The real driver, under the limits and the schedules of each kind of device."""
+    with using_engine(request.param) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def cpu_engine():
+    with using_engine("cpu") as engine:
+        yield engine

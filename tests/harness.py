@@ -1,0 +1,107 @@
+"""Runs a function on gingham and on JAX's CPU."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from gingham.base.settings import read_settings
+from gingham.devices import discovery
+from gingham.engine.engine import Engine
+
+TARGETS = {
+    "cpu": {},
+    "gpu": {"gpu": True, "units": 36, "group_size": 256, "local_bytes": 32 << 10, "vector_lanes": 4},
+}
+SMALL_GPU = {**TARGETS["gpu"], "units": 4, "group_size": 64, "local_bytes": 16 << 10, "arguments": 24}
+
+
+@contextlib.contextmanager
+def using_engine(limits, **changes):
+    """`limits` names or gives changes to the device's real ones, and `changes` to the settings."""
+    jax.devices("gingham")
+    from gingham.pjrt import client
+
+    settings = dataclasses.replace(read_settings(), **{"host": "never", **changes})
+    info = discovery.choose(discovery.list_devices(), settings.device)
+    driver = discovery.open_driver(info, timed=bool(settings.tune or settings.profile))
+    target = dataclasses.replace(info.target, **(TARGETS[limits] if isinstance(limits, str) else limits))
+    driver.info = dataclasses.replace(info, target=target)
+    engine = Engine(settings, driver)
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "engine", lambda: engine)
+        try:
+            yield engine
+        finally:
+            engine.close()
+            jax.clear_caches()
+
+
+def on(platform, function, *arguments):
+    with jax.default_device(jax.devices(platform)[0]):
+        return jax.tree.map(np.asarray, jax.jit(function)(*arguments))
+
+
+def assert_agrees(engine, function, *arguments, tolerance=2e-5):
+    """Right, and without a repair, which could be hiding a mistake of the compiler's."""
+    known = len(engine.report.findings)
+    actual, expected = (jax.tree.leaves(on(x, function, *arguments)) for x in ("gingham", "cpu"))
+    assert [x.message for x in engine.report.findings[known:] if x.blame == "device"] == []
+    for number, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if jax.numpy.issubdtype(want.dtype, jax.numpy.inexact):
+            got, want = (x.astype(np.result_type(np.float64, np.complex64 if np.iscomplexobj(x) else "f")) for x in (got, want))
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+            np.testing.assert_allclose(got, want, tolerance, tolerance * min(scale, 1e3), err_msg=f"result {number}")
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=f"result {number}")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def whole(*shape, low=-3, high=4, dtype=np.float32):
+    """Their sums and products are exact in any order."""
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict
+
+    @property
+    def findings(self):
+        return self.report["findings"]
+
+    @property
+    def numbers(self):
+        assert self.status == 0, self.stderr
+        return np.array(json.loads(self.stdout.splitlines()[-1]))
+
+
+def run_python(folder, *arguments, **variables):
+    """A process of its own on gingham, with its cache and report in `folder`."""
+    report = Path(folder, "report.json")
+    report.unlink(missing_ok=True)
+    settings = {"JAX_PLATFORMS": "gingham", "GINGHAM_CACHE_DIR": f"{folder}/cache", "GINGHAM_REPORT": str(report)}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | settings | variables,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        cwd=folder,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else {})

@@ -1,0 +1,35 @@
+"""Whole programs against JAX's CPU, under each kind of schedule."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import CASES
+from harness import SMALL_GPU, assert_agrees, normal, on, using_engine
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_the_cpu(engine, name):
+    assert_agrees(engine, *CASES[name])
+
+
+def test_small_limits_are_respected():
+    with using_engine(SMALL_GPU) as engine:
+        assert_agrees(engine, *CASES["matmul, aligned"])
+        assert_agrees(engine, lambda *xs: (sum(xs), jnp.concatenate(xs)), *(normal(5, seed=n) for n in range(70)))
+        kernels = list(engine.device.foundry._kernels.values())
+        assert kernels
+        for entry in (kernel.entry for kernel in kernels):
+            assert entry.group_size <= 64 and entry.inputs + entry.outputs + entry.status <= 24
+
+
+def test_the_host_can_run_every_program():
+    with using_engine("cpu", device="host", host="allow") as engine:
+        for case in CASES.values():
+            assert_agrees(engine, *case)
+
+
+def test_qr_runs_on_the_host(cpu_engine):
+    x = normal(2, 12, 5)
+    q, r = on("gingham", jnp.linalg.qr, x)
+    np.testing.assert_allclose(q @ r, x, atol=1e-5)
+    np.testing.assert_allclose(q, np.linalg.qr(x).Q, atol=1e-5)
