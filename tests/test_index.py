@@ -49,7 +49,7 @@ def test_a_reshape_leaves_no_division(shape):
     assert flatten(unflatten(position, shape), shape) == position
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(4)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_transposes_invert(order):
     shape = (2, 3, 1, 5)
     variable = Var("i", math.prod(shape))

@@ -30,7 +30,7 @@ from gingham.runtime.plan import make_plan
 from gingham.runtime.runner import LostLaunchError, Runner
 
 R = TypeVar("R", bound=Runner)
-EARLY_PATROLS = frozenset({2, 3, 4, 8, 16, 32})
+EARLY_PATROLS = frozenset({2, 3, 4, 8, 16})
 EARLY_SECONDS = 0.05
 
 

@@ -241,6 +241,6 @@ def _conspicuous(values: Array) -> set[int]:
 def _wrong_values(node: Node, addresses: Array, expected: Array, actual: Array) -> Failure:
     shown = np.unique(np.linspace(0, len(addresses) - 1, SHOWN).astype(int))
     with np.errstate(all="ignore"):
-        right, wrong = ([str(x) for x in values[shown].astype(node.dtype)] for values in (expected, actual))
+        right, wrong = ([str(x) for x in _comparable(values[shown].astype(node.dtype if values.dtype != U8 else U8))] for values in (expected, actual))
     details = {"elements": addresses[shown].tolist(), "expected": right, "actual": wrong}
     return Failure(f"gave {', '.join(wrong)} where {', '.join(right)} is expected", node, details=details)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 import threading
 import warnings
@@ -23,6 +24,9 @@ from gingham.devices.driver import Buffer, BuildError, DeviceInfo, Fence, Kernel
 
 if TYPE_CHECKING:
     from gingham.kernels.ir import Kernel
+
+# Kernels state their group size, so PoCL would only compile each one twice.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 cl: Any = pyopencl
 P, T = ParamSpec("P"), TypeVar("T")

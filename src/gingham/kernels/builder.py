@@ -201,9 +201,11 @@ class Builder:
         buffer.size = max(buffer.size, size)
         return buffer
 
-    def reuse_locals(self) -> None:
-        """What follows is run by other groups than what came before."""
+    def release_locals(self) -> int:
+        """Lets code for other groups share the local buffers, and says how many were in use."""
+        count = self._locals_in_use.total()
         self._locals_in_use.clear()
+        return count
 
     def load(self, buffer: Buffer, address: Index) -> Value:
         variable = lane_of(address)

@@ -48,9 +48,12 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     first = 0
     for schedule in schedules:
         with k.below("group", group - first, schedule.groups) as own:
-            k.reuse_locals()
             schedule.emit(elements, own, item.index)
             elements.report_peak()
+            if k.release_locals() and (shared_size or SPARE_GROUP in variant):
+                # PoCL takes the branches after a conditional barrier to be the same for all items,
+                # unless another barrier follows them.
+                k.keyword("barrier")
             first += schedule.groups
             if first < groups:
                 k.keyword("return")

@@ -1,0 +1,29 @@
+"""Gets a workload's training step as JAX hands it to gingham, without running it."""
+
+import contextlib
+import os
+from unittest import mock
+
+os.environ |= {"JAX_PLATFORMS": "gingham", "GINGHAM_CHECK": "off"}
+
+import numpy as np
+from workloads import jax, keras
+
+
+def training_step(model, batch):
+    jax.devices()
+    from gingham.pjrt import client
+
+    captured, parse = [], client.mlir.parse_module
+
+    def intercept(code):
+        if b"jit_train_step" in code:
+            captured.append(code)
+            raise client.GinghamError("captured")
+        return parse(code)
+
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    x, y = np.zeros((batch, *model.input_shape[1:]), np.float32), np.zeros(batch, np.int32)
+    with mock.patch.object(client.mlir, "parse_module", intercept), contextlib.suppress(jax.errors.JaxRuntimeError):
+        model.fit(x, y, batch_size=batch, verbose=0)
+    return captured[0]

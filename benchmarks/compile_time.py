@@ -1,0 +1,35 @@
+"""Compile time against depth, from StableHLO to loaded kernels, with gingham's caches empty."""
+
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+
+from capture import training_step
+from workloads import transformer
+
+from gingham.base.settings import read_settings
+from gingham.engine.engine import Engine
+from gingham.graph.stablehlo.importer import import_module
+from gingham.graph.stablehlo.mlir import parse_module
+from gingham.passes.pipeline import schedule_program
+
+
+def seconds(blocks):
+    code = training_step(transformer(blocks), batch=32)
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(dataclasses.replace(read_settings(), cache_dir=Path(folder)))
+        started = time.perf_counter()
+        graph = import_module(parse_module(code)).graph
+        imported = time.perf_counter()
+        engine.compile(graph, "step")
+        compiled = time.perf_counter()
+        schedule_program(graph, engine.device.info.target, watch=True)
+        engine.close()
+    return compiled - started, imported - started + time.perf_counter() - compiled
+
+
+if __name__ == "__main__":
+    shallow, deep = seconds(4), seconds(40)
+    for what, few, many in zip(("in all", "import and passes alone"), shallow, deep, strict=True):
+        print(f"{what}: 4 blocks {few:.2f} s, 40 blocks {many:.2f} s, ratio {many / few:.1f}")

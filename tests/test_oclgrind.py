@@ -1,0 +1,51 @@
+"""GPU kernels under Oclgrind, which sees the races and stray accesses that a CPU driver hides."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+
+SCRIPT = """
+import conftest
+from cases import CASES
+from harness import assert_agrees, using_engine
+
+with using_engine("gpu", device="oclgrind") as engine:
+    for name in sorted(CASES)[{share}::{shares}]:
+        # Its sorting network takes minutes here. The embedding's sort covers the same templates.
+        if name != "sorting":
+            assert_agrees(engine, *CASES[name])
+    assert engine.report.counts["kernels audited"]
+"""
+RACY = """
+import numpy as np
+from gingham.devices import discovery
+
+driver = discovery.open_driver(discovery.choose(discovery.list_devices(), "oclgrind"))
+program = driver.compile("kernel void racy(global int *x) { x[0] = get_global_id(0); }", True)
+buffer = driver.allocate(4)
+driver.bind(program, "racy", 1, 2, {0: buffer}, {})([])
+driver.finish()
+"""
+
+
+def complaints(script, monkeypatch, tmp_path):
+    monkeypatch.setenv("GINGHAM_CACHE_DIR", str(tmp_path))
+    # Oclgrind lacks some of the vector instructions that its own optimiser makes.
+    command = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [line for line in done.stderr.splitlines() if line.strip() and not line.startswith("gingham:")]
+
+
+@pytest.mark.parametrize("share", range(2))
+def test_kernels_are_clean(share, monkeypatch, tmp_path):
+    assert complaints(SCRIPT.format(share=share, shares=2), monkeypatch, tmp_path)[:30] == []
+
+
+def test_oclgrind_is_listening(monkeypatch, tmp_path):
+    assert any("data race" in line for line in complaints(RACY, monkeypatch, tmp_path))
