@@ -24,6 +24,9 @@ def training_step(model, batch):
 
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     x, y = np.zeros((batch, *model.input_shape[1:]), np.float32), np.zeros(batch, np.int32)
-    with mock.patch.object(client.mlir, "parse_module", intercept), contextlib.suppress(jax.errors.JaxRuntimeError):
+    with (
+        mock.patch.object(client.mlir, "parse_module", intercept),
+        contextlib.suppress(jax.errors.JaxRuntimeError),
+    ):
         model.fit(x, y, batch_size=batch, verbose=0)
     return captured[0]

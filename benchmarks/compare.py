@@ -47,16 +47,26 @@ RATIOS = [
 def run(path, runs, wanted):
     results = json.loads(path.read_text()) if path.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        caches = {name: f"{folder}/{name}" for name in ("GINGHAM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR")}
+        caches = {
+            name: f"{folder}/{name}"
+            for name in ("GINGHAM_CACHE_DIR", "CUDA_CACHE_PATH", "POCL_CACHE_DIR")
+        }
         for name in runs:
             script = "tinygrad_peer.py" if name == "tinygrad" else "workloads.py"
             for names in [TINYGRAD_HAS] if name == "tinygrad" else PROCESSES:
                 if chosen := [x for x in names if x in wanted]:
                     command = [sys.executable, HERE / script, *chosen]
-                    done = subprocess.run(command, env=os.environ | caches | RUNS[name], stdout=subprocess.PIPE, text=True)
+                    done = subprocess.run(
+                        command,
+                        env=os.environ | caches | RUNS[name],
+                        stdout=subprocess.PIPE,
+                        text=True,
+                    )
                     for line in done.stdout.splitlines():
                         print(name, line, flush=True)
-                        results.setdefault(name, {})[json.loads(line)["workload"]] = json.loads(line)
+                        results.setdefault(name, {})[json.loads(line)["workload"]] = json.loads(
+                            line
+                        )
                     path.write_text(json.dumps(results, indent=1) + "\n")
 
 
@@ -65,12 +75,17 @@ def show(results):
     for measure in ("step_ms", "first_step_s", "first_loss", "peak_mib"):
         table = Table(measure, *results)
         for workload in WORKLOADS:
-            table.add_row(workload, *(str(run.get(workload, {}).get(measure, "")) for run in results.values()))
+            table.add_row(
+                workload, *(str(run.get(workload, {}).get(measure, "")) for run in results.values())
+            )
         console.print(table)
     for measure, top, bottom in RATIOS:
         shared = results.get(top, {}).keys() & results.get(bottom, {}).keys()
         if ratios := [results[top][x][measure] / results[bottom][x][measure] for x in shared]:
-            console.print(f"{measure}, {top} / {bottom}: geometric mean {statistics.geometric_mean(ratios):.3f}, highest {max(ratios):.3f}")
+            console.print(
+                f"{measure}, {top} / {bottom}: geometric mean "
+                f"{statistics.geometric_mean(ratios):.3f}, highest {max(ratios):.3f}"
+            )
 
 
 def draw(results, path):
@@ -81,9 +96,16 @@ def draw(results, path):
     for place, name in enumerate(shown):
         times = {WORKLOADS.index(x): result["step_ms"] for x, result in results[name].items()}
         offset = (place - (len(shown) - 1) / 2) * 0.8 / len(shown)
-        bars = axes.bar([x + offset for x in times], list(times.values()), 0.8 / len(shown), label=LABELS[name])
+        bars = axes.bar(
+            [x + offset for x in times], list(times.values()), 0.8 / len(shown), label=LABELS[name]
+        )
         axes.bar_label(bars, fmt="%.3g", fontsize=7)
-    axes.set(yscale="log", ylabel="ms a step (lower is better)", xticks=range(len(WORKLOADS)), xticklabels=WORKLOADS)
+    axes.set(
+        yscale="log",
+        ylabel="ms a step (lower is better)",
+        xticks=range(len(WORKLOADS)),
+        xticklabels=WORKLOADS,
+    )
     axes.set_title(next(iter(results["warm"].values()))["device"])
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
@@ -91,7 +113,9 @@ def draw(results, path):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("action", choices=["run", "show"])
     parser.add_argument("results", type=Path)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))

@@ -19,7 +19,9 @@ from gingham.kernels.variant import Variant
 from gingham.passes.pipeline import schedule_program
 from gingham.runtime.plan import make_plan
 
-RX_580 = Target(units=36, group_size=256, local_bytes=32 << 10, buffer_bytes=4 << 30, memory_bytes=8 << 30)
+RX_580 = Target(
+    units=36, group_size=256, local_bytes=32 << 10, buffer_bytes=4 << 30, memory_bytes=8 << 30
+)
 CLANG = """
     clang-15 -cl-std=CL1.2 -target amdgcn-mesa-mesa3d -mcpu=gfx803 -O3 -Xclang -mlink-builtin-bitcode
     -Xclang /usr/lib/clc/polaris10-amdgcn-mesa-mesa3d.bc -Rpass-analysis=kernel-resource-usage
@@ -29,19 +31,26 @@ CLANG = """
 
 def resources(source):
     log = subprocess.run(CLANG, input=source, capture_output=True, text=True, check=True).stderr
-    return {name: int(n) for name, n in re.findall(r"remark: +([A-Za-z ]+?)(?: \[.*?\])?: (\d+)", log)}
+    return {
+        name: int(n) for name, n in re.findall(r"remark: +([A-Za-z ]+?)(?: \[.*?\])?: (\d+)", log)
+    }
 
 
 def check(code):
     plan = make_plan(schedule_program(import_module(parse_module(code)).graph, RX_580, watch=True))
     fragments = {launch.fragment.key: launch.fragment for launch in plan.launches}.values()
     used = [resources(render(generate(x, RX_580, Variant(), checked=True), "k")) for x in fragments]
-    bad = [(x, r) for x, r in zip(fragments, used, strict=True) if r["ScratchSize"] or r["SGPRs Spill"] or r["VGPRs Spill"]]
+    bad = [
+        (x, r)
+        for x, r in zip(fragments, used, strict=True)
+        if r["ScratchSize"] or r["SGPRs Spill"] or r["VGPRs Spill"]
+    ]
     for fragment, usage in bad:
         print(" ", fragment.locations()[0], len(fragment.arguments), "buffers", usage)
     print(
         f"{len(used)} kernels, {len(bad)} with spills or scratch; at most "
-        f"{max(r['VGPRs'] for r in used)} vector registers and {max(r['LDS Size'] for r in used)} bytes of local memory"
+        f"{max(r['VGPRs'] for r in used)} vector registers and "
+        f"{max(r['LDS Size'] for r in used)} bytes of local memory"
     )
     return len(bad)
 

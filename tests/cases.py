@@ -14,7 +14,9 @@ i32 = np.int32
 def with_gradients(function):
     def both(*arguments):
         result, pull_back = jax.vjp(function, *arguments)
-        return result, pull_back(jnp.cos(jnp.arange(result.size, dtype=result.dtype)).reshape(result.shape))
+        return result, pull_back(
+            jnp.cos(jnp.arange(result.size, dtype=result.dtype)).reshape(result.shape)
+        )
 
     return both
 
@@ -23,14 +25,20 @@ def convolution(x, kernel, strides, padding="SAME", layout=None, **options):
     space = "DHW"[5 - len(x) :]
     layout = layout or (f"N{space}C", f"{space}IO", f"N{space}C")
     function = functools.partial(
-        lax.conv_general_dilated, window_strides=strides, padding=padding, dimension_numbers=layout, **options
+        lax.conv_general_dilated,
+        window_strides=strides,
+        padding=padding,
+        dimension_numbers=layout,
+        **options,
     )
     return with_gradients(function), normal(*x), normal(*kernel)
 
 
 def pooling(initial, combine, size, stride, padding):
     def pool(x):
-        return lax.reduce_window(x, initial, combine, (1, size, size, 1), (1, stride, stride, 1), padding)
+        return lax.reduce_window(
+            x, initial, combine, (1, size, size, 1), (1, stride, stride, 1), padding
+        )
 
     return with_gradients(pool), whole(2, 9, 8, 4)
 
@@ -65,30 +73,49 @@ def nested_loops(x, limit):
 
 def views(x):
     y = jnp.pad(x.transpose(2, 0, 1)[::-1, 1:, ::2], [(1, 0), (0, 2), (1, 1)], constant_values=7)
-    return jnp.concatenate([y, -y[:2], y[:1]]).reshape(-1, 5).T, lax.pad(x, 0.5, [(1, -1, 2), (-1, 0, 0), (0, 3, 1)])
+    return jnp.concatenate([y, -y[:2], y[:1]]).reshape(-1, 5).T, lax.pad(
+        x, 0.5, [(1, -1, 2), (-1, 0, 0), (0, 3, 1)]
+    )
 
 
 def random_numbers(seed):
     first, second = jax.random.split(jax.random.key(seed))
-    return jax.random.normal(first, (7, 33)), jax.random.bernoulli(second, 0.3, (260,)), jax.random.permutation(first, 19)
+    return (
+        jax.random.normal(first, (7, 33)),
+        jax.random.bernoulli(second, 0.3, (260,)),
+        jax.random.permutation(first, 19),
+    )
 
 
 def scatters(x, rows, updates):
-    return x.at[rows].add(updates), x.at[rows, 1:3].max(updates[:, :2]), x.at[rows[0]].set(1.0), x.at[::2].multiply(3)
+    return (
+        x.at[rows].add(updates),
+        x.at[rows, 1:3].max(updates[:, :2]),
+        x.at[rows[0]].set(1.0),
+        x.at[::2].multiply(3),
+    )
 
 
 CASES = {
     "matmul, ragged": (with_gradients(jnp.matmul), normal(67, 33), normal(33, 129)),
     "matmul, aligned": (with_gradients(jnp.matmul), normal(128, 64), normal(64, 256)),
     "matmul, long": (jnp.matmul, normal(6, 4099), normal(4099, 10)),
-    "matmul, batched": (lambda a, b: jnp.einsum("ibk,jkb->jib", a, b), normal(9, 3, 20), normal(12, 20, 3)),
+    "matmul, batched": (
+        lambda a, b: jnp.einsum("ibk,jkb->jib", a, b),
+        normal(9, 3, 20),
+        normal(12, 20, 3),
+    ),
     "matmul, integers": (jnp.matmul, whole(9, 40, dtype=i32), whole(40, 12, dtype=i32)),
     "matrix times vector": (with_gradients(jnp.matmul), normal(37, 300), normal(300)),
     "convolution": convolution((2, 9, 9, 8), (3, 3, 8, 12), (1, 1)),
     "convolution, strided": convolution((2, 10, 9, 3), (3, 4, 3, 8), (2, 3)),
     "convolution, dilated": convolution((2, 20, 4), (3, 4, 5), (1,), "VALID", rhs_dilation=(3,)),
-    "convolution, grouped": convolution((2, 8, 7, 7), (12, 2, 3, 3), (2, 2), layout=("NCHW", "OIHW", "NCHW"), feature_group_count=4),
-    "convolution, depthwise": convolution((3, 9, 9, 8), (3, 3, 1, 8), (2, 2), feature_group_count=8),
+    "convolution, grouped": convolution(
+        (2, 8, 7, 7), (12, 2, 3, 3), (2, 2), layout=("NCHW", "OIHW", "NCHW"), feature_group_count=4
+    ),
+    "convolution, depthwise": convolution(
+        (3, 9, 9, 8), (3, 3, 1, 8), (2, 2), feature_group_count=8
+    ),
     "convolution, 3-D": convolution((1, 5, 4, 6, 2), (2, 3, 2, 2, 4), (1, 1, 2)),
     "convolution, transposed": convolution((2, 5, 4), (2, 4, 3), (1,), [(2, 1)], lhs_dilation=(3,)),
     "max pooling": pooling(-np.inf, lax.max, 3, 2, "SAME"),
@@ -98,18 +125,36 @@ CASES = {
     "recurrence": (with_gradients(recurrent), normal(16, 16) / 4, normal(5, 6, 16)),
     "optimizer": (adam_step, *(normal(24, 20, seed=n) for n in range(3)), normal(50, 24)),
     "long reductions": (lambda x: (x.sum(), x.max(0), x.argmax(), (x > 3).any(1)), normal(9001, 8)),
-    "wide reductions": (lambda x: (x.argmin(1), jax.nn.logsumexp(x, 1), x.sum(0)), normal(17, 2052)),
+    "wide reductions": (
+        lambda x: (x.argmin(1), jax.nn.logsumexp(x, 1), x.sum(0)),
+        normal(17, 2052),
+    ),
     "running totals": (lambda x: (x.cumsum(1), lax.cummax(x, 0, reverse=True)), whole(5, 300)),
     "views": (views, normal(4, 6, 3)),
-    "embedding": (lambda table, ids: with_gradients(lambda t: t[ids])(table), normal(11, 8), whole(5, 9, low=0, high=11, dtype=i32)),
+    "embedding": (
+        lambda table, ids: with_gradients(lambda t: t[ids])(table),
+        normal(11, 8),
+        whole(5, 9, low=0, high=11, dtype=i32),
+    ),
     "scatters": (scatters, normal(6, 4), i32([5, 0, 9, 0, -7, 5]), normal(6, 4, seed=1)),
     "dynamic slices": (
-        lambda x, i: (lax.dynamic_slice(x, (i, i), (2, 4)), lax.dynamic_update_slice(x, -x[:2, :4], (i, 1))),
+        lambda x, i: (
+            lax.dynamic_slice(x, (i, i), (2, 4)),
+            lax.dynamic_update_slice(x, -x[:2, :4], (i, 1)),
+        ),
         normal(5, 8),
         i32(9),
     ),
-    "sorting": (lambda x, y: (jnp.argsort(x, 0), lax.top_k(x, 3), jnp.argsort(y)), whole(7, 9), whole(2100, high=500)),
+    "sorting": (
+        lambda x, y: (jnp.argsort(x, 0), lax.top_k(x, 3), jnp.argsort(y)),
+        whole(7, 9),
+        whole(2100, high=500),
+    ),
     "control flow": (nested_loops, normal(6), i32(5)),
     "random numbers": (random_numbers, i32(3)),
-    "empty arrays": (lambda x, w: (x @ w, x.sum(1), x.T * 2, jnp.pad(x, 1)), normal(3, 0), normal(0, 4)),
+    "empty arrays": (
+        lambda x, w: (x @ w, x.sum(1), x.T * 2, jnp.pad(x, 1)),
+        normal(3, 0),
+        normal(0, 4),
+    ),
 }

@@ -18,9 +18,21 @@ from gingham.engine.engine import Engine
 
 TARGETS = {
     "cpu": {},
-    "gpu": {"gpu": True, "units": 36, "group_size": 256, "local_bytes": 32 << 10, "vector_lanes": 4},
+    "gpu": {
+        "gpu": True,
+        "units": 36,
+        "group_size": 256,
+        "local_bytes": 32 << 10,
+        "vector_lanes": 4,
+    },
 }
-SMALL_GPU = {**TARGETS["gpu"], "units": 4, "group_size": 64, "local_bytes": 16 << 10, "arguments": 24}
+SMALL_GPU = {
+    **TARGETS["gpu"],
+    "units": 4,
+    "group_size": 64,
+    "local_bytes": 16 << 10,
+    "arguments": 24,
+}
 
 
 @contextlib.contextmanager
@@ -32,7 +44,9 @@ def using_engine(limits, **changes):
     settings = dataclasses.replace(read_settings(), **{"host": "never", **changes})
     info = discovery.choose(discovery.list_devices(), settings.device)
     driver = discovery.open_driver(info, timed=bool(settings.tune or settings.profile))
-    target = dataclasses.replace(info.target, **(TARGETS[limits] if isinstance(limits, str) else limits))
+    target = dataclasses.replace(
+        info.target, **(TARGETS[limits] if isinstance(limits, str) else limits)
+    )
     driver.info = dataclasses.replace(info, target=target)
     engine = Engine(settings, driver)
     jax.clear_caches()
@@ -58,9 +72,14 @@ def assert_agrees(engine, function, *arguments, tolerance=2e-5):
     for number, (got, want) in enumerate(zip(actual, expected, strict=True)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if jax.numpy.issubdtype(want.dtype, jax.numpy.inexact):
-            got, want = (x.astype(np.result_type(np.float64, np.complex64 if np.iscomplexobj(x) else "f")) for x in (got, want))
+            got, want = (
+                x.astype(np.result_type(np.float64, np.complex64 if np.iscomplexobj(x) else "f"))
+                for x in (got, want)
+            )
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-            np.testing.assert_allclose(got, want, tolerance, tolerance * min(scale, 1e3), err_msg=f"result {number}")
+            np.testing.assert_allclose(
+                got, want, tolerance, tolerance * min(scale, 1e3), err_msg=f"result {number}"
+            )
         else:
             np.testing.assert_array_equal(got, want, err_msg=f"result {number}")
 
@@ -95,7 +114,11 @@ def run_python(folder, *arguments, **variables):
     """A process of its own on gingham, with its cache and report in `folder`."""
     report = Path(folder, "report.json")
     report.unlink(missing_ok=True)
-    settings = {"JAX_PLATFORMS": "gingham", "GINGHAM_CACHE_DIR": f"{folder}/cache", "GINGHAM_REPORT": str(report)}
+    settings = {
+        "JAX_PLATFORMS": "gingham",
+        "GINGHAM_CACHE_DIR": f"{folder}/cache",
+        "GINGHAM_REPORT": str(report),
+    }
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | settings | variables,
@@ -104,4 +127,9 @@ def run_python(folder, *arguments, **variables):
         timeout=600,
         cwd=folder,
     )
-    return Outcome(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else {})
+    return Outcome(
+        done.returncode,
+        done.stdout,
+        done.stderr,
+        json.loads(report.read_text()) if report.exists() else {},
+    )

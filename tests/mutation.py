@@ -28,8 +28,16 @@ LARGE = {
     "large matmul": (with_gradients(jnp.matmul), normal(1500, 700), normal(700, 1100)),
     "large convolution": convolution((16, 56, 56, 32), (3, 3, 32, 64), (1, 1)),
     "large batch normalisation": (with_gradients(batch_norm), normal(300, 200, 96), normal(96)),
-    "large attention": (with_gradients(attention), normal(64, 256, 32), normal(64, 256, 32, seed=1)),
-    "large optimizer": (adam_step, *(normal(2000, 1500, seed=n) / 40 for n in range(3)), normal(64, 2000)),
+    "large attention": (
+        with_gradients(attention),
+        normal(64, 256, 32),
+        normal(64, 256, 32, seed=1),
+    ),
+    "large optimizer": (
+        adam_step,
+        *(normal(2000, 1500, seed=n) / 40 for n in range(3)),
+        normal(64, 2000),
+    ),
 }
 OTHER_OPERATOR = {
     "add": "subtract", "subtract": "add", "multiply": "add", "divide": "multiply", "lt": "le", "le": "lt",
@@ -43,12 +51,20 @@ def wrong_index(statement, rng):
     if isinstance(statement, ir.Load | ir.Store):
         address = statement.address
         if address.terms and rng.random() < 0.5:
-            return dataclasses.replace(statement, address=address + Index({rng.choice(list(address.terms)): 1}))
+            return dataclasses.replace(
+                statement, address=address + Index({rng.choice(list(address.terms)): 1})
+            )
         return dataclasses.replace(statement, address=address + rng.choice([-1, 1, 4]))
 
 
 def wrong_constant(statement, rng):
-    if isinstance(statement, ir.Let) and statement.op not in ("lane", "divide", "modulo", "min", "max"):
+    if isinstance(statement, ir.Let) and statement.op not in (
+        "lane",
+        "divide",
+        "modulo",
+        "min",
+        "max",
+    ):
         for place, x in enumerate(statement.operands):
             if isinstance(x, ir.Literal) and x.dtype != bool and abs(x.value) < 2**31 - 1:
                 value = (x.value * 1.004 or 0.01) if is_float(x.dtype) else x.value + 1
@@ -75,7 +91,9 @@ def rewritten(body, change):
         if isinstance(statement, ir.Loop | ir.If):
             statement = dataclasses.replace(statement, body=rewritten(statement.body, change))
         if isinstance(statement, ir.If):
-            statement = dataclasses.replace(statement, otherwise=rewritten(statement.otherwise, change))
+            statement = dataclasses.replace(
+                statement, otherwise=rewritten(statement.otherwise, change)
+            )
         result.append(statement)
     return result
 
@@ -83,7 +101,9 @@ def rewritten(body, change):
 def confined(statement):
     """A stray address wraps around, so that a mutant cannot end the campaign."""
     if isinstance(statement, ir.Load | ir.Store):
-        return dataclasses.replace(statement, address=Index({Remainder(statement.address, statement.buffer.size): 1}))
+        return dataclasses.replace(
+            statement, address=Index({Remainder(statement.address, statement.buffer.size): 1})
+        )
     return statement
 
 
@@ -111,19 +131,29 @@ def campaign(limits, cases, per_kernel, seed=0):
 
     def examine_mutants(auditor, launch):
         kernel, foundry = auditor.executable.kernels[launch.number], auditor.device.foundry
-        if launch.fragment.key not in seen and not auditor.executable.name.startswith("the test of"):
+        if launch.fragment.key not in seen and not auditor.executable.name.startswith(
+            "the test of"
+        ):
             seen.add(launch.fragment.key)
             trial = auditor.trial(launch)
             assert trial.attempt(kernel) is None
             healthy = [x.copy() for x in trial.outputs]
-            code = generate(launch.fragment, auditor.device.info.target, kernel.variant, checked=True)
+            code = generate(
+                launch.fragment, auditor.device.info.target, kernel.variant, checked=True
+            )
             for _ in range(per_kernel):
                 kind, damaged = mutant(code, rng)
                 candidate = foundry.rendered(launch.fragment, kernel.variant, damaged)
                 candidate.program = foundry.driver.compile(candidate.source, optimise=True)
                 trial._run(trial._start(candidate), trial.inputs)
                 harmful = any(map(harmed, healthy, trial.outputs))
-                outcome = "harmless" if not harmful else "caught" if trial.attempt(candidate) else "missed"
+                outcome = (
+                    "harmless"
+                    if not harmful
+                    else "caught"
+                    if trial.attempt(candidate)
+                    else "missed"
+                )
                 counts[kind, outcome] += 1
                 if outcome == "missed":
                     print("missed:", kind, "in", *launch.fragment.locations()[:1], flush=True)
@@ -138,7 +168,10 @@ def campaign(limits, cases, per_kernel, seed=0):
 
 if __name__ == "__main__":
     for title, cases in ("small", CASES), ("large", LARGE):
-        counts = sum((campaign(x, cases.values(), int(sys.argv[1])) for x in ("cpu", "gpu")), collections.Counter())
+        counts = sum(
+            (campaign(x, cases.values(), int(sys.argv[1])) for x in ("cpu", "gpu")),
+            collections.Counter(),
+        )
         totals = collections.Counter()
         for (_, outcome), count in counts.items():
             totals[outcome] += count

@@ -56,7 +56,9 @@ def cut(rng, pool, x):
 
 
 def pad(rng, pool, x):
-    widths = [(rng.randrange(3), rng.randrange(-(n > 1), 2), rng.choice([0, 0, 1])) for n in x.shape]
+    widths = [
+        (rng.randrange(3), rng.randrange(-(n > 1), 2), rng.choice([0, 0, 1])) for n in x.shape
+    ]
     return lax.pad(x, np.array(rng.randrange(2), x.dtype), widths)
 
 
@@ -65,32 +67,48 @@ def concatenate(rng, pool, x):
 
 
 def broadcast(rng, pool, x):
-    return jnp.repeat(jnp.expand_dims(x, axis := rng.randrange(x.ndim + 1)), rng.choice([2, 4]), axis)
+    return jnp.repeat(
+        jnp.expand_dims(x, axis := rng.randrange(x.ndim + 1)), rng.choice([2, 4]), axis
+    )
 
 
 def reduce(rng, pool, x):
     axes = tuple(rng.sample(range(x.ndim), rng.randint(1, x.ndim)))
     total = tamed(rng.choice([jnp.sum, jnp.max])(x, axes, keepdims=True))
-    return rng.choice([lambda: total, lambda: tamed(x - total), lambda: tamed(x.argmax(axes[0], keepdims=True))])()
+    return rng.choice(
+        [lambda: total, lambda: tamed(x - total), lambda: tamed(x.argmax(axes[0], keepdims=True))]
+    )()
 
 
 def running(rng, pool, x):
-    return rng.choice([lambda a: tamed(jnp.cumsum(x, a)), lambda a: jnp.sort(x, a)])(axis_of(rng, x))
+    return rng.choice([lambda a: tamed(jnp.cumsum(x, a)), lambda a: jnp.sort(x, a)])(
+        axis_of(rng, x)
+    )
 
 
 def contract(rng, pool, x):
     axis = axis_of(rng, x)
     other = like(rng, pool, jnp.empty((x.shape[axis], rng.choice(EXTENTS)), x.dtype))
-    return tamed(jnp.tensordot(x, other, (axis, 0)) if rng.random() < 0.5 else jnp.tensordot(other, x, (0, axis)))
+    return tamed(
+        jnp.tensordot(x, other, (axis, 0))
+        if rng.random() < 0.5
+        else jnp.tensordot(other, x, (0, axis))
+    )
 
 
 def convolve(rng, pool, x):
     x = x.reshape(1, x.shape[0], -1).astype(np.float32)
     groups = rng.choice([1, x.shape[2]])
-    kernel = like(rng, pool, jnp.empty((rng.randint(1, 3), x.shape[2] // groups, groups * rng.choice([1, 4]))))
+    kernel = like(
+        rng, pool, jnp.empty((rng.randint(1, 3), x.shape[2] // groups, groups * rng.choice([1, 4])))
+    )
     stride, spacing = rng.choice([(1, 1), (2, 1), (1, 2), (1, 3)])
     layout = ("NWC", "WIO", "NWC")
-    return tamed(lax.conv_general_dilated(x, kernel, [stride], [(2, rng.randrange(2))], [spacing], None, layout, groups))
+    return tamed(
+        lax.conv_general_dilated(
+            x, kernel, [stride], [(2, rng.randrange(2))], [spacing], None, layout, groups
+        )
+    )
 
 
 def window(rng, pool, x):
@@ -112,11 +130,15 @@ def control(rng, pool, x):
 
     def trip(i, state):
         a, b = state
-        return rng.choice([lambda: (b, tamed(a + y)), lambda: (a.at[i].set(b[i]), tamed(b - a[i]))])()
+        return rng.choice(
+            [lambda: (b, tamed(a + y)), lambda: (a.at[i].set(b[i]), tamed(b - a[i]))]
+        )()
 
     if rng.random() < 0.3:
         return lax.cond(y.ravel()[0] > 0, lambda: x, lambda: tamed(x * y))
-    return rng.choice(lax.fori_loop(0, rng.choice([3, 4, y.ravel()[0].astype(np.int32)]), trip, (x, y)))
+    return rng.choice(
+        lax.fori_loop(0, rng.choice([3, 4, y.ravel()[0].astype(np.int32)]), trip, (x, y))
+    )
 
 
 STEPS = [elementwise] * 5 + [reduce, contract, transpose, reshape] * 2
@@ -128,7 +150,10 @@ def random_program(seed):
     rng = random.Random(seed)
     shapes = [[rng.choice(EXTENTS) for _ in range(rng.randint(1, 3))] for _ in range(3)]
     shapes = [shape if math.prod(shape) <= LARGEST else shape[1:] for shape in shapes]
-    arguments = [np.random.default_rng([seed, n]).integers(-3, 4, s).astype(np.float32) for n, s in enumerate(shapes)]
+    arguments = [
+        np.random.default_rng([seed, n]).integers(-3, 4, s).astype(np.float32)
+        for n, s in enumerate(shapes)
+    ]
 
     def function(*inputs):
         rng, pool = random.Random(seed), list(inputs)

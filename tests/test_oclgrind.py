@@ -36,10 +36,22 @@ driver.finish()
 def complaints(script, monkeypatch, tmp_path):
     monkeypatch.setenv("GINGHAM_CACHE_DIR", str(tmp_path))
     # Oclgrind lacks some of the vector instructions that its own optimiser makes.
-    command = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", sys.executable, "-c", script]
+    command = [
+        "oclgrind",
+        "--data-races",
+        "--build-options",
+        "-cl-opt-disable",
+        sys.executable,
+        "-c",
+        script,
+    ]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
     assert done.returncode == 0, done.stderr[-3000:]
-    return [line for line in done.stderr.splitlines() if line.strip() and not line.startswith("gingham:")]
+    return [
+        line
+        for line in done.stderr.splitlines()
+        if line.strip() and not line.startswith("gingham:")
+    ]
 
 
 @pytest.mark.parametrize("share", range(2))

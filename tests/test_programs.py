@@ -15,7 +15,11 @@ def test_agrees_with_the_cpu(engine, name):
 def test_small_limits_are_respected():
     with using_engine(SMALL_GPU) as engine:
         assert_agrees(engine, *CASES["matmul, aligned"])
-        assert_agrees(engine, lambda *xs: (sum(xs), jnp.concatenate(xs)), *(normal(5, seed=n) for n in range(70)))
+        assert_agrees(
+            engine,
+            lambda *xs: (sum(xs), jnp.concatenate(xs)),
+            *(normal(5, seed=n) for n in range(70)),
+        )
         kernels = list(engine.device.foundry._kernels.values())
         assert kernels
         for entry in (kernel.entry for kernel in kernels):

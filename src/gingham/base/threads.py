@@ -22,4 +22,6 @@ def in_shares(function: Callable[[slice], T], size: int) -> list[T]:
     if count <= 1:
         return [function(slice(0, size))]
     step = (-(-size // count) + 63) & ~63
-    return _pool().map(function, [slice(start, min(start + step, size)) for start in range(0, size, step)])
+    return _pool().map(
+        function, [slice(start, min(start + step, size)) for start in range(0, size, step)]
+    )

@@ -49,7 +49,11 @@ class History:
     def unchecked(self, call: int, consequence: str) -> str:
         if call <= self.last_good + 1:
             return ""
-        span = f"Calls {self.last_good + 1} to {call - 1} were" if call > self.last_good + 2 else f"Call {call - 1} was"
+        span = (
+            f"Calls {self.last_good + 1} to {call - 1} were"
+            if call > self.last_good + 2
+            else f"Call {call - 1} was"
+        )
         return f" {span} not fully checked{consequence}; call {self.last_good} is the last known to be good."
 
 
@@ -61,7 +65,9 @@ def allowance(launches: Sequence[Launch], total: int) -> int:
     needs = sorted(sum(map(sampling.work, launch.fragment.parts)) for launch in launches)
     for served, need in enumerate(needs):
         if need * (len(needs) - served) > total:
-            return min(max(total // (len(needs) - served), LEAST_WORK_PER_KERNEL), MOST_WORK_PER_KERNEL)
+            return min(
+                max(total // (len(needs) - served), LEAST_WORK_PER_KERNEL), MOST_WORK_PER_KERNEL
+            )
         total -= need
     return MOST_WORK_PER_KERNEL
 
@@ -69,7 +75,9 @@ def allowance(launches: Sequence[Launch], total: int) -> int:
 class Auditor(Runner):
     """Tries every kernel. In a loop, that is on the first two trips and the last, unless `every_trip`."""
 
-    def __init__(self, call: Call, mechanic: Mechanic, history: History, every_trip: bool = False) -> None:
+    def __init__(
+        self, call: Call, mechanic: Mechanic, history: History, every_trip: bool = False
+    ) -> None:
         super().__init__(call)
         self.mechanic, self.history, self.every_trip = mechanic, history, every_trip
         self.staging = Staging()
@@ -98,7 +106,9 @@ class Auditor(Runner):
     def run_trip(self, steps: Sequence[Step], trip: int, trips: int | None) -> None:
         outer = self.notable_trip
         # Where the end is not known in advance, ever rarer trips stand in for the last.
-        self.notable_trip = outer and (trip < 2 or (trip == trips - 1 if trips else trip.bit_count() == 1))
+        self.notable_trip = outer and (
+            trip < 2 or (trip == trips - 1 if trips else trip.bit_count() == 1)
+        )
         self.run_steps(steps)
         self.notable_trip = outer
 
@@ -131,7 +141,11 @@ class Auditor(Runner):
             self.run_on_host(launch)
         self.peak = max(self.peak, trial.peak if kernel else 0)
         if trial.lost_launches:
-            self.mechanic.slow_down(Pace.CONFIRMED, "skips launches even when each is awaited", launch.fragment.locations())
+            self.mechanic.slow_down(
+                Pace.CONFIRMED,
+                "skips launches even when each is awaited",
+                launch.fragment.locations(),
+            )
         return trial
 
     def _mend(self, trial: Trial, kernel: Kernel, failure: Failure) -> Kernel | None:
@@ -143,10 +157,13 @@ class Auditor(Runner):
         if history.slips[launch.number] < 2 and not trial.attempt(kernel, again=True):
             history.slips[launch.number] += 1
             text = (
-                f"on {self.device.info.name}, the kernel for {locations[0]} {failure.text}, but was right when run again. "
+                f"on {self.device.info.name}, the kernel for {locations[0]} "
+                f"{failure.text}, but was right when run again. "
                 f"From now on every call of {self.executable.name} is audited, which is slow.{note}"
             )
-            self.mechanic.report.add(finding("race", locations, "audit every call", text, **failure.details))
+            self.mechanic.report.add(
+                finding("race", locations, "audit every call", text, **failure.details)
+            )
             return kernel
 
         def works(candidate: Kernel) -> bool:
@@ -202,7 +219,9 @@ class Patrol(Auditor):
 class Inquest(Auditor):
     """An audit that also keeps track of where each NaN and infinity came from."""
 
-    def __init__(self, call: Call, mechanic: Mechanic, history: History, every_trip: bool = False) -> None:
+    def __init__(
+        self, call: Call, mechanic: Mechanic, history: History, every_trip: bool = False
+    ) -> None:
         super().__init__(call, mechanic, history, every_trip)
         self.lenient = False
         self._origins: dict[int, Origins] = {}
@@ -222,18 +241,33 @@ class Inquest(Auditor):
                     self._origins[buffer] = {kind: old[kind] for kind in new}
                 return
         trial = self.examine(launch)
-        outputs = trial.outputs if self.executable.kernels[launch.number] else list(map(self.read, launch.outputs))
+        outputs = (
+            trial.outputs
+            if self.executable.kernels[launch.number]
+            else list(map(self.read, launch.outputs))
+        )
         upstream = [self._origins.get(id(self.table[held.slot]), {}) for held in launch.inputs]
         self._last[launch.number] = blame.explain(launch.fragment, trial.inputs, outputs, upstream)
         self._origins.update(zip(buffers, self._last[launch.number], strict=True))
 
     def call_host(self, step: HostStep) -> None:
         super().call_host(step)
-        inherited = {k: x for held in step.inputs for k, x in self._origins.get(id(self.table[held.slot]), {}).items()}
-        self._origins.update({id(self.table[held.slot]): inherited for held in step.outputs.values()})
+        inherited = {
+            k: x
+            for held in step.inputs
+            for k, x in self._origins.get(id(self.table[held.slot]), {}).items()
+        }
+        self._origins.update(
+            {id(self.table[held.slot]): inherited for held in step.outputs.values()}
+        )
 
     @property
     def origin(self) -> Origin | None:
         """The earliest of those that reached a result."""
-        found = (x for result in self.call.fresh for x in self._origins.get(id(result.buffer), {}).values() if x)
+        found = (
+            x
+            for result in self.call.fresh
+            for x in self._origins.get(id(result.buffer), {}).values()
+            if x
+        )
         return min(found, key=lambda origin: origin.age, default=None)

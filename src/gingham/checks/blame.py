@@ -6,8 +6,9 @@ This runs only where the reference has agreed with the device, so what it finds 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +19,19 @@ from gingham.graph.fragment import Fragment, Output, Part, in_place
 from gingham.graph.index import Index
 from gingham.graph.location import Location
 from gingham.graph.nodes import (
-    Constant, Contract, Elementwise, Gather, Node, Parameter, Reduce, Update, View,
+    Constant,
+    Contract,
+    Elementwise,
+    Gather,
+    Node,
+    Parameter,
+    Reduce,
+    Update,
+    View,
 )  # fmt: skip
 from gingham.reference.interpreter import Interpreter, blocks, whole_grid
 
-KINDS = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
+KINDS: dict[str, Callable[[Any], Any]] = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
 _ages = itertools.count()
 
 
@@ -48,12 +57,18 @@ def kinds_in(values: Array) -> dict[str, int]:
     """Where the first of each kind of non-finite value is."""
     if not is_float(values.dtype) or np.isfinite(values).all():
         return {}
-    masks = {kind: test(values if values.itemsize > 2 else values.astype(np.float32)) for kind, test in KINDS.items()}
+    masks = {
+        kind: test(values if values.itemsize > 2 else values.astype(np.float32))
+        for kind, test in KINDS.items()
+    }
     return {kind: int(mask.argmax()) for kind, mask in masks.items() if mask.any()}
 
 
 def explain(
-    fragment: Fragment, inputs: Sequence[Array], outputs: Sequence[Array], upstream: Sequence[Origins]
+    fragment: Fragment,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    upstream: Sequence[Origins],
 ) -> list[Origins]:
     """The origins for each output, given those for each input."""
     results = iter(outputs)
@@ -62,19 +77,29 @@ def explain(
         for output in part.outputs:
             origins: dict[str, Origin | None] = {}
             for kind, address in kinds_in(next(results)).items():
-                origins[kind] = _explain_element(fragment, part, output, inputs, upstream, kind, address)
+                origins[kind] = _explain_element(
+                    fragment, part, output, inputs, upstream, kind, address
+                )
             explained.append(origins)
     return explained
 
 
 def _explain_element(
-    fragment: Fragment, part: Part, output: Output, inputs: Sequence[Array], upstream: Sequence[Origins], kind: str, address: int
+    fragment: Fragment,
+    part: Part,
+    output: Output,
+    inputs: Sequence[Array],
+    upstream: Sequence[Origins],
+    kind: str,
+    address: int,
 ) -> Origin | None:
     node, position, _ = output
     if not in_place(node):
         for grid in grids_at(part, output, [address]):
             tracer = _Tracer(part, inputs, grid, upstream)
-            return tracer.trace(node, position, int((tracer.positions(position) == address).argmax()))
+            return tracer.trace(
+                node, position, int((tracer.positions(position) == address).argmax())
+            )
         return None
     base = fragment.inputs.index(node.operands[0])
     if KINDS[kind](float(inputs[base][address])):
@@ -95,7 +120,13 @@ def _born(node: Node, operands: Sequence[str], result: str) -> Origin | None:
 class _Tracer(Interpreter):
     """The reference at a single point, which leaves only the axis of terms."""
 
-    def __init__(self, part: Part, inputs: Sequence[Array], grid: tuple[Array, ...], upstream: Sequence[Origins]) -> None:
+    def __init__(
+        self,
+        part: Part,
+        inputs: Sequence[Array],
+        grid: tuple[Array, ...],
+        upstream: Sequence[Origins],
+    ) -> None:
         super().__init__(part, inputs, grid)
         self.upstream = upstream
         self._traced: dict[tuple[Node, Index, int], Origin | None] = {}
@@ -122,7 +153,11 @@ class _Tracer(Interpreter):
     def _trace(self, node: Node, position: Index, term: int) -> Origin | None:
         value = self._value(node, position, term)
         if isinstance(node.op, Parameter | Constant):
-            return self.upstream[node.op.number].get(str(value)) if isinstance(node.op, Parameter) else None
+            return (
+                self.upstream[node.op.number].get(str(value))
+                if isinstance(node.op, Parameter)
+                else None
+            )
         reads = self._reads(node, position, term)
         values = [self._value(*read) for read in reads]
         computes = isinstance(node.op, Elementwise | Reduce | Contract)
@@ -140,14 +175,28 @@ class _Tracer(Interpreter):
         """The operands that decide this element."""
         if isinstance(node.op, Reduce | Contract):
             reads = self.terms(node)
-            sizes = sum(np.nan_to_num(np.abs(self._values(*read)), nan=np.inf, posinf=1e300) for read in reads)
+            sizes = sum(
+                np.nan_to_num(np.abs(self._values(*read)), nan=np.inf, posinf=1e300)
+                for read in reads
+            )
             return [(*read, int(np.argmax(sizes))) for read in reads]
         if isinstance(node.op, Gather):
             return [(node.operands[0], self.sources[node, position], term)]
-        found = [(x, at, term) for x, at in zip(node.operands, operand_positions(node, position), strict=True)]
+        found = [
+            (x, at, term)
+            for x, at in zip(node.operands, operand_positions(node, position), strict=True)
+        ]
         if isinstance(node.op, View):
-            applies = (self.applies(node, piece.conditions, position).ravel() for piece in node.op.pieces)
-            return [next(read for read, holds in zip(found, applies, strict=True) if holds[term % holds.size])]
+            applies = (
+                self.applies(node, piece.conditions, position).ravel() for piece in node.op.pieces
+            )
+            return [
+                next(
+                    read
+                    for read, holds in zip(found, applies, strict=True)
+                    if holds[term % holds.size]
+                )
+            ]
         if node.op == Elementwise("select"):
             return [found[1 if self._value(*found[0]) else 2]]
         return found

@@ -12,8 +12,15 @@ from gingham.graph.fragment import Fragment
 from gingham.graph.location import Location
 from gingham.graph.nodes import ancestors
 from gingham.kernels.variant import (
-    HOST, NO_BARRIERS, NO_OPTIMISATION, NO_VECTORS, OTHER_SCHEDULE, OWN_BUILT_IN, SPARE_GROUP,
-    UNEDITED, Variant,
+    HOST,
+    NO_BARRIERS,
+    NO_OPTIMISATION,
+    NO_VECTORS,
+    OTHER_SCHEDULE,
+    OWN_BUILT_IN,
+    SPARE_GROUP,
+    UNEDITED,
+    Variant,
 )  # fmt: skip
 from gingham.passes.tiles import Tile
 from gingham.runtime.building import Kernel
@@ -39,22 +46,39 @@ class Mechanic:
 
     def variant(self, fragment: Fragment) -> Variant:
         unused = set(OWN_BUILT_IN.values()) - set(_own_built_ins(fragment))
-        workarounds = (self.repairs.everywhere - unused) | self.repairs.kernels.get(fragment.key, set())
+        workarounds = (self.repairs.everywhere - unused) | self.repairs.kernels.get(
+            fragment.key, set()
+        )
         workarounds |= {UNEDITED} if fragment.key in self._unedited else set()
         return Variant(frozenset(workarounds), self.tiles.get(fragment.key))
 
     def equip(self, executable: Executable) -> list[Launch]:
         """Builds what the executable lacks, and returns the launches whose kernels changed."""
         while True:
-            launches = [x for x in executable.plan.launches if not self._belongs_on_host(x.fragment)]
+            launches = [
+                x for x in executable.plan.launches if not self._belongs_on_host(x.fragment)
+            ]
             wanted = [(launch.fragment, self.variant(launch.fragment)) for launch in launches]
-            kernels = dict(zip(launches, self.device.foundry.build(wanted) if self.device.foundry else [], strict=True))
+            kernels = dict(
+                zip(
+                    launches,
+                    self.device.foundry.build(wanted) if self.device.foundry else [],
+                    strict=True,
+                )
+            )
             broken = next((launch for launch, kernel in kernels.items() if kernel.failure), None)
             if broken is None:
                 break
-            failure = Failure(f"does not build: {_gist(kernels[broken].failure or '')}", details={"log": kernels[broken].failure})
+            failure = Failure(
+                f"does not build: {_gist(kernels[broken].failure or '')}",
+                details={"log": kernels[broken].failure},
+            )
             self.repair("build-failure", broken.fragment, kernels[broken], failure, lambda _: True)
-        changed = [x for x in executable.plan.launches if kernels.get(x) is not executable.kernels[x.number]]
+        changed = [
+            x
+            for x in executable.plan.launches
+            if kernels.get(x) is not executable.kernels[x.number]
+        ]
         for launch in changed:
             executable.install(launch, kernels.get(launch))
         return changed
@@ -65,15 +89,23 @@ class Mechanic:
             self._demote(fragment)
         if self.device.foundry is None:
             return True
-        if not info.target.float64 and (node := next((x for x in fragment.nodes if x.dtype == F64), None)):
+        if not info.target.float64 and (
+            node := next((x for x in fragment.nodes if x.dtype == F64), None)
+        ):
             problem = f"{node.location} needs float64, which {info.name} lacks."
             if never:
-                raise UnsupportedError(f"{problem} Use float32, or allow the host with GINGHAM_HOST=allow.")
-            say_once(f"{info.name} has no float64, so kernels that need it run on the host, slowly.")
+                raise UnsupportedError(
+                    f"{problem} Use float32, or allow the host with GINGHAM_HOST=allow."
+                )
+            say_once(
+                f"{info.name} has no float64, so kernels that need it run on the host, slowly."
+            )
             return True
         demoted = HOST in self.repairs.kernels.get(fragment.key, ())
         if demoted and never:
-            raise DeviceError(f"{info.name} is known to fail at {_suspects(fragment)[0]}. {NO_REPAIR}")
+            raise DeviceError(
+                f"{info.name} is known to fail at {_suspects(fragment)[0]}. {NO_REPAIR}"
+            )
         return demoted
 
     def _demote(self, fragment: Fragment) -> None:
@@ -88,7 +120,13 @@ class Mechanic:
         self.report.add(finding("build-failure", locations, repair, text))
 
     def repair(
-        self, kind: str, fragment: Fragment, kernel: Kernel, failure: Failure, works: Callable[[Kernel], bool], note: str = ""
+        self,
+        kind: str,
+        fragment: Fragment,
+        kernel: Kernel,
+        failure: Failure,
+        works: Callable[[Kernel], bool],
+        note: str = "",
     ) -> Kernel | None:
         """A kernel for which `works` holds, or None for the host. Remembers and reports the choice."""
         found = self._climb(fragment, kernel, failure, works)
@@ -101,15 +139,29 @@ class Mechanic:
             self._remember(fragment, added)
         locations = _suspects(fragment, failure, added)
         repair = "none" if hopeless else ", ".join(added)
-        subject = f"the edited kernel {kernel.entry.name} for" if kernel.edited else f"on {self.device.info.name}, the kernel for"
-        outcome = NO_REPAIR if hopeless else "It now runs on the host." if found is None else f"Repaired with {repair}."
+        subject = (
+            f"the edited kernel {kernel.entry.name} for"
+            if kernel.edited
+            else f"on {self.device.info.name}, the kernel for"
+        )
+        outcome = (
+            NO_REPAIR
+            if hopeless
+            else "It now runs on the host."
+            if found is None
+            else f"Repaired with {repair}."
+        )
         text = f"{subject} {locations[0]} {failure.text}. {outcome}{note}"
-        self.report.add(finding(kind, locations, repair, text, kernel=kernel.entry.name, **failure.details))
+        self.report.add(
+            finding(kind, locations, repair, text, kernel=kernel.entry.name, **failure.details)
+        )
         if hopeless:
             raise DeviceError(text[0].upper() + text[1:])
         return found
 
-    def _climb(self, fragment: Fragment, kernel: Kernel, failure: Failure, works: Callable[[Kernel], bool]) -> Kernel | None:
+    def _climb(
+        self, fragment: Fragment, kernel: Kernel, failure: Failure, works: Callable[[Kernel], bool]
+    ) -> Kernel | None:
         """Adds workarounds until the kernel is right, then drops those that it can do without.
 
         They add up, since a device may have several faults.
@@ -118,12 +170,17 @@ class Mechanic:
         assert foundry
 
         def tried(workarounds: Sequence[str]) -> Kernel | None:
-            (candidate,) = foundry.build([(fragment, Variant(kernel.variant.workarounds | set(workarounds)))])
+            (candidate,) = foundry.build(
+                [(fragment, Variant(kernel.variant.workarounds | set(workarounds)))]
+            )
             return candidate if candidate.program and works(candidate) else None
 
         if kernel.edited:
             return tried([UNEDITED])
-        rungs = [_own_built_ins(fragment), *([x] for x in RESHAPINGS if x != NO_BARRIERS or kernel.has_barriers)]
+        rungs = [
+            _own_built_ins(fragment),
+            *([x] for x in RESHAPINGS if x != NO_BARRIERS or kernel.has_barriers),
+        ]
         if failure.unfinished:
             rungs.insert(0, rungs.pop(1))
         taken: list[str] = []
@@ -142,16 +199,24 @@ class Mechanic:
         repairs = self.repairs
         repairs.kernels.setdefault(fragment.key, set()).update(workarounds)
         for workaround in set(workarounds) & FOR_EVERY_KERNEL.keys():
-            if sum(workaround in known for known in repairs.kernels.values()) >= FOR_EVERY_KERNEL[workaround]:
+            if (
+                sum(workaround in known for known in repairs.kernels.values())
+                >= FOR_EVERY_KERNEL[workaround]
+            ):
                 repairs.everywhere.add(workaround)
         repairs.save()
 
-    def slow_down(self, pace: Pace, problem: str, locations: Sequence[Location], note: str = "") -> None:
+    def slow_down(
+        self, pace: Pace, problem: str, locations: Sequence[Location], note: str = ""
+    ) -> None:
         """A race concerns the whole device."""
         if pace > self.device.pace:
             self.device.pace = self.repairs.pace = pace
             self.repairs.save()
-            text = f"{self.device.info.name} {problem}. Repaired by {PACE_REPAIRS[pace]}, which is slower.{note}"
+            text = (
+                f"{self.device.info.name} {problem}. Repaired by {PACE_REPAIRS[pace]}, which "
+                f"is slower.{note}"
+            )
             self.report.add(finding("race", locations, PACE_REPAIRS[pace], text))
 
 
@@ -159,18 +224,34 @@ NO_REPAIR = "No repair on the device works. Set GINGHAM_HOST=allow to run it on 
 
 
 def _own_built_ins(fragment: Fragment) -> list[str]:
-    used = (name for name, node in fragment.operations() if name in OWN_BUILT_IN and widened(node.dtype) == F32)
+    used = (
+        name
+        for name, node in fragment.operations()
+        if name in OWN_BUILT_IN and widened(node.dtype) == F32
+    )
     return sorted({OWN_BUILT_IN[name] for name in used})
 
 
-def _suspects(fragment: Fragment, failure: Failure | None = None, repairs: Sequence[str] = ()) -> list[Location]:
+def _suspects(
+    fragment: Fragment, failure: Failure | None = None, repairs: Sequence[str] = ()
+) -> list[Location]:
     """The fragment's locations, the most likely first: a replaced built-in, or what led to the wrong output."""
-    replaced = [node.location for name, node in fragment.operations() if OWN_BUILT_IN.get(name) in repairs]
-    behind = {node.location for node in ancestors([failure.node])} if failure and failure.node else set()
-    ordered = [*replaced, *sorted(fragment.locations(), key=lambda location: location not in behind)]
+    replaced = [
+        node.location for name, node in fragment.operations() if OWN_BUILT_IN.get(name) in repairs
+    ]
+    behind = (
+        {node.location for node in ancestors([failure.node])} if failure and failure.node else set()
+    )
+    ordered = [
+        *replaced,
+        *sorted(fragment.locations(), key=lambda location: location not in behind),
+    ]
     return list(dict.fromkeys(filter(None, ordered))) or [Location("copy")]
 
 
 def _gist(log: str) -> str:
     lines = [line.strip() for line in log.splitlines() if line.strip()]
-    return next((line for line in lines if "error:" in line.lower()), lines[0] if lines else "no reason given")[:160]
+    return next(
+        (line for line in lines if "error:" in line.lower()),
+        lines[0] if lines else "no reason given",
+    )[:160]

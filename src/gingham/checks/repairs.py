@@ -15,7 +15,10 @@ from gingham.devices.driver import DeviceInfo
 from gingham.runtime.device import CopyMethod, Pace
 
 FORMAT_VERSION = 1
-PACE_REPAIRS = {Pace.SERIAL: "waiting after every launch", Pace.CONFIRMED: "confirming every launch"}
+PACE_REPAIRS = {
+    Pace.SERIAL: "waiting after every launch",
+    Pace.CONFIRMED: "confirming every launch",
+}
 COPY_REPAIRS = {CopyMethod.PIECES: "copies in small pieces", CopyMethod.MAPPED: "copies by mapping"}
 
 
@@ -33,7 +36,11 @@ class Repairs:
 
     def summary(self) -> list[str]:
         single = sorted(set().union(*self.kernels.values()) - self.everywhere)
-        device_wide = [*sorted(self.everywhere), PACE_REPAIRS.get(self.pace), COPY_REPAIRS.get(self.copies)]
+        device_wide = [
+            *sorted(self.everywhere),
+            PACE_REPAIRS.get(self.pace),
+            COPY_REPAIRS.get(self.copies),
+        ]
         return [*filter(None, device_wide), *(f"{name} for some kernels" for name in single)]
 
     def _merge_stored(self) -> None:
@@ -49,11 +56,18 @@ class Repairs:
 
     def save(self) -> None:
         self.revision += 1
-        with contextlib.suppress(OSError), filelock.FileLock(self.folder / "repairs.lock", timeout=5):
+        with (
+            contextlib.suppress(OSError),
+            filelock.FileLock(self.folder / "repairs.lock", timeout=5),
+        ):
             self._merge_stored()
             content = {
                 "version": FORMAT_VERSION,
-                "device": {"api": self.info.api, "name": self.info.name, "driver": self.info.driver},
+                "device": {
+                    "api": self.info.api,
+                    "name": self.info.name,
+                    "driver": self.info.driver,
+                },
                 "pace": self.pace.name.lower(),
                 "copies": self.copies.name.lower(),
                 "everywhere": sorted(self.everywhere),

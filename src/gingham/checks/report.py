@@ -31,7 +31,12 @@ class Finding:
 
 
 def finding(
-    kind: str, locations: Sequence[Location], repair: str, message: str, blame: str = "device", **details: Any
+    kind: str,
+    locations: Sequence[Location],
+    repair: str,
+    message: str,
+    blame: str = "device",
+    **details: Any,
 ) -> Finding:
     """The first location is the main suspect."""
     ops = list(dict.fromkeys(location.op for location in locations))
@@ -47,7 +52,12 @@ class Report:
         self.counts: Counter[str] = Counter()
 
     def add_device(self, info: DeviceInfo, remembered: Sequence[str]) -> None:
-        entry = {"api": info.api, "name": info.name, "driver": info.driver, "remembered": list(remembered)}
+        entry = {
+            "api": info.api,
+            "name": info.name,
+            "driver": info.driver,
+            "remembered": list(remembered),
+        }
         self.devices.append(entry)
         self.write()
 
@@ -77,4 +87,6 @@ class Report:
         try:
             replace_file(self.path, json.dumps(content, indent=1).encode())
         except OSError as error:
-            say_once(f"cannot write the report {self.path}: {error.strerror}. Set GINGHAM_REPORT to a writable file.")
+            say_once(
+                f"cannot write the report {self.path}: {error.strerror}. Set GINGHAM_REPORT to a writable file."
+            )

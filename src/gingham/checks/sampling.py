@@ -17,7 +17,9 @@ def work(part: Part, counts: Sequence[int] | None = None) -> int:
     counts = counts or [axis.extent for axis in part.axes[:4]]
     operations = 2 + sum(isinstance(node.op, Elementwise) for node in part.nodes)
     if part.contraction:
-        return 2 * elements_touched(part, counts) + math.prod(counts) * (operations + part.chunk // 32)
+        return 2 * elements_touched(part, counts) + math.prod(counts) * (
+            operations + part.chunk // 32
+        )
     return elements_touched(part, counts) * operations
 
 
@@ -32,7 +34,9 @@ def sample(part: Part, allowed: int, random: np.random.Generator) -> Grid:
     while work(part, counts) > allowed and max(counts) > 3:
         axis = max(range(4), key=lambda a: counts[a] * weights[a] * (counts[a] > 3))
         counts[axis] = max(counts[axis] * 2 // 3, 3)
-    return tuple(_choose(extent, count, random) for extent, count in zip(extents, counts, strict=True))
+    return tuple(
+        _choose(extent, count, random) for extent, count in zip(extents, counts, strict=True)
+    )
 
 
 def _choose(extent: int, count: int, random: np.random.Generator) -> Array:
@@ -53,7 +57,9 @@ def grids_at(part: Part, output: Output, addresses: Iterable[int]) -> Iterator[G
     """For each address of an output, the one point at which it is computed."""
     axes = [axis for axis in part.axes if axis in output.position.variables]
     flat = Var("flat", math.prod(axis.extent for axis in axes))
-    coordinates = dict(zip(axes, unflatten(flat.index, [axis.extent for axis in axes]), strict=True))
+    coordinates = dict(
+        zip(axes, unflatten(flat.index, [axis.extent for axis in axes]), strict=True)
+    )
     if (inverse := invert(output.position.substitute(coordinates), flat)) is None:
         return
     for address in addresses:

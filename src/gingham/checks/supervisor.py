@@ -76,7 +76,9 @@ class Supervisor(Unsupervised):
         super().__init__(device, report)
         self.strict = device.settings.check == "strict"
         device.copier = CheckedCopier(device.driver, self.mechanic.repairs, report, self.strict)
-        self._histories: weakref.WeakKeyDictionary[Executable, History] = weakref.WeakKeyDictionary()
+        self._histories: weakref.WeakKeyDictionary[Executable, History] = (
+            weakref.WeakKeyDictionary()
+        )
         self._budget = Budget()
         self._unjudged: tuple[Runner, Fence] | None = None
         self._interrupted = False
@@ -92,13 +94,17 @@ class Supervisor(Unsupervised):
     def _probe(self, name: str, location: Location | None) -> None:
         graph, inputs = probes.probe(name, location)
         plan = make_plan(schedule_program(graph, self.device.info.target, watch=False))
-        call = Executable(f"the test of {name}", plan, self.device).prepare([self.device.upload(x) for x in inputs])
+        call = Executable(f"the test of {name}", plan, self.device).prepare(
+            [self.device.upload(x) for x in inputs]
+        )
         history = self._history(call.executable)
         self._complete(lambda: Auditor(call, self.mechanic, history))
 
     def _history(self, executable: Executable) -> History:
         """Also brings its kernels up to date with any repair made since its last call."""
-        history = self._histories.get(executable) or self._histories.setdefault(executable, History())
+        history = self._histories.get(executable) or self._histories.setdefault(
+            executable, History()
+        )
         if history.revision != self.mechanic.repairs.revision:
             history.unaudited.update(launch.number for launch in self.mechanic.equip(executable))
             history.revision = self.mechanic.repairs.revision
@@ -120,7 +126,11 @@ class Supervisor(Unsupervised):
         self._interrupted = False
 
     def fence_for(self, allocation: Allocation) -> Fence | None:
-        return self._unjudged[1] if self._unjudged and allocation in self._unjudged[0].call.fresh else None
+        return (
+            self._unjudged[1]
+            if self._unjudged and allocation in self._unjudged[0].call.fresh
+            else None
+        )
 
     def settle_after(self, fence: Fence) -> None:
         if self._unjudged and self._unjudged[1] is fence:
@@ -179,7 +189,10 @@ class Supervisor(Unsupervised):
         name, locations = call.executable.name, _locations(call)
         if self.device.pace == Pace.CONFIRMED:
             note = self._histories[call.executable].unchecked(call.number, "")
-            text = f"{self.device.info.name} no longer runs the kernels of {name}. Restart the program, or use another device.{note}"
+            text = (
+                f"{self.device.info.name} no longer runs the kernels of {name}. Restart the "
+                f"program, or use another device.{note}"
+            )
             self.report.add(finding("race", locations, "none", text))
             raise DeviceError(text)
         problem = f"skipped a launch in call {call.number} of {name}, which is being run again"
@@ -188,11 +201,15 @@ class Supervisor(Unsupervised):
     # Audits and patrols
 
     def _audit(self, call: Call, history: History) -> Runner:
-        auditor = self._finished(lambda: Auditor(call, self.mechanic, history, self.strict or bool(history.slips)))
+        auditor = self._finished(
+            lambda: Auditor(call, self.mechanic, history, self.strict or bool(history.slips))
+        )
         self.report.counts["calls audited"] += 1
         if history.last_good == call.number - 1:
             history.last_good = call.number
-        return self._rerun(auditor, history) if auditor.first_trials and not history.slips else auditor
+        return (
+            self._rerun(auditor, history) if auditor.first_trials and not history.slips else auditor
+        )
 
     def _patrol(self, call: Call, history: History) -> Runner:
         early = call.number in EARLY_PATROLS
@@ -223,14 +240,17 @@ class Supervisor(Unsupervised):
             if self.device.pace > Pace.FREE:
                 return self._unrepeatable(call, history, "gave different results in two runs of")
             problem = f"gave different results in two runs of call {call.number} of {call.executable.name}"
-            self.mechanic.slow_down(Pace.SERIAL, problem, _locations(call), history.unchecked(call.number, LATE))
+            self.mechanic.slow_down(
+                Pace.SERIAL, problem, _locations(call), history.unchecked(call.number, LATE)
+            )
             self._finished(lambda: Auditor(call, self.mechanic, history))
             expected = self._results(call)
 
     def _unrepeatable(self, call: Call, history: History, problem: str) -> Runner:
         history.slips[-1] += 1
         text = (
-            f"{self.device.info.name} {problem} call {call.number} of {call.executable.name}. From now on every "
+            f"{self.device.info.name} {problem} call {call.number} of "
+            f"{call.executable.name}. From now on every "
             f"call of it is audited, which is slow.{history.unchecked(call.number, LATE)}"
         )
         self.report.add(finding("race", _locations(call), "audit every call", text))
@@ -253,7 +273,9 @@ class Supervisor(Unsupervised):
         self.report.counts["calls replayed"] += 1
         if not inquest.peak:
             if not inquest.repaired:
-                self._unrepeatable(call, history, "gave a NaN or an infinity that a replay did not, in")
+                self._unrepeatable(
+                    call, history, "gave a NaN or an infinity that a replay did not, in"
+                )
             return
         history.explained_peak = max(history.explained_peak, min(inquest.peak, INFINITY_BITS + 1))
         if (origin := inquest.origin) and not self._already_ruined(call):
@@ -262,22 +284,32 @@ class Supervisor(Unsupervised):
     def _already_ruined(self, call: Call) -> bool:
         """After the model's first NaN has reached the weights, whatever follows from it is no news."""
         plan = call.executable.plan
-        arguments = {x.slot: x for launch in plan.launches for x in launch.inputs if x.slot < plan.arguments}
+        arguments = {
+            x.slot: x for launch in plan.launches for x in launch.inputs if x.slot < plan.arguments
+        }
         return any(x.blame == "model" for x in self.report.findings) and any(
-            kinds_in(self.device.download(call.table[x.slot], x.dtype, x.size)) for x in arguments.values()
+            kinds_in(self.device.download(call.table[x.slot], x.dtype, x.size))
+            for x in arguments.values()
         )
 
     def _blame_model(self, call: Call, history: History, origin: Origin) -> None:
         first, *later = origin.chain
         operands = f" from {' and '.join(origin.operands)}" if origin.operands else ""
-        route = f", which reached a result through {', '.join(x.op for x in later[:4])}" if later else ""
+        route = (
+            f", which reached a result through {', '.join(x.op for x in later[:4])}"
+            if later
+            else ""
+        )
         text = (
             f"{first} made {origin.result}{operands} in call {call.number} of {call.executable.name}{route}. "
-            f"The host computes the same, so the cause is the model and not the device.{history.unchecked(call.number, '')}"
+            "The host computes the same, so the cause is the model and not the "
+            f"device.{history.unchecked(call.number, '')}"
         )
         details = {"operands": list(origin.operands), "result": origin.result, "call": call.number}
         self.report.add(finding("non-finite", origin.chain, "none", text, blame="model", **details))
 
 
 def _locations(call: Call) -> list[Location]:
-    return [x for launch in call.executable.plan.launches[:3] for x in launch.fragment.locations()[:1]]
+    return [
+        x for launch in call.executable.plan.launches[:3] for x in launch.fragment.locations()[:1]
+    ]

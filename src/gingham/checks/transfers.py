@@ -36,7 +36,9 @@ class CheckedCopier(Copier):
     def read(self, buffer: Buffer, values: Array) -> None:
         self._checked("from", self.driver.read, buffer, values)
 
-    def _checked(self, direction: str, move: Callable[..., None], buffer: Buffer, values: Array) -> None:
+    def _checked(
+        self, direction: str, move: Callable[..., None], buffer: Buffer, values: Array
+    ) -> None:
         self.copy(move, buffer, values, self.method)
         kind = (direction, values.nbytes)
         with self._lock:
@@ -49,19 +51,27 @@ class CheckedCopier(Copier):
             else:
                 self._unchecked[kind] += 1
 
-    def _difference(self, buffer: Buffer, values: Array, method: CopyMethod) -> tuple[int, Array] | None:
+    def _difference(
+        self, buffer: Buffer, values: Array, method: CopyMethod
+    ) -> tuple[int, Array] | None:
         """The first element that the device holds differently, and all that it holds."""
         held = np.empty(values.size, values.dtype)
         self.copy(self.driver.read, buffer, held, method)
         ours, theirs = values.reshape(-1).view(U8), held.view(U8)
-        return None if same_bytes(ours, theirs) else (int(np.argmax(ours != theirs)) // values.itemsize, held)
+        return (
+            None
+            if same_bytes(ours, theirs)
+            else (int(np.argmax(ours != theirs)) // values.itemsize, held)
+        )
 
     def _damage(self, buffer: Buffer, values: Array) -> tuple[int, Array] | None:
         """It takes two other ways of reading to outvote a copy: either may be the faulty one."""
         first, second = (method for method in reversed(CopyMethod) if method != self.method)
         return self._difference(buffer, values, first) and self._difference(buffer, values, second)
 
-    def _verify(self, kind: tuple[str, int], move: Callable[..., None], buffer: Buffer, values: Array) -> None:
+    def _verify(
+        self, kind: tuple[str, int], move: Callable[..., None], buffer: Buffer, values: Array
+    ) -> None:
         self.report.counts["copies checked"] += 1
         unchecked, self._unchecked[kind] = self._unchecked.get(kind, 0), 0
         if (damage := self._damage(buffer, values)) is None:
@@ -81,12 +91,24 @@ class CheckedCopier(Copier):
         here = current_location()
         text = (
             f"{self.driver.info.name} damaged a copy of {amount(values.nbytes)} {kind[0]} the device"
-            f"{f' at {here.source}' if here.source else ''}: element {place} should be {right}, but is {wrong}. "
+            f"{f' at {here.source}' if here.source else ''}: element {place} should be "
+            f"{right}, but is {wrong}. "
         )
-        text += "No way of copying works. Update the driver, or use another device." if repair == "none" else f"Repaired with {repair}."
+        text += (
+            "No way of copying works. Update the driver, or use another device."
+            if repair == "none"
+            else f"Repaired with {repair}."
+        )
         if unchecked:
-            text += f" The {unchecked} copies of this size before it went unchecked, and may have been damaged too."
-        self.report.add(finding("transfer", [here], repair, text, bytes=values.nbytes, unchecked_copies=unchecked))
+            text += (
+                f" The {unchecked} copies of this size before it went unchecked, and may have "
+                "been damaged too."
+            )
+        self.report.add(
+            finding(
+                "transfer", [here], repair, text, bytes=values.nbytes, unchecked_copies=unchecked
+            )
+        )
         if repair == "none":
             raise DeviceError(text)
 
@@ -94,4 +116,6 @@ class CheckedCopier(Copier):
 def same_bytes(a: Array, b: Array) -> bool:
     whole = a.size // 8 * 8
     x, y = a[:whole].view(np.uint64), b[:whole].view(np.uint64)
-    return all(in_shares(lambda share: (x[share] == y[share]).all(), x.size)) and bool((a[whole:] == b[whole:]).all())
+    return all(in_shares(lambda share: (x[share] == y[share]).all(), x.size)) and bool(
+        (a[whole:] == b[whole:]).all()
+    )

@@ -17,7 +17,7 @@ from gingham.checks import sampling
 from gingham.checks.repairs import Journal
 from gingham.checks.transfers import same_bytes
 from gingham.devices.driver import Driver, Start
-from gingham.graph.fragment import Output, Part, in_place
+from gingham.graph.fragment import Part, in_place
 from gingham.graph.nodes import Contract, Node, Reduce, Scatter
 from gingham.kernels import own_math
 from gingham.reference.interpreter import Grid, Interpreter, Tolerance, blocks
@@ -47,7 +47,11 @@ class Failure:
 def _room_for(launch: Launch) -> list[int]:
     """Bytes for a second look at an input, for each input, and for each output with its guard."""
     sizes = [held.size * held.dtype.itemsize for held in launch.inputs]
-    return [max(sizes, default=0), *sizes, *(held.size * held.dtype.itemsize + GUARD for held in launch.outputs)]
+    return [
+        max(sizes, default=0),
+        *sizes,
+        *(held.size * held.dtype.itemsize + GUARD for held in launch.outputs),
+    ]
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:
@@ -72,23 +76,42 @@ class Staging:
         starts = _starts(sizes := _room_for(launch))
         if starts[-1] > self._bytes.size:
             self._bytes = np.empty(starts[-1], U8)
-        return [self._bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        return [
+            self._bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)
+        ]
 
 
 class Trial:
     def __init__(
-        self, runner: Runner, launch: Launch, allowed: int, staging: Staging, journal: Journal, random: np.random.Generator, familiar: bool = False
+        self,
+        runner: Runner,
+        launch: Launch,
+        allowed: int,
+        staging: Staging,
+        journal: Journal,
+        random: np.random.Generator,
+        familiar: bool = False,
     ) -> None:
         """`allowed` bounds the reference's work. A `familiar` kernel is known to leave its inputs alone."""
         self.familiar = familiar
-        self.runner, self.launch, self.fragment, self.device = runner, launch, launch.fragment, runner.device
+        self.runner, self.launch, self.fragment, self.device = (
+            runner,
+            launch,
+            launch.fragment,
+            runner.device,
+        )
         self.allowed, self.journal, self.random = allowed, journal, random
         self.lost_launches = self.peak = 0
         self._seed = random.integers(1 << 62)
         self._spare, *space = staging.carve(launch)
-        self.inputs = [data.view(held.dtype) for data, held in zip(space, launch.inputs, strict=False)]
+        self.inputs = [
+            data.view(held.dtype) for data, held in zip(space, launch.inputs, strict=False)
+        ]
         self._written = space[len(self.inputs) :]
-        self.outputs = [data[:-GUARD].view(held.dtype) for data, held in zip(self._written, launch.outputs, strict=True)]
+        self.outputs = [
+            data[:-GUARD].view(held.dtype)
+            for data, held in zip(self._written, launch.outputs, strict=True)
+        ]
         self._overwritten = {held.slot for held in launch.outputs}
         self._disturbed: set[int] = set()
         """Slots that no longer hold the real inputs."""
@@ -110,7 +133,9 @@ class Trial:
         if failure := self._run(start, self.inputs) or self._stray_writes(self.inputs):
             return failure
         failure = self._compare(kernel, self.inputs, worst_case=False)
-        has_sums = any(isinstance(node.op, Contract | Reduce | Scatter) for node in self.fragment.nodes)
+        has_sums = any(
+            isinstance(node.op, Contract | Reduce | Scatter) for node in self.fragment.nodes
+        )
         if failure and has_sums and not self._compare(kernel, self.inputs, worst_case=True):
             # Rounding errors that all lean one way can explain this. Small whole numbers have none.
             numbers, first = self._whole_numbers(), [data.copy() for data in self._written]
@@ -122,7 +147,9 @@ class Trial:
     def _start(self, kernel: Kernel) -> Start:
         executable, number = self.runner.executable, self.launch.number
         installed = executable.kernels[number] is kernel
-        start = (installed and executable.starts[number]) or executable.bind(self.launch, kernel, self.runner.table)
+        start = (installed and executable.starts[number]) or executable.bind(
+            self.launch, kernel, self.runner.table
+        )
         if installed:
             executable.starts[number] = start
         return start
@@ -137,7 +164,9 @@ class Trial:
     def restore(self, inputs: Sequence[Array] | None = None) -> None:
         """Puts the real inputs on the device, or these in their place."""
         self.device.driver.finish()
-        for held, real, values in zip(self.launch.inputs, self.inputs, inputs or self.inputs, strict=True):
+        for held, real, values in zip(
+            self.launch.inputs, self.inputs, inputs or self.inputs, strict=True
+        ):
             if values is not real or held.slot in self._disturbed:
                 self.device.copier.write(self._buffer(held), values)
                 (self._disturbed.discard if values is real else self._disturbed.add)(held.slot)
@@ -147,7 +176,9 @@ class Trial:
             self.restore(inputs)
             for node, held in zip(self.fragment.outputs, self.launch.outputs, strict=True):
                 kept = node.nbytes if in_place(node) else 0
-                self.device.driver.fill(self._buffer(held), poison_for(node.dtype), kept, node.nbytes + GUARD - kept)
+                self.device.driver.fill(
+                    self._buffer(held), poison_for(node.dtype), kept, node.nbytes + GUARD - kept
+                )
             self._disturbed |= self._overwritten
             try:
                 with self.journal.running(self.fragment.key):
@@ -166,7 +197,9 @@ class Trial:
             self.device.copier.read(self._buffer(held), data)
         if reading.lost:
             wrong = self._compare(None, inputs, worst_case=False)
-            return Failure("never ran its last group" + (f", and {wrong.text}" if wrong else ""), None, True)
+            return Failure(
+                "never ran its last group" + (f", and {wrong.text}" if wrong else ""), None, True
+            )
         return None
 
     def _stray_writes(self, inputs: Sequence[Array]) -> Failure | None:
@@ -182,33 +215,49 @@ class Trial:
                     failure = Failure("changed one of its inputs")
         return failure
 
-    def _compare(self, kernel: Kernel | None, inputs: Sequence[Array], worst_case: bool) -> Failure | None:
+    def _compare(
+        self, kernel: Kernel | None, inputs: Sequence[Array], worst_case: bool
+    ) -> Failure | None:
         assert self.device.foundry
         ulps = dict(self.device.foundry.driver.ulps)
-        ulps |= {name: max(ulps[name], own_math.ULPS) for name in (kernel.variant.own if kernel else ())}
+        ulps |= {
+            name: max(ulps[name], own_math.ULPS) for name in (kernel.variant.own if kernel else ())
+        }
         actual = dict(zip(self.fragment.outputs, self.outputs, strict=True))
         for part in self.fragment.parts:
-            touched = {x.node: np.zeros(x.node.size, BOOL) for x in part.outputs if in_place(x.node)}
+            touched = {
+                x.node: np.zeros(x.node.size, BOOL) for x in part.outputs if in_place(x.node)
+            }
             for grid in self._grids(part, actual):
                 expectations = Interpreter(part, inputs, grid, Tolerance(ulps, worst_case)).expect()
-                for (node, *_), (addresses, estimate) in zip(part.outputs, expectations, strict=True):
+                for (node, *_), (addresses, estimate) in zip(
+                    part.outputs, expectations, strict=True
+                ):
                     values = _comparable(actual[node]).take(addresses)
                     with np.errstate(all="ignore"):
                         admitted = estimate.admits(values)
                     if not admitted.all():
-                        return _wrong_values(node, addresses[~admitted], estimate.value[~admitted], values[~admitted])
+                        return _wrong_values(
+                            node, addresses[~admitted], estimate.value[~admitted], values[~admitted]
+                        )
                     if node in touched:
                         touched[node][addresses] = True
             for node, mask in touched.items():
                 before = inputs[self.fragment.inputs.index(node.operands[0])]
                 pattern = f"u{before.itemsize}"
-                if (changed := np.flatnonzero((before.view(pattern) != actual[node].view(pattern)) & ~mask)).size:
+                if (
+                    changed := np.flatnonzero(
+                        (before.view(pattern) != actual[node].view(pattern)) & ~mask
+                    )
+                ).size:
                     return _wrong_values(node, changed, before[changed], actual[node][changed])
         return None
 
     def _grids(self, part: Part, actual: dict[Node, Array]) -> Iterator[Grid]:
         # The same sample throughout a trial, so that a repair is judged where its kernel failed.
-        chosen = sampling.sample(part, self.allowed // len(self.fragment.parts), np.random.default_rng(self._seed))
+        chosen = sampling.sample(
+            part, self.allowed // len(self.fragment.parts), np.random.default_rng(self._seed)
+        )
         if not sampling.is_whole(part, chosen):
             extra = (sampling.grids_at(part, x, _conspicuous(actual[x.node])) for x in part.outputs)
             additions = zip(chosen, *itertools.chain(*extra), strict=True)
@@ -230,7 +279,7 @@ def _conspicuous(values: Array) -> set[int]:
 
     def best(find: Callable[[Array], Any], array: Array) -> int:
         places = in_shares(lambda share: share.start + int(find(array[share])), array.size)
-        return places[find(array[places])]
+        return int(places[find(array[places])])
 
     places = [best(np.argmax, numbers), best(np.argmin, numbers)]
     if not is_float(values.dtype) or np.isnan(values[places[0]]):
@@ -241,6 +290,14 @@ def _conspicuous(values: Array) -> set[int]:
 def _wrong_values(node: Node, addresses: Array, expected: Array, actual: Array) -> Failure:
     shown = np.unique(np.linspace(0, len(addresses) - 1, SHOWN).astype(int))
     with np.errstate(all="ignore"):
-        right, wrong = ([str(x) for x in _comparable(values[shown].astype(node.dtype if values.dtype != U8 else U8))] for values in (expected, actual))
+        right, wrong = (
+            [
+                str(x)
+                for x in _comparable(values[shown].astype(node.dtype if values.dtype != U8 else U8))
+            ]
+            for values in (expected, actual)
+        )
     details = {"elements": addresses[shown].tolist(), "expected": right, "actual": wrong}
-    return Failure(f"gave {', '.join(wrong)} where {', '.join(right)} is expected", node, details=details)
+    return Failure(
+        f"gave {', '.join(wrong)} where {', '.join(right)} is expected", node, details=details
+    )

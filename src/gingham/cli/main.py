@@ -27,8 +27,12 @@ USAGE_ERROR = 2
 def run(
     script: Annotated[Path, typer.Argument(help="A Keras or JAX program.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, and write gingham-trace.json.")] = False,
-    tune: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Spend this long finding faster tiles.")] = 0,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel, and write gingham-trace.json.")
+    ] = False,
+    tune: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Spend this long finding faster tiles.")
+    ] = 0,
 ) -> None:
     """Run a script on the device, as `python SCRIPT ARGUMENTS` would on the CPU."""
     if not script.exists():

@@ -6,7 +6,9 @@ from gingham.base.errors import SettingError
 from gingham.devices.driver import DeviceInfo, Driver
 from gingham.devices.host import HOST, HostDriver
 
-INSTALL_A_DRIVER = "Install your GPU's OpenCL driver, or one for the CPU such as PoCL (pocl-opencl-icd)"
+INSTALL_A_DRIVER = (
+    "Install your GPU's OpenCL driver, or one for the CPU such as PoCL (pocl-opencl-icd)"
+)
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -26,7 +28,9 @@ def open_driver(info: DeviceInfo, timed: bool = False) -> Driver:
 def choose(devices: Sequence[DeviceInfo], wanted: str) -> DeviceInfo:
     """`wanted` is a label, an API or part of a name. The best device that matches wins."""
     if "," in wanted:
-        raise SettingError(f"GINGHAM_DEVICE={wanted!r} names several devices, but gingham drives one. Name just one.")
+        raise SettingError(
+            f"GINGHAM_DEVICE={wanted!r} names several devices, but gingham drives one. Name just one."
+        )
     text = _folded(wanted)
     if text == HOST.api or not (text or devices):
         return HOST

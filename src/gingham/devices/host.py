@@ -6,7 +6,13 @@ from gingham.base.dtypes import U8, Array
 from gingham.base.target import Target
 from gingham.devices.driver import Buffer, DeviceInfo, Driver, Fence
 
-HOST = DeviceInfo("host", 0, "NumPy on the host", np.__version__, Target(False, 1, buffer_bytes=1 << 40, memory_bytes=1 << 40))
+HOST = DeviceInfo(
+    "host",
+    0,
+    "NumPy on the host",
+    np.__version__,
+    Target(False, 1, buffer_bytes=1 << 40, memory_bytes=1 << 40),
+)
 
 
 class HostDriver(Driver):

@@ -29,11 +29,14 @@ if TYPE_CHECKING:
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 cl: Any = pyopencl
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 STAGED_FROM, STAGING_BYTES = 2 << 20, 32 << 20
 
 # pyopencl asks for an event with every launch, which on some drivers costs more than the launch.
-_enqueue_without_event = ctypes.PyDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__).clEnqueueNDRangeKernel
+_enqueue_without_event = ctypes.PyDLL(
+    "OpenCL" if sys.platform == "win32" else cl._cl.__file__
+).clEnqueueNDRangeKernel
 
 
 def _devices() -> list[Any]:
@@ -63,8 +66,14 @@ def _describe(number: int, device: Any) -> DeviceInfo:
         memory_bytes=device.global_mem_size,
     )
     # A card with its own memory beats a built-in one, which often lists more compute units.
-    strength = device.max_compute_units * device.max_clock_frequency * (1 if device.host_unified_memory else 16)
-    return DeviceInfo("opencl", number, device.name.strip(), device.driver_version.strip(), target, strength)
+    strength = (
+        device.max_compute_units
+        * device.max_clock_frequency
+        * (1 if device.host_unified_memory else 16)
+    )
+    return DeviceInfo(
+        "opencl", number, device.name.strip(), device.driver_version.strip(), target, strength
+    )
 
 
 def _failure(error: Exception) -> Exception:
@@ -116,7 +125,9 @@ class OpenCL(KernelDriver):
         return np.asarray(cl.enqueue_map_buffer(self.uploads, pinned, flags, 0, size, U8)[0])
 
     @contextlib.contextmanager
-    def _mapping(self, queue: Any, buffer: Buffer, flags: int, offset: int, size: int) -> Iterator[Array]:
+    def _mapping(
+        self, queue: Any, buffer: Buffer, flags: int, offset: int, size: int
+    ) -> Iterator[Array]:
         mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, offset, size, U8)
         yield mapped
         mapped.base.release(queue).wait()
@@ -124,7 +135,9 @@ class OpenCL(KernelDriver):
     @_translated
     def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
         if mapped:
-            with self._mapping(self.uploads, buffer, cl.map_flags.WRITE, offset, data.size) as target:
+            with self._mapping(
+                self.uploads, buffer, cl.map_flags.WRITE, offset, data.size
+            ) as target:
                 target[:] = data
         elif data.size < STAGED_FROM or self._unified:
             cl.enqueue_copy(self.uploads, buffer, data, dst_offset=offset, is_blocking=False).wait()
@@ -141,14 +154,22 @@ class OpenCL(KernelDriver):
 
         def send(share: slice) -> None:
             staging[share] = data[share]
-            cl.enqueue_copy(self.uploads, buffer, staging[share], dst_offset=offset + share.start, is_blocking=False).wait()
+            cl.enqueue_copy(
+                self.uploads,
+                buffer,
+                staging[share],
+                dst_offset=offset + share.start,
+                is_blocking=False,
+            ).wait()
 
         in_shares(send, data.size)
 
     @_translated
     def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
         if mapped:
-            with self._mapping(self.downloads, buffer, cl.map_flags.READ, offset, data.size) as source:
+            with self._mapping(
+                self.downloads, buffer, cl.map_flags.READ, offset, data.size
+            ) as source:
                 data[:] = source
         else:
             cl.enqueue_copy(self.downloads, data, buffer, src_offset=offset)

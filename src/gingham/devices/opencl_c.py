@@ -73,12 +73,16 @@ INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 def render(kernel: ir.Kernel, name: str) -> str:
     arguments = [
-        f"global {'' if x.writable else 'const '}{_type(x.dtype)} *restrict {x.name}" for x in kernel.arguments
+        f"global {'' if x.writable else 'const '}{_type(x.dtype)} *restrict {x.name}"
+        for x in kernel.arguments
     ]
     arguments += ["global uint *status"] * kernel.status
     index = _type(kernel.index_dtype)
     body = [
-        *(f"  local {_type(x.dtype)} {x.name}[{x.size}] __attribute__((aligned(32)));" for x in kernel.locals),
+        *(
+            f"  local {_type(x.dtype)} {x.name}[{x.size}] __attribute__((aligned(32)));"
+            for x in kernel.locals
+        ),
         f"  const {index} {kernel.group.name} = get_group_id(0), {kernel.item.name} = get_local_id(0);",
         *_Renderer(kernel.index_dtype).block(kernel.body, 1),
     ]
@@ -149,7 +153,8 @@ def _expression(let: ir.Let) -> str:
         case "lane", [vector, Literal(number)]:
             return _lane(vector, int(number))
         case "pack", _:
-            return f"({_type(dtype, lanes)})({', '.join('-' * (dtype == BOOL) + _operand(x) for x in operands)})"
+            signed_texts = ("-" * (dtype == BOOL) + _operand(x) for x in operands)
+            return f"({_type(dtype, lanes)})({', '.join(signed_texts)})"
         case "select", [condition, _, _]:
             test = _operand(condition)
             test = _converted(test, signed(dtype), lanes) if wide and condition.lanes > 1 else test
@@ -169,7 +174,10 @@ class _Renderer:
     def index(self, index: Index) -> str:
         wide = "L" * (self.index_dtype.itemsize == 8)
         terms = [(factor, self._atom(atom)) for atom, factor in index.terms.items()]
-        parts = [f"{'-' if f < 0 else '+'} {text}{f' * {abs(f)}{wide}' * (abs(f) != 1)}" for f, text in terms]
+        parts = [
+            f"{'-' if f < 0 else '+'} {text}{f' * {abs(f)}{wide}' * (abs(f) != 1)}"
+            for f, text in terms
+        ]
         if index.offset or not parts:
             parts.append(f"{'-' if index.offset < 0 else '+'} {abs(index.offset)}{wide}")
         return " ".join(parts).removeprefix("+ ")
@@ -187,7 +195,9 @@ class _Renderer:
         if lanes == 1:
             return element
         space = "local" if buffer.local else "global" if buffer.writable else "global const"
-        aligned = address.is_multiple_of(lanes) and lanes * buffer.dtype.itemsize <= (32 if buffer.local else 64)
+        aligned = address.is_multiple_of(lanes) and lanes * buffer.dtype.itemsize <= (
+            32 if buffer.local else 64
+        )
         return f"*({space} {_type(buffer.dtype, lanes)} *)&{element}" if aligned else None
 
     def block(self, body: Sequence[ir.Statement], depth: int) -> Iterator[str]:
@@ -196,8 +206,13 @@ class _Renderer:
             if isinstance(statement, ir.Loop):
                 if statement.unroll:
                     yield f"{indent}#pragma unroll {statement.unroll}"
-                name, start, stop = statement.variable.name, self.index(statement.start), self.index(statement.stop)
-                yield f"{indent}for ({_type(self.index_dtype)} {name} = {start}; {name} < {stop}; {name} += {statement.step}) {{"
+                name, start, stop = (
+                    statement.variable.name,
+                    self.index(statement.start),
+                    self.index(statement.stop),
+                )
+                counting = f"{name} = {start}; {name} < {stop}; {name} += {statement.step}"
+                yield f"{indent}for ({_type(self.index_dtype)} {counting}) {{"
             elif isinstance(statement, ir.If):
                 yield f"{indent}if ({_operand(statement.condition)}) {{"
             else:
@@ -227,10 +242,19 @@ class _Renderer:
                 text = self._place(buffer, address, result.lanes) or (
                     f"vload{result.lanes}(0, &{buffer.name}[{self.index(address)}])"
                 )
-                return declared(result, text if buffer.dtype == result.dtype else _converted(text, result.dtype, result.lanes))
+                return declared(
+                    result,
+                    text
+                    if buffer.dtype == result.dtype
+                    else _converted(text, result.dtype, result.lanes),
+                )
             case ir.Store(buffer, address, value):
                 text = _operand(value)
-                text = text if buffer.dtype == value.dtype else _converted(text, buffer.dtype, value.lanes)
+                text = (
+                    text
+                    if buffer.dtype == value.dtype
+                    else _converted(text, buffer.dtype, value.lanes)
+                )
                 if place := self._place(buffer, address, value.lanes):
                     return f"{place} = {text};"
                 return f"vstore{value.lanes}({text}, 0, &{buffer.name}[{self.index(address)}]);"

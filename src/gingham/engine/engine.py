@@ -29,7 +29,8 @@ from gingham.tuning.ceilings import measure_ceilings
 from gingham.tuning.profiler import Profiler
 from gingham.tuning.tuner import TunedTiles, Tuner
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concatenate[Engine, P], T]:
@@ -47,7 +48,9 @@ class Engine:
         self.device = Device(driver or _open_chosen_driver(settings), settings)
         info = self.device.info
         self.report = Report(settings.report)
-        self.supervisor = (Supervisor if self.device.checked else Unsupervised)(self.device, self.report)
+        self.supervisor = (Supervisor if self.device.checked else Unsupervised)(
+            self.device, self.report
+        )
         self._executables: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._untuned: weakref.WeakSet[Executable] = weakref.WeakSet()
         mechanic, foundry = self.supervisor.mechanic, self.device.foundry
@@ -136,7 +139,9 @@ class Engine:
         with contextlib.suppress(GinghamError):  # It has been reported as a finding.
             self.supervisor.settle()
             if self._profiler and self.device.settings.profile:
-                self._profiler.finish(self.device.settings.profile, measure_ceilings(self.supervisor.mechanic))
+                self._profiler.finish(
+                    self.device.settings.profile, measure_ceilings(self.supervisor.mechanic)
+                )
         self.supervisor.mechanic.journal.close()
         if self.device.foundry:
             self.device.foundry.close()
@@ -146,9 +151,13 @@ class Engine:
 def _open_chosen_driver(settings: Settings) -> Driver:
     info = discovery.choose(discovery.list_devices(), settings.device)
     if info == HOST and settings.host == "never":
-        raise DeviceError(f"There is no device, and GINGHAM_HOST=never. {discovery.INSTALL_A_DRIVER}.")
+        raise DeviceError(
+            f"There is no device, and GINGHAM_HOST=never. {discovery.INSTALL_A_DRIVER}."
+        )
     if info == HOST and not settings.device:
-        say(f"there is no OpenCL device, so everything runs on the host, slowly. {discovery.INSTALL_A_DRIVER}.")
+        say(
+            f"there is no OpenCL device, so everything runs on the host, slowly. {discovery.INSTALL_A_DRIVER}."
+        )
     return discovery.open_driver(info, timed=bool(settings.profile or settings.tune))
 
 

@@ -66,7 +66,9 @@ def footprint(
     return found
 
 
-def distances(node: Node, first: Index, second: Index, is_stored: Callable[[Node], bool] = lambda _: False) -> list[int]:
+def distances(
+    node: Node, first: Index, second: Index, is_stored: Callable[[Node], bool] = lambda _: False
+) -> list[int]:
     """How far apart two elements' sources lie, in each array that both read."""
     near, far = (footprint([(node, at)], is_stored).accesses for at in (first, second))
     return [abs(a.address.offset - b.address.offset) for a, b in zip(near, far, strict=False)]

@@ -13,7 +13,14 @@ from gingham.base.files import digest
 from gingham.graph.index import Index, Var
 from gingham.graph.location import Location
 from gingham.graph.nodes import (
-    Contract, Elementwise, Node, Reduce, Scatter, Update, ancestors, describe,
+    Contract,
+    Elementwise,
+    Node,
+    Reduce,
+    Scatter,
+    Update,
+    ancestors,
+    describe,
 )  # fmt: skip
 
 
@@ -115,7 +122,11 @@ class Fragment:
         """Equal for fragments that one kernel can serve."""
         numbers = {node: number for number, node in enumerate(self.nodes)}
         layout = [
-            (part.axes, [(numbers[node], *rest) for node, *rest in (*part.members, *part.outputs)])
+            (
+                part.axes,
+                [(numbers[x.node], x.position) for x in part.members],
+                [(numbers[x.node], x.position, x.watched) for x in part.outputs],
+            )
             for part in self.parts
         ]
         return digest(describe(self.nodes), layout)

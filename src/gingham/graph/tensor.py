@@ -110,12 +110,16 @@ class Tensor:
         """
         inside = [Var(f"axis{axis}", extent) for axis, extent in enumerate(self.shape)]
         node, address = self.node, flatten([variable.index for variable in inside], self.shape)
-        while node.plain_address is not None:
-            node, address = node.operands[0], node.at(node.plain_address, address)
-        return node, Piece(address.substitute(dict(zip(inside, source, strict=True))), tuple(conditions))
+        while (inner := node.plain_address) is not None:
+            node, address = node.operands[0], node.at(inner, address)
+        return node, Piece(
+            address.substitute(dict(zip(inside, source, strict=True))), tuple(conditions)
+        )
 
     def pad_axis(self, axis: int, before: int, after: int, fill: Tensor | float = 0) -> Tensor:
-        amounts = [(before, after, 0) if a == axis % self.rank else (0, 0, 0) for a in range(self.rank)]
+        amounts = [
+            (before, after, 0) if a == axis % self.rank else (0, 0, 0) for a in range(self.rank)
+        ]
         return self.pad(fill, amounts)
 
     # Arithmetic

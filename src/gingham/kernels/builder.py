@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -117,10 +118,14 @@ class Builder:
     def literal(self, value: float, dtype: DType) -> Value:
         return Value(self, Literal(value, dtype))
 
-    def op(self, name: str, *operands: Value | float, dtype: DType | None = None, lanes: int = 0) -> Value:
+    def op(
+        self, name: str, *operands: Value | float, dtype: DType | None = None, lanes: int = 0
+    ) -> Value:
         """Plain numbers take the type of the last value."""
         last = next(x for x in reversed(operands) if isinstance(x, Value))
-        inputs = tuple(x.operand if isinstance(x, Value) else Literal(x, last.dtype) for x in operands)
+        inputs = tuple(
+            x.operand if isinstance(x, Value) else Literal(x, last.dtype) for x in operands
+        )
         if dtype is None:
             dtype = BOOL if name in COMPARISONS else last.dtype
         result = self._register(dtype, lanes or max(x.lanes for x in inputs))
@@ -160,7 +165,11 @@ class Builder:
         if isinstance(value, Index) and 0 <= value.low and value.high < extent:
             return value
         variable = Var(f"{name}{next(self._numbers)}", extent)
-        source = self._named(value) if isinstance(value, Index) else value.astype(self.index_dtype).operand
+        source = (
+            self._named(value)
+            if isinstance(value, Index)
+            else value.astype(self.index_dtype).operand
+        )
         self.emit(ir.Define(variable, source))
         return variable.index
 
@@ -189,7 +198,7 @@ class Builder:
             self.emit(ir.Define(variable, inner))
             return Index({variable: 1})
 
-        named = ((self.once(atom, lambda: name(atom)), factor) for atom, factor in index.terms.items())  # noqa: B023
+        named = [(self.once(x, functools.partial(name, x)), n) for x, n in index.terms.items()]
         return combine(named, index.offset)
 
     # Memory
@@ -212,7 +221,11 @@ class Builder:
         if variable and address.stride(variable) != 1:
             return self.pack([self.load(buffer, x) for x in each_lane(address, variable)])
         register = self._register(widened(buffer.dtype), variable.extent if variable else 1)
-        self.emit(ir.Load(register, buffer, self._named(address - variable.index if variable else address)))
+        self.emit(
+            ir.Load(
+                register, buffer, self._named(address - variable.index if variable else address)
+            )
+        )
         return Value(self, register)
 
     def store(self, buffer: Buffer, address: Index, value: Value) -> None:
@@ -242,7 +255,13 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(
-        self, name: str, extent: int, start: Index = ZERO, stop: Index | None = None, step: int = 1, unroll: int = 0
+        self,
+        name: str,
+        extent: int,
+        start: Index = ZERO,
+        stop: Index | None = None,
+        step: int = 1,
+        unroll: int = 0,
     ) -> Iterator[Index]:
         """A loop whose variable stays below `extent`, and below `stop` if that is given."""
         if extent == 1 and start == ZERO:

@@ -42,7 +42,9 @@ class Operand:
         return (batch * self.extent + line) * self.op.length + term
 
     def _addresses(self, line: Index, term: Index) -> tuple[list[Index], list[Index]]:
-        found = footprint([(self.node, self.position(Var("batch", self.op.batch).index, line, term))])
+        found = footprint(
+            [(self.node, self.position(Var("batch", self.op.batch).index, line, term))]
+        )
         return [access.address for access in found.accesses if access.node.size > 1], found.choices
 
     def strides(self, along_terms: bool, width: int) -> set[int | None]:
@@ -52,7 +54,9 @@ class Operand:
         if extent % width:
             return {None}
         run = Var("run", extent // width).index * width + lane(width).index
-        addresses, choices = self._addresses(line, run) if along_terms else self._addresses(run, term)
+        addresses, choices = (
+            self._addresses(line, run) if along_terms else self._addresses(run, term)
+        )
         if any(lane(width) in choice.variables for choice in choices):
             return {None}
         return {address.stride(lane(width)) for address in addresses}
@@ -61,7 +65,8 @@ class Operand:
         """Whether neighbouring terms are nearer in memory than neighbouring lines."""
         start = self.position(ZERO, ZERO, ZERO)
         along, across = (
-            sum(distances(self.node, start, start + step)) or math.inf for step in (1, self.op.length)
+            sum(distances(self.node, start, start + step)) or math.inf
+            for step in (1, self.op.length)
         )
         return along <= across
 
@@ -73,7 +78,9 @@ class _Block:
         self.elements, self.part, self.lanes = elements, part, lanes
         self.node = part.members[0].node
         zero = elements.k.literal(0, self.node.dtype)
-        self.totals = [[elements.k.variable(zero, lanes) for _ in range(vectors)] for _ in range(rows)]
+        self.totals = [
+            [elements.k.variable(zero, lanes) for _ in range(vectors)] for _ in range(rows)
+        ]
 
     def add_products(self, left: Sequence[Value], right: Sequence[Value]) -> None:
         dtype = self.node.dtype
@@ -85,7 +92,9 @@ class _Block:
                     product = scalars.apply("multiply", [a, b], dtype, dtype, ())
                     total.set(scalars.apply("add", [total, product], dtype, dtype, ()))
 
-    def write(self, split: Index, batch: Index, rows: Sequence[Index], vectors: Sequence[Index]) -> None:
+    def write(
+        self, split: Index, batch: Index, rows: Sequence[Index], vectors: Sequence[Index]
+    ) -> None:
         """Runs the epilogue. `vectors` count columns in units of the block's lanes."""
         k, axes = self.elements.k, self.part.axes
         width = math.gcd(self.lanes, axes.column.extent)
@@ -96,11 +105,15 @@ class _Block:
                     for piece in range(pieces):
                         if (vector * pieces + piece).low * width >= axes.column.extent:
                             break
-                        with k.below("column", vector * pieces + piece, axes.column.extent // width) as run:
+                        with k.below(
+                            "column", vector * pieces + piece, axes.column.extent // width
+                        ) as run:
                             lanes = range(piece * width, (piece + 1) * width)
                             value = total if pieces == 1 else k.pack([total.lane(n) for n in lanes])
                             column = run * width + lane(width).index
-                            self._finish(dict(zip(axes, (split, batch, row, column), strict=False)), value)
+                            self._finish(
+                                dict(zip(axes, (split, batch, row, column), strict=False)), value
+                            )
 
     def _finish(self, point: dict[Var, Index], value: Value) -> None:
         self.elements.visit(self.part, point)
@@ -143,12 +156,16 @@ class Staged(_Schedule):
         down, across = self._arrangement(item)
         left, right = (
             _Stage(elements, operand, self, batch, origin, lines, item)
-            for operand, origin, lines in zip(self.operands, (tile_row, tile_column), tile[:2], strict=True)
+            for operand, origin, lines in zip(
+                self.operands, (tile_row, tile_column), tile[:2], strict=True
+            )
         )
         row_lanes, lanes = min(self.lanes, tile.item_rows), min(self.lanes, tile.item_columns)
         # An item's vectors are spread across the tile, so that neighbours read neighbouring ones.
         rows = [down + n for n in range(0, tile.rows // row_lanes, tile.rows // tile.item_rows)]
-        columns = [across + n for n in range(0, tile.columns // lanes, tile.columns // tile.item_columns)]
+        columns = [
+            across + n for n in range(0, tile.columns // lanes, tile.columns // tile.item_columns)
+        ]
         block = _Block(elements, self.part, tile.item_rows, len(columns), lanes)
 
         steps, all_steps = ceil_div(op.chunk, tile.depth), ceil_div(op.length, tile.depth)
@@ -157,7 +174,11 @@ class Staged(_Schedule):
             stage.fetch(k.define("step", first, all_steps))
             stage.publish(ZERO)
         k.keyword("barrier")
-        stop = k.at_most("steps", all_steps - first, steps) if op.splits * steps > all_steps else ZERO + steps
+        stop = (
+            k.at_most("steps", all_steps - first, steps)
+            if op.splits * steps > all_steps
+            else ZERO + steps
+        )
         with k.loop("step", steps, stop=stop) as step:
             if steps > 1:
                 with k.when(k.holds([stop - 2 - step])):
@@ -167,7 +188,9 @@ class Staged(_Schedule):
             with k.loop("term", tile.depth, unroll=tile.depth) as term:
                 vectors = [left.read(step % 2, term, row, row_lanes) for row in rows]
                 a = [vector.lane(n) for vector in vectors for n in range(row_lanes)]
-                block.add_products(a, [right.read(step % 2, term, column, lanes) for column in columns])
+                block.add_products(
+                    a, [right.read(step % 2, term, column, lanes) for column in columns]
+                )
             if steps > 1:
                 left.publish(1 - step % 2)
                 right.publish(1 - step % 2)
@@ -181,7 +204,10 @@ class Staged(_Schedule):
 
     def _arrangement(self, item: Index) -> tuple[Index, Index]:
         """Items run in patches 8 wide, so that those in lockstep share most of what they read."""
-        down, across = self.tile.rows // self.tile.item_rows, self.tile.columns // self.tile.item_columns
+        down, across = (
+            self.tile.rows // self.tile.item_rows,
+            self.tile.columns // self.tile.item_columns,
+        )
         width = min(across, 8)
         patch, row, column = unflatten(item, (across // width, down, width))
         return row, patch * width + column
@@ -191,7 +217,14 @@ class _Stage:
     """One operand's two tiles in local memory: one being read, and one being filled."""
 
     def __init__(
-        self, elements: Elements, operand: Operand, plan: Staged, batch: Index, origin: Index, lines: int, item: Index
+        self,
+        elements: Elements,
+        operand: Operand,
+        plan: Staged,
+        batch: Index,
+        origin: Index,
+        lines: int,
+        item: Index,
     ) -> None:
         k = self.k = elements.k
         self.elements, self.operand, self.batch = elements, operand, batch
@@ -210,8 +243,14 @@ class _Stage:
         for start in range(0, math.prod(shape), plan.group_size):
             # With fewer vectors than items, the spare items repeat the work and store nothing.
             number = (item + start) % math.prod(shape)
-            line, term = unflatten(number, shape) if self.along_terms else unflatten(number, shape[::-1])[::-1]
-            source = k.at_most("line", origin * shape[0] + line, operand.extent // self.line_lanes - 1)
+            line, term = (
+                unflatten(number, shape)
+                if self.along_terms
+                else unflatten(number, shape[::-1])[::-1]
+            )
+            source = k.at_most(
+                "line", origin * shape[0] + line, operand.extent // self.line_lanes - 1
+            )
             held = k.variable(k.literal(0, operand.node.dtype), lanes)
             self.shares.append((line, term, source, held, math.prod(shape) - 1 - item - start))
 
@@ -220,8 +259,12 @@ class _Stage:
         for _, term, line, held, _ in self.shares:
             if self.operand.op.length % self.depth:
                 held.set(k.literal(0, held.dtype))
-            with k.below("term", step * (self.depth // lanes) + term, self.operand.op.length // lanes) as inside:
-                position = self.operand.position(self.batch, _run(line, self.line_lanes), _run(inside, lanes))
+            with k.below(
+                "term", step * (self.depth // lanes) + term, self.operand.op.length // lanes
+            ) as inside:
+                position = self.operand.position(
+                    self.batch, _run(line, self.line_lanes), _run(inside, lanes)
+                )
                 held.set(self.elements.at(self.operand.node, position))
 
     def publish(self, half: Index) -> None:
@@ -231,7 +274,9 @@ class _Stage:
                 self.k.store(self.buffer, row * self.pitch + _run(line, self.line_lanes), held)
 
     def read(self, half: Index, term: Index, vector: Index, lanes: int) -> Value:
-        return self.k.load(self.buffer, (half * self.depth + term) * self.pitch + _run(vector, lanes))
+        return self.k.load(
+            self.buffer, (half * self.depth + term) * self.pitch + _run(vector, lanes)
+        )
 
 
 def _run(vector: Index, lanes: int) -> Index:
@@ -261,25 +306,45 @@ class Direct(_Schedule):
         with k.below("work", group * self.group_size + item, math.prod(self._grid)) as work:
             split, batch, band, panel = unflatten(work, self._grid)
             with k.loop("step", self.steps) as step:
-                with k.below("block", band * self.steps + step, ceil_div(self.op.rows, self.rows)) as block:
+                with k.below(
+                    "block", band * self.steps + step, ceil_div(self.op.rows, self.rows)
+                ) as block:
                     rows = [block * self.rows + n for n in range(self.rows)]
-                    self._emit_block(elements, split, batch, rows, [panel * self.vectors + n for n in range(self.vectors)])
+                    self._emit_block(
+                        elements,
+                        split,
+                        batch,
+                        rows,
+                        [panel * self.vectors + n for n in range(self.vectors)],
+                    )
 
     def _emit_block(
-        self, elements: Elements, split: Index, batch: Index, rows: list[Index], vectors: list[Index]
+        self,
+        elements: Elements,
+        split: Index,
+        batch: Index,
+        rows: list[Index],
+        vectors: list[Index],
     ) -> None:
         k, op, (left, right) = elements.k, self.op, self.operands
         block = _Block(elements, self.part, self.rows, self.vectors, self.lanes)
         lines = [k.at_most("row", row, op.rows - 1) for row in rows]
-        columns = [_run(k.at_most("column", x, right.extent // self.lanes - 1), self.lanes) for x in vectors]
+        columns = [
+            _run(k.at_most("column", x, right.extent // self.lanes - 1), self.lanes)
+            for x in vectors
+        ]
         # The inner loop covers terms whose addresses are evenly spaced, so it divides nothing.
-        inner = _largest_divisor(math.gcd(op.chunk, op.length), lambda n: None not in left.strides(True, n))
+        inner = _largest_divisor(
+            math.gcd(op.chunk, op.length), lambda n: None not in left.strides(True, n)
+        )
         runs = op.chunk // inner
         with k.loop("run", op.length // inner, split * runs, split * runs + runs) as run:
             with k.loop("term", inner) as within:
                 term = run * inner + within
                 b = [elements.at(right.node, right.position(batch, x, term)) for x in columns]
-                block.add_products([elements.at(left.node, left.position(batch, x, term)) for x in lines], b)
+                block.add_products(
+                    [elements.at(left.node, left.position(batch, x, term)) for x in lines], b
+                )
         block.write(split, batch, rows, vectors)
 
 
@@ -287,13 +352,17 @@ def _largest_divisor(n: int, suits: Callable[[int], bool]) -> int:
     return next((d for d in range(n, 1, -1) if n % d == 0 and suits(d)), 1)
 
 
-def schedule_contraction(part: Part, target: Target, variant: Variant, group_size: int | None = None) -> Staged | Direct:
+def schedule_contraction(
+    part: Part, target: Target, variant: Variant, group_size: int | None = None
+) -> Staged | Direct:
     """A part that shares its kernel with others is told its `group_size`."""
     node = part.members[0].node
     op = node.op
     assert isinstance(op, Contract)
     lanes = 1 if NO_VECTORS in variant else max(target.vector_lanes * 4 // node.dtype.itemsize, 1)
-    tiles = ranked_tiles(op, node.dtype, target) if target.gpu and NO_BARRIERS not in variant else []
+    tiles = (
+        ranked_tiles(op, node.dtype, target) if target.gpu and NO_BARRIERS not in variant else []
+    )
     if tiles := [tile for tile in tiles if group_size in (None, tile.group_size)]:
         tile = variant.tile or tiles[0]
         if OTHER_SCHEDULE in variant:
@@ -301,7 +370,15 @@ def schedule_contraction(part: Part, target: Target, variant: Variant, group_siz
         return Staged(part, op, lanes, tile)
     lanes = math.gcd(lanes, Operand(node.operands[1], op).extent)
     if target.gpu:
-        return Direct(part, op, lanes, min(op.rows, 4), 4 // lanes, 1, group_size or min(64, target.group_size))
+        return Direct(
+            part,
+            op,
+            lanes,
+            min(op.rows, 4),
+            4 // lanes,
+            1,
+            group_size or min(64, target.group_size),
+        )
     rows = min(op.rows, 4 if OTHER_SCHEDULE in variant else CPU_ROWS)
     vectors = min(panel_width(op.columns, target) // lanes, 2)
     steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)

@@ -14,7 +14,18 @@ from gingham.graph.access import elementwise_cone, operand_positions
 from gingham.graph.fragment import Output, Part
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import (
-    Constant, Elementwise, Gather, Graph, Iota, Node, Parameter, Piece, Scatter, Update, View, element,
+    Constant,
+    Elementwise,
+    Gather,
+    Graph,
+    Iota,
+    Node,
+    Parameter,
+    Piece,
+    Scatter,
+    Update,
+    View,
+    element,
 )  # fmt: skip
 from gingham.kernels import scalars
 from gingham.kernels.builder import Builder, Value, each_lane, lane_of
@@ -47,7 +58,9 @@ class Elements:
             return (x is not node and x in self._places) or k.knows((x, x.aligned(position)))
 
         for inner in elementwise_cone(node, is_settled)[:-1]:
-            k.once((inner, at := inner.aligned(position)), functools.partial(self._compute, inner, at))
+            k.once(
+                (inner, at := inner.aligned(position)), functools.partial(self._compute, inner, at)
+            )
         return k.once((node, position), lambda: self._compute(node, position))
 
     def _compute(self, node: Node, position: Index) -> Value:
@@ -65,13 +78,17 @@ class Elements:
             case View(pieces):
                 return self._view(node, pieces, position)
             case Gather(address, starts):
-                places = self._moved(node.at(address, position), starts, node.operands[1:], position)
+                places = self._moved(
+                    node.at(address, position), starts, node.operands[1:], position
+                )
                 return self.k.pack([self.at(node.operands[0], place) for place in places])
         assert len(node.operands) == 1, f"{node} must be provided by its template"
         return self.at(node.operands[0], position)
 
     def _literal(self, node: Node) -> Value:
-        return self.k.literal(node.values.astype(widened(node.dtype))[0].item(), widened(node.dtype))
+        return self.k.literal(
+            node.values.astype(widened(node.dtype))[0].item(), widened(node.dtype)
+        )
 
     def _view(self, node: Node, pieces: Sequence[Piece], position: Index) -> Value:
         k, variable = self.k, lane_of(position)
@@ -87,7 +104,9 @@ class Elements:
         if len(reachable) == 1:
             return self.at(*reachable[0][:2])
         is_vector = variable and any(variable in address.variables for _, address, _ in reachable)
-        result = k.variable(k.literal(0, widened(node.dtype)), variable.extent if variable and is_vector else 1)
+        result = k.variable(
+            k.literal(0, widened(node.dtype)), variable.extent if variable and is_vector else 1
+        )
 
         def first_of(options: Sequence[tuple[Node, Index, list[Index]]]) -> None:
             (operand, address, tests), *rest = options
@@ -111,14 +130,21 @@ class Elements:
         values = []
         for start, operand in zip(starts, operands, strict=True):
             value = self.at(operand, operand.aligned(position))
-            values.append(k.op("min", k.op("max", value, 0), min(start.high, np.iinfo(value.dtype).max)))
+            values.append(
+                k.op("min", k.op("max", value, 0), min(start.high, np.iinfo(value.dtype).max))
+            )
         variable = lane_of(position)
         scattered = variable and any(value.lanes > 1 for value in values)
         return [
             place.substitute(
-                {s: k.define("start", v.lane(number), s.extent) for s, v in zip(starts, values, strict=True)}
+                {
+                    s: k.define("start", v.lane(number), s.extent)
+                    for s, v in zip(starts, values, strict=True)
+                }
             )
-            for number, place in enumerate(each_lane(address, variable) if variable and scattered else [address])
+            for number, place in enumerate(
+                each_lane(address, variable) if variable and scattered else [address]
+            )
         ]
 
     def combine(self, combiner: Graph, *arguments: Value) -> list[Value]:
@@ -126,7 +152,9 @@ class Elements:
         for node in combiner.nodes:
             if isinstance(node.op, Elementwise):
                 operands = [values[x] for x in node.operands]
-                values[node] = scalars.apply(node.op.name, operands, node.operands[-1].dtype, node.dtype, self.own)
+                values[node] = scalars.apply(
+                    node.op.name, operands, node.operands[-1].dtype, node.dtype, self.own
+                )
             elif node.is_literal:
                 values[node] = self._literal(node)
         return [values[result] for result in combiner.results]
@@ -161,7 +189,11 @@ class Elements:
                 with k.loop("update", rows.size, start=first) as update:
                     with k.when(self.at(rows, update).ne(row)):
                         k.keyword("break")
-                    total.set(self.combine(op.combiner, total, self.at(updates, update * op.width + column))[0])
+                    total.set(
+                        self.combine(
+                            op.combiner, total, self.at(updates, update * op.width + column)
+                        )[0]
+                    )
             self._store(output, address, total)
 
     def _store(self, output: Output, address: Index, value: Value) -> None:

@@ -52,7 +52,9 @@ def encode(value: Value, dtype: DType) -> Value:
     denormal = (size < SMALLEST_NORMAL_F16).choose(size * 2.0**24, 0).astype(U32)
     special = (pattern > INFINITY_BITS).choose(value.k.literal(0x7E00, U32), 0x7C00)
     normal = (pattern >= INFINITY_BITS).choose(special, (pattern >> 13) - F16_REBIAS)
-    return (size < SMALLEST_NORMAL_F16).choose(denormal, normal) | ((value.bitcast(U32) >> 16) & 0x8000)
+    return (size < SMALLEST_NORMAL_F16).choose(denormal, normal) | (
+        (value.bitcast(U32) >> 16) & 0x8000
+    )
 
 
 def narrowed(value: Value, dtype: DType) -> Value:
@@ -64,8 +66,12 @@ def narrowed(value: Value, dtype: DType) -> Value:
     if dtype == F16:
         size = magnitude_bits(value).bitcast(F32)
         # Denormals are multiples of 2^-24, and so are the floats just above one half.
-        rounded = (size < SMALLEST_NORMAL_F16).choose((size + 0.5) - 0.5, _rounded(size.bitcast(U32), 13))
-        return value.ne(value).choose(value, with_sign_of((size >= 65520).choose(math.inf, rounded), value))
+        rounded = (size < SMALLEST_NORMAL_F16).choose(
+            (size + 0.5) - 0.5, _rounded(size.bitcast(U32), 13)
+        )
+        return value.ne(value).choose(
+            value, with_sign_of((size >= 65520).choose(math.inf, rounded), value)
+        )
     if dtype.kind == "u":
         return value & (1 << bits(dtype)) - 1
     spare = 32 - bits(dtype)

@@ -23,16 +23,25 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     k = Builder(I64 if large else I32)
     inputs = len(fragment.arguments) - len(fragment.outputs)
     buffers = {
-        node: ir.Buffer(f"in{n}" if n < inputs else f"out{n - inputs}", storage(node.dtype), node.size, n >= inputs)
+        node: ir.Buffer(
+            f"in{n}" if n < inputs else f"out{n - inputs}",
+            storage(node.dtype),
+            node.size,
+            n >= inputs,
+        )
         for n, node in enumerate(fragment.arguments)
     }
     elements = Elements(k, buffers, variant.own)
     shared_size = None
     if len(fragment.parts) > 1:
         has_sums = any(part.contraction or part.reductions for part in fragment.parts)
-        shared_size = power_of_two_below(min(PACKED_GROUP if has_sums else GROUP, target.group_size))
+        shared_size = power_of_two_below(
+            min(PACKED_GROUP if has_sums else GROUP, target.group_size)
+        )
     schedules = [
-        (schedule_contraction if part.contraction else schedule_sweep)(part, target, variant, shared_size)
+        (schedule_contraction if part.contraction else schedule_sweep)(
+            part, target, variant, shared_size
+        )
         for part in fragment.parts
     ]
     groups = sum(schedule.groups for schedule in schedules)
@@ -57,4 +66,12 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
             first += schedule.groups
             if first < groups:
                 k.keyword("return")
-    return ir.Kernel(list(buffers.values()), list(k.locals.values()), launched, item, k.index_dtype, k.body, checked)
+    return ir.Kernel(
+        list(buffers.values()),
+        list(k.locals.values()),
+        launched,
+        item,
+        k.index_dtype,
+        k.body,
+        checked,
+    )

@@ -3,6 +3,7 @@
 They call no other built-in: only arithmetic, comparisons and operations on bits.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -15,7 +16,16 @@ ULPS = 8
 LN2_HIGH = 0.693145751953125  # So few bits that its product with any exponent is exact.
 LN2_LOW = math.log(2) - LN2_HIGH
 TINY = 2.0**-126
-TWO_OVER_PI = (0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB)
+TWO_OVER_PI = (
+    0,
+    0xA2F9836E,
+    0x4E441529,
+    0xFC2757D1,
+    0xF534DDC0,
+    0xDB629599,
+    0x3C439041,
+    0xFE5163AB,
+)
 """Its binary digits, from the 32 before the point."""
 
 
@@ -105,7 +115,9 @@ def _log(x: Value) -> tuple[Value, Value]:
     back, back_low = _exact_product(s, below)
     s_low = (((above - back) - back_low) - s * below_low) / below
     square = s * s
-    tail = s * square * _polynomial(square, [2 / n for n in range(3, 15, 2)]) + 2 * s_low * (1 + square)
+    tail = s * square * _polynomial(square, [2 / n for n in range(3, 15, 2)]) + 2 * s_low * (
+        1 + square
+    )
     high, low = _exact_sum(exponent * LN2_HIGH, 2 * s)
     return _exact_sum(high, low + (tail + exponent * LN2_LOW))
 
@@ -133,7 +145,9 @@ def power(x: Value, y: Value) -> Value:
     usual = (size > 0) & (size < math.inf)
     high = usual.choose(high, size.eq(0).choose(-math.inf, size))
     product, lost = _exact_product(high, y)
-    result = _exp(product, ((_size(product) < 110) & (exponent < 2.0**100)).choose(lost + low * y, 0))
+    result = _exp(
+        product, ((_size(product) < 110) & (exponent < 2.0**100)).choose(lost + low * y, 0)
+    )
     whole = (exponent < 2.0**24).choose(exponent, 0).astype(I32)
     fractional = (exponent < 2.0**24) & whole.astype(F32).ne(exponent)
     result = size.eq(1).choose(y.ne(y).choose(y, 1), result)
@@ -156,7 +170,7 @@ def _quarter_turns(x: Value) -> tuple[Value, Value]:
         return value.astype(U64)
 
     words = [digits(number) for number in range(4)]
-    first, second, third = (((a << 32 | b) << shift) >> 32 for a, b in zip(words, words[1:], strict=False))
+    first, second, third = (((a << 32 | b) << shift) >> 32 for a, b in itertools.pairwise(words))
     turns = (mantissa * first << 32) + mantissa * second + (mantissa * third >> 32)
     quarter = (turns + (1 << 61)) >> 62
     rest = (turns - (quarter << 62)).bitcast(I64).astype(F32) * (math.pi * 2.0**-63)

@@ -13,7 +13,9 @@ from gingham.kernels.own_math import OWN
 LOGICAL = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and", "ne": "xor"}
 
 
-def apply(name: str, operands: Sequence[Value], source: DType, dtype: DType, own: Collection[str]) -> Value:
+def apply(
+    name: str, operands: Sequence[Value], source: DType, dtype: DType, own: Collection[str]
+) -> Value:
     """`source` is the last operand's type. Built-ins named in `own` are not left to the driver."""
     x = operands[-1]
     if name == "select":
@@ -21,7 +23,9 @@ def apply(name: str, operands: Sequence[Value], source: DType, dtype: DType, own
     if name == "convert":
         return convert(x, source, dtype)
     if name == "bitcast":
-        return decode(_wrapped(encode(x, source).bitcast(widened(storage(dtype))), storage(dtype)), dtype)
+        return decode(
+            _wrapped(encode(x, source).bitcast(widened(storage(dtype))), storage(dtype)), dtype
+        )
     if source == BOOL:
         if name in ("eq", "lt", "le"):
             operands = [encode(operand, BOOL) for operand in operands]
@@ -33,7 +37,9 @@ def apply(name: str, operands: Sequence[Value], source: DType, dtype: DType, own
         return narrowed(rule(dtype, *operands) if rule else x.k.op(name, *operands), dtype)
     if name in _EXACT_FLOAT:
         return _EXACT_FLOAT[name](*operands)
-    return narrowed(OWN[name](*operands) if name in own and x.dtype == F32 else x.k.op(name, *operands), dtype)
+    return narrowed(
+        OWN[name](*operands) if name in own and x.dtype == F32 else x.k.op(name, *operands), dtype
+    )
 
 
 def convert(x: Value, source: DType, dtype: DType) -> Value:
@@ -67,7 +73,11 @@ def _modular(name: str) -> Callable[..., Value]:
 
     def wrapping(_: DType, *operands: Value) -> Value:
         register = operands[0].dtype
-        return operands[0].k.op(name, *(x.bitcast(unsigned(register)) for x in operands)).bitcast(register)
+        return (
+            operands[0]
+            .k.op(name, *(x.bitcast(unsigned(register)) for x in operands))
+            .bitcast(register)
+        )
 
     return wrapping
 

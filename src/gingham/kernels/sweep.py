@@ -72,7 +72,9 @@ class Sweep:
                 _Row(self, elements, split, vector, slot, mate, real).emit()
 
 
-def schedule_sweep(part: Part, target: Target, variant: Variant, group_size: int | None = None) -> Sweep:
+def schedule_sweep(
+    part: Part, target: Target, variant: Variant, group_size: int | None = None
+) -> Sweep:
     """A part that shares its kernel with others is told its `group_size`."""
     splits, _, rows, _, _ = (axis.extent for axis in part.axes)
     ops = [node.op for node in part.reductions if isinstance(node.op, Reduce)]
@@ -89,8 +91,12 @@ def schedule_sweep(part: Part, target: Target, variant: Variant, group_size: int
         trips = CPU_TRIPS // (4 if OTHER_SCHEDULE in variant else 1)
         return Sweep(part, row_lanes, term_lanes, steps=min(max(trips // terms, 1), vectors))
 
-    group = power_of_two_below(min(GROUP // (4 if OTHER_SCHEDULE in variant else 1), target.group_size))
-    pooled_bytes = sum(len(node.operands) // 2 for node in part.reductions) * row_lanes * max(widest, 4)
+    group = power_of_two_below(
+        min(GROUP // (4 if OTHER_SCHEDULE in variant else 1), target.group_size)
+    )
+    pooled_bytes = (
+        sum(len(node.operands) // 2 for node in part.reductions) * row_lanes * max(widest, 4)
+    )
     room = power_of_two_below(target.local_bytes * 3 // 4 // max(pooled_bytes, 1))
     group = group_size or min(group, room)
     missing = power_of_two_above(ceil_div(target.units * ITEMS_PER_UNIT, splits * vectors))
@@ -122,7 +128,9 @@ def _best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
     while lanes > 1:
         if axis.extent % lanes == 0:
             vector = {axis: Var("vector", axis.extent // lanes).index * lanes + lane(lanes).index}
-            branches = any(lane(lanes) in choice.substitute(vector).variables for choice in found.choices)
+            branches = any(
+                lane(lanes) in choice.substitute(vector).variables for choice in found.choices
+            )
             sizes = [0, 0]
             for node, address, _ in found.accesses:
                 sizes[address.substitute(vector).stride(lane(lanes)) in (0, 1)] += node.size
@@ -136,7 +144,14 @@ class _Row:
     """Emits one team's work on one vector of rows."""
 
     def __init__(
-        self, sweep: Sweep, elements: Elements, split: Index, vector: Index, slot: Index, mate: Index, real: Value | None
+        self,
+        sweep: Sweep,
+        elements: Elements,
+        split: Index,
+        vector: Index,
+        slot: Index,
+        mate: Index,
+        real: Value | None,
     ) -> None:
         self.sweep, self.part, self.elements, self.k = sweep, sweep.part, elements, elements.k
         self.split, self.slot, self.mate, self.real = split, slot, mate, real
@@ -147,13 +162,21 @@ class _Row:
         part, k = self.part, self.k
         stages: dict[Node, int] = {}
         for node in part.nodes:
-            stages[node] = max((stages[x] for x in node.operands), default=0) + isinstance(node.op, Reduce)
+            stages[node] = max((stages[x] for x in node.operands), default=0) + isinstance(
+                node.op, Reduce
+            )
         wide = [x for x in part.outputs if part.axes.term in x.position.variables]
-        passes = max([0, *(stages[x] for x in part.reductions), *(stages[x.node] + 1 for x in wide)])
+        passes = max(
+            [0, *(stages[x] for x in part.reductions), *(stages[x.node] + 1 for x in wide)]
+        )
         self.elements.visit(part, self.point)
         for stage in range(passes):
             for node, position in part.members:
-                if stages[node] == stage > 0 and part.axes.term not in position.variables and not in_place(node):
+                if (
+                    stages[node] == stage > 0
+                    and part.axes.term not in position.variables
+                    and not in_place(node)
+                ):
                     self.elements.member(node)
             due = [node for node in part.reductions if stages[node] == stage + 1]
             self._pass(due, [x for x in wide if stages[x.node] == stage])
@@ -166,7 +189,10 @@ class _Row:
         k, elements, axes = self.k, self.elements, self.part.axes
         lanes = self.sweep.row_lanes * self.sweep.term_lanes
         families = {(_op(node).combiner, node.operands): node for node in reductions}
-        totals = {node: [k.variable(x, lanes) for x in identities(elements, node)] for node in families.values()}
+        totals = {
+            node: [k.variable(x, lanes) for x in identities(elements, node)]
+            for node in families.values()
+        }
         for terms in self._terms():
             with terms as term:
                 elements.visit(self.part, {**self.point, axes.term: term})
@@ -174,8 +200,13 @@ class _Row:
                     for output in outputs:
                         elements.write(output)
                 for node, total in totals.items():
-                    new = [elements.at(x, self.row * axes.term.extent + term) for x in node.operands[: len(total)]]
-                    combined = [k.variable(x) for x in elements.combine(_op(node).combiner, *total, *new)]
+                    new = [
+                        elements.at(x, self.row * axes.term.extent + term)
+                        for x in node.operands[: len(total)]
+                    ]
+                    combined = [
+                        k.variable(x) for x in elements.combine(_op(node).combiner, *total, *new)
+                    ]
                     for variable, value in zip(total, combined, strict=True):
                         variable.set(value)
         if self.sweep.term_lanes > 1:
@@ -198,7 +229,9 @@ class _Row:
         @contextlib.contextmanager
         def looped() -> Iterator[Index]:
             start = self.split * chunk
-            with self.k.loop("term", vectors, start + self.mate, start + chunk, sweep.team, unroll=4) as vector:
+            with self.k.loop(
+                "term", vectors, start + self.mate, start + chunk, sweep.team, unroll=4
+            ) as vector:
                 yield vector * lanes + lane(lanes).index
 
         if short and chunk == vectors and vectors % sweep.team == 0:
@@ -236,8 +269,14 @@ class _Row:
                 pooled = [k.variable(value, lanes) for value in values]
                 with k.when(k.holds([count - 1 - self.mate]) if count > 1 else None):
                     first = self.mate if count > 1 else ZERO
-                    rows = [[k.load(b, place(first + n * count)) for b in shared[node]] for n in range(radix)]
-                    rows = [[decode(x, v.dtype) for x, v in zip(row, values, strict=True)] for row in rows]
+                    rows = [
+                        [k.load(b, place(first + n * count)) for b in shared[node]]
+                        for n in range(radix)
+                    ]
+                    rows = [
+                        [decode(x, v.dtype) for x, v in zip(row, values, strict=True)]
+                        for row in rows
+                    ]
                     for variable, value in zip(pooled, self._fold(node, rows), strict=True):
                         variable.set(value)
                 totals[node] = pooled

@@ -16,7 +16,17 @@ from gingham.graph.access import Access, footprint, is_lazy
 from gingham.graph.fragment import Axes, in_place, points
 from gingham.graph.index import Index, Var, flatten, invert
 from gingham.graph.nodes import (
-    Constant, Contract, Control, Graph, Node, Parameter, Reduce, Result, Scatter, Update, element,
+    Constant,
+    Contract,
+    Control,
+    Graph,
+    Node,
+    Parameter,
+    Reduce,
+    Result,
+    Scatter,
+    Update,
+    element,
 )  # fmt: skip
 from gingham.passes.ownership import overwritten
 from gingham.passes.storing import cost
@@ -93,7 +103,11 @@ def fuse(graph: Graph, stored: set[Node], most_buffers: int) -> list[Group]:
         siblings = [group for key in shared for group in readers[key][-2:] if group.rank > floor]
         for group in [*filter(None, [latest]), *siblings]:
             buffers = len(group.inputs.keys() | group.positions.keys() | {node, *sources})
-            if group not in earlier and buffers <= min(most_buffers, MOST_BUFFERS) and _join(group, candidate):
+            if (
+                group not in earlier
+                and buffers <= min(most_buffers, MOST_BUFFERS)
+                and _join(group, candidate)
+            ):
                 break
         else:
             serial = next(serials)
@@ -161,7 +175,9 @@ def _possible_positions(group: Group, candidate: Candidate) -> list[Index]:
     elif inside and group.reductions and candidate.size == row.extent * term.extent:
         # It spreads a row's result over that row's terms, in whichever order they were read.
         natural = row.index * term.extent + term.index
-        positions.append(natural if group.reductions[0].lengthwise else term.index * row.extent + row.index)
+        positions.append(
+            natural if group.reductions[0].lengthwise else term.index * row.extent + row.index
+        )
     return positions
 
 
@@ -174,7 +190,9 @@ def _join_reduction(group: Group, candidate: Candidate, op: Reduce) -> bool:
             return False
         positions = {x: p.substitute({group.axes.row: point}) for x, p in positions.items()}
     else:
-        same_kind = all((x.lengthwise, x.ordered) == (op.lengthwise, op.ordered) for x in group.reductions)
+        same_kind = all(
+            (x.lengthwise, x.ordered) == (op.lengthwise, op.ordered) for x in group.reductions
+        )
         if axes != group.axes or not same_kind or not 0 < len(group.reductions) < MOST_REDUCTIONS:
             return False
     if not candidate.agrees_with(positions, terms):

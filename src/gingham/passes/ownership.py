@@ -68,9 +68,9 @@ def _protect_operands(graph: Graph, carried: int) -> Graph:
         others = list(users[operand])
         others.remove(writer)
         # Other readers get stored before the write, which pays only if they are small.
-        return all(x.serial < writer.serial and 2 * x.size <= operand.size for x in others) and not any(
-            operand in overwritten(x) for x in others
-        )
+        return all(
+            x.serial < writer.serial and 2 * x.size <= operand.size for x in others
+        ) and not any(operand in overwritten(x) for x in others)
 
     def rebuild(node: Node, operands: list[Node]) -> Node:
         for number, operand in enumerate(overwritten(node)):

@@ -23,7 +23,9 @@ def pack(groups: Sequence[Group], most_buffers: int) -> Iterator[list[Group]]:
     read: dict[Node, int] = {}
     for group in groups:
         targets = [x for node in group.positions for x in overwritten(node)]
-        after = max([-1, *(written.get(x, -1) for x in group.inputs), *(read.get(x, -1) for x in targets)])
+        after = max(
+            [-1, *(written.get(x, -1) for x in group.inputs), *(read.get(x, -1) for x in targets)]
+        )
         if not _is_small(group, len(groups) <= FEW_KERNELS):
             if after >= 0 or isinstance(group.leader.op, Control):
                 yield from waiting

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import is_float
@@ -11,7 +11,7 @@ from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
 from gingham.graph.nodes import Control, Graph, Node, ancestors, parameter
 from gingham.passes import packing
 from gingham.passes.fusion import Group, fuse
-from gingham.passes.ownership import overwritten, own_buffers
+from gingham.passes.ownership import own_buffers
 from gingham.passes.shaping import shape_sums
 from gingham.passes.simplify import simplify
 from gingham.passes.storing import choose_stored
@@ -56,7 +56,9 @@ def _schedule(graph: Graph, target: Target, watched: set[Node]) -> Schedule:
     steps: list[Task | Nested] = []
     for pack in packing.pack(groups, most_buffers):
         if isinstance((node := pack[0].leader).op, Control):
-            steps.append(Nested(node, [_schedule(region, target, set()) for region in node.regions]))
+            steps.append(
+                Nested(node, [_schedule(region, target, set()) for region in node.regions])
+            )
         else:
             steps.append(_cut_out(pack, written, watched))
     return Schedule(graph, steps)
@@ -76,7 +78,11 @@ def _cut_out(pack: Sequence[Group], written: set[Node], watched: set[Node]) -> T
         Part(
             group.axes,
             tuple(Member(copies[x], at) for x, at in group.positions.items()),
-            tuple(Output(copies[x], at, x in watched) for x, at in group.positions.items() if x in written),
+            tuple(
+                Output(copies[x], at, x in watched)
+                for x, at in group.positions.items()
+                if x in written
+            ),
         )
         for group in pack
     ]

@@ -6,10 +6,18 @@ import numpy as np
 
 from gingham.base.target import Target, ceil_div
 from gingham.graph.access import distances
-from gingham.graph.index import ZERO, Index, flatten, unflatten
+from gingham.graph.index import ZERO, flatten, unflatten
 from gingham.graph.lowering.reductions import monoid, trace_combiner
 from gingham.graph.nodes import (
-    Contract, Copy, Elementwise, Graph, Node, Reduce, View, constant, element, view, with_regions,
+    Contract,
+    Copy,
+    Graph,
+    Node,
+    Reduce,
+    View,
+    constant,
+    view,
+    with_regions,
 )  # fmt: skip
 from gingham.graph.tensor import Tensor
 from gingham.passes.tiles import LONGEST_CHUNK, best_splits, panel_width, whole_splits
@@ -32,7 +40,10 @@ def shape_sums(graph: Graph, target: Target) -> Graph:
         match node.op:
             case Contract() as op:
                 if node in turned:
-                    op, operands = dataclasses.replace(op, rows=op.columns, columns=op.rows), operands[::-1]
+                    op, operands = (
+                        dataclasses.replace(op, rows=op.columns, columns=op.rows),
+                        operands[::-1],
+                    )
                 return _contraction(node, op, operands, target)
             case Reduce() as op:
                 op = dataclasses.replace(op, lengthwise=_runs_lengthwise(operands[0], op.length))
@@ -41,10 +52,14 @@ def shape_sums(graph: Graph, target: Target) -> Graph:
             case View(pieces) if node.operands[0] in turned:
                 old = node.operands[0].op
                 assert isinstance(old, Contract)
-                batch, row, column = unflatten(pieces[0].address, (old.batch, old.rows, old.columns))
+                batch, row, column = unflatten(
+                    pieces[0].address, (old.batch, old.rows, old.columns)
+                )
                 address = flatten([batch, column, row], (old.batch, old.columns, old.rows))
                 return view(operands[0], address, node.size, node.location)
-        return node.changed(with_regions(node.op, lambda region: shape_sums(region, target)), operands)
+        return node.changed(
+            with_regions(node.op, lambda region: shape_sums(region, target)), operands
+        )
 
     return graph.rebuilt(rebuild)
 
@@ -97,7 +112,9 @@ def _by_row(partial: Node, splits: int) -> Node:
     return Tensor(partial, (splits, partial.size // splits)).transpose(1, 0).node
 
 
-def _reduction(node: Node, op: Reduce, operands: list[Node], target: Target, partials: list[Node]) -> Node:
+def _reduction(
+    node: Node, op: Reduce, operands: list[Node], target: Target, partials: list[Node]
+) -> Node:
     """`partials` is shared by the nodes of one reduction of several operands."""
     splits = 1 if op.ordered else whole_splits(op.length, _wanted_splits(op, node.size, target))
     if splits == 1:
@@ -106,7 +123,11 @@ def _reduction(node: Node, op: Reduce, operands: list[Node], target: Target, par
     if not partials:
         for which, terms in enumerate(operands[:count]):
             first = dataclasses.replace(op, splits=splits, which=which)
-            partials.append(_by_row(Node(first, operands, terms.dtype, node.size * splits, node.location), splits))
+            partials.append(
+                _by_row(
+                    Node(first, operands, terms.dtype, node.size * splits, node.location), splits
+                )
+            )
     second = dataclasses.replace(op, length=splits, lengthwise=node.size == 1)
     return node.changed(second, [*partials, *operands[count:]])
 
@@ -117,7 +138,9 @@ def _wanted_splits(op: Reduce, rows: int, target: Target) -> int:
             return ceil_div(op.length, 8 * LONGEST_CHUNK)
         # A strip of columns is summed while its chunk of rows is in the cache.
         return ceil_div(op.length, min(max((1 << 16) // rows, 256), LONGEST_CHUNK))
-    rows_per_group, terms_at_once = (1, 1024) if op.lengthwise else (min(rows, 128), 1024 // min(rows, 128))
+    rows_per_group, terms_at_once = (
+        (1, 1024) if op.lengthwise else (min(rows, 128), 1024 // min(rows, 128))
+    )
     if op.length <= (16 * terms_at_once if op.lengthwise else 2048):
         return 1
     to_fill_device = GROUPS_PER_UNIT * target.units // ceil_div(rows, rows_per_group)

@@ -8,7 +8,18 @@ import numpy as np
 from gingham.base.dtypes import BOOL, is_float
 from gingham.graph.index import ZERO, Index, rejoin_digits
 from gingham.graph.nodes import (
-    Case, Constant, Elementwise, Gather, Graph, Iota, Node, Piece, Reduce, View, While, constant,
+    Case,
+    Constant,
+    Elementwise,
+    Gather,
+    Graph,
+    Iota,
+    Node,
+    Piece,
+    Reduce,
+    View,
+    While,
+    constant,
     view,
 )  # fmt: skip
 from gingham.reference.interpreter import fold
@@ -62,7 +73,9 @@ def fold_constants(node: Node) -> Node | None:
     """Broadcasts and iotas stay as they are: kernels compute them for less than a load."""
     if not node.size:
         return constant(np.empty(0, node.dtype), node.location)
-    foldable = node.size == 1 or (node.size <= LARGEST_FOLDED and any(x.size > 1 for x in node.operands))
+    foldable = node.size == 1 or (
+        node.size <= LARGEST_FOLDED and any(x.size > 1 for x in node.operands)
+    )
     if foldable and all(isinstance(x.op, Constant) for x in node.operands):
         return constant(fold(node), node.location)
     return None
@@ -91,7 +104,9 @@ def compose_views(node: Node) -> Node | None:
     pieces, operands = list(node.op.pieces), list(node.operands)
     for number, (piece, operand) in enumerate(zip(pieces, operands, strict=True)):
         if operand.plain_address is not None:
-            pieces[number] = piece._replace(address=operand.at(operand.plain_address, piece.address))
+            pieces[number] = piece._replace(
+                address=operand.at(operand.plain_address, piece.address)
+            )
             operands[number] = operand.operands[0]
     return node.changed(View(tuple(pieces)), operands)
 
@@ -229,7 +244,10 @@ def _is_uniform_constant(node: Node) -> bool:
 
 def _trips(condition: Graph, body: Graph, initial: tuple[Node, ...]) -> int | None:
     test = condition.results[0]
-    if test.op != Elementwise("lt") or test.operands[0] not in condition.parameters[: len(body.results)]:
+    if (
+        test.op != Elementwise("lt")
+        or test.operands[0] not in condition.parameters[: len(body.results)]
+    ):
         return None
     counter, limit = test.operands
     number = condition.parameters.index(counter)
@@ -237,7 +255,12 @@ def _trips(condition: Graph, body: Graph, initial: tuple[Node, ...]) -> int | No
     if counter.dtype.kind not in "iu" or advance.op != Elementwise("add"):
         return None
     start, stop, step = map(literal, (initial[number], limit, advance.operands[1]))
-    if start is None or stop is None or step != 1 or advance.operands[0] is not body.parameters[number]:
+    if (
+        start is None
+        or stop is None
+        or step != 1
+        or advance.operands[0] is not body.parameters[number]
+    ):
         return None
     return max(int(stop - start), 0)
 

@@ -7,7 +7,14 @@ from collections import Counter, defaultdict
 
 from gingham.graph.access import is_lazy
 from gingham.graph.nodes import (
-    Contract, Control, Copy, Elementwise, Gather, Graph, Node, View,
+    Contract,
+    Control,
+    Copy,
+    Elementwise,
+    Gather,
+    Graph,
+    Node,
+    View,
 )  # fmt: skip
 from gingham.passes.ownership import overwritten
 

@@ -70,16 +70,22 @@ def fitting_tiles(dtype: DType, target: Target) -> list[Tile]:
 
 
 def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
-    groups = op.splits * op.batch * ceil_div(op.rows, tile.rows) * ceil_div(op.columns, tile.columns)
+    groups = (
+        op.splits * op.batch * ceil_div(op.rows, tile.rows) * ceil_div(op.columns, tile.columns)
+    )
     per_unit = ceil_div(groups, target.units)
-    registers = 2 * tile.item_rows * tile.item_columns + 32 * (tile.item_rows * tile.item_columns < 64)
+    registers = 2 * tile.item_rows * tile.item_columns + 32 * (
+        tile.item_rows * tile.item_columns < 64
+    )
     resident = max(min(per_unit, 65536 // (registers * tile.group_size)), 1)
     busy = min(resident * tile.group_size / 384, 1) ** 0.5
     steps = ceil_div(op.chunk, tile.depth)
     arithmetic = tile.rows * tile.columns * (steps * tile.depth + 24) / LANES_PER_UNIT
     computing = per_unit * arithmetic / (EFFICIENCY[tile] * busy)
     waiting = ceil_div(per_unit, resident) * (steps + 2) * LOAD_LATENCY
-    partial_sums = 8 * op.splits * op.batch * op.rows * op.columns / (BYTES_PER_CYCLE * target.units)
+    partial_sums = (
+        8 * op.splits * op.batch * op.rows * op.columns / (BYTES_PER_CYCLE * target.units)
+    )
     return float(max(computing, waiting) + (op.splits > 1) * (LAUNCH + partial_sums))
 
 
@@ -106,7 +112,9 @@ def best_splits(op: Contract, dtype: DType, target: Target) -> int:
         affordable = op.length * (op.rows + op.columns) // (4 * op.rows * op.columns)
         return whole_splits(op.length, max(fewest, min(op.length // CPU_CHUNK, affordable)))
     wanted = {fewest, *(round(fewest * 1.25**power) for power in range(30))}
-    options = sorted({whole_splits(op.length, n) for n in wanted if n <= max(op.length // 64, fewest)})
+    options = sorted(
+        {whole_splits(op.length, n) for n in wanted if n <= max(op.length // 64, fewest)}
+    )
 
     def cost(splits: int) -> float:
         split = Contract(op.length, op.batch, op.rows, op.columns, splits=splits)

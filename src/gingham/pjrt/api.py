@@ -16,7 +16,11 @@ _native = importlib.import_module("gingham.pjrt._native")
 ffi, lib = _native.ffi, _native.lib
 
 CANCELLED, INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 1, 3, 8, 12, 13
-CODES = {SettingError: INVALID_ARGUMENT, OutOfMemoryError: RESOURCE_EXHAUSTED, UnsupportedError: UNIMPLEMENTED}
+CODES = {
+    SettingError: INVALID_ARGUMENT,
+    OutOfMemoryError: RESOURCE_EXHAUSTED,
+    UnsupportedError: UNIMPLEMENTED,
+}
 WORTH_FINISHING = 1.0
 """A call that Ctrl-C stops within so many seconds is done again, and the interrupt follows it."""
 
@@ -25,7 +29,9 @@ HANDLERS: dict[int, tuple[Any, Callable[[Any], None]]] = {}
 _entered = 0.0
 
 
-def serves(name: str, layout: str | None = None) -> Callable[[Callable[[Any], None]], Callable[[Any], None]]:
+def serves(
+    name: str, layout: str | None = None
+) -> Callable[[Callable[[Any], None]], Callable[[Any], None]]:
     def register(handler: Callable[[Any], None]) -> Callable[[Any], None]:
         HANDLERS[NAMES.index(name)] = ffi.typeof(f"{layout or name}_Args *"), handler
         return handler
@@ -47,9 +53,14 @@ def _dispatch(number: int, arguments: Any) -> Any:
     try:
         handler(ffi.cast(layout, arguments))
     except GinghamError as error:
-        return _error(next((code for kind, code in CODES.items() if isinstance(error, kind)), INTERNAL), str(error))
+        return _error(
+            next((code for kind, code in CODES.items() if isinstance(error, kind)), INTERNAL),
+            str(error),
+        )
     except Exception:
-        return _error(INTERNAL, f"gingham has failed. Please report this:\n{traceback.format_exc()}")
+        return _error(
+            INTERNAL, f"gingham has failed. Please report this:\n{traceback.format_exc()}"
+        )
     return ffi.NULL
 
 
@@ -80,11 +91,15 @@ def register() -> None:
     lib.python_entry = _entry
     api = lib.api
     api.struct_size = ffi.offsetof("Api", "functions", len(NAMES))
-    api.version.struct_size, api.version.major, api.version.minor = ffi.sizeof("Version"), MAJOR, MINOR
+    api.version.struct_size, api.version.major, api.version.minor = (
+        ffi.sizeof("Version"),
+        MAJOR,
+        MINOR,
+    )
     for number, name in enumerate(NAMES):
         api.functions[number] = lib.native_function(name.encode(), number)
-    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-        ("PyCapsule_New", ctypes.pythonapi)
-    )
+    new_capsule = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )(("PyCapsule_New", ctypes.pythonapi))
     address = int(ffi.cast("uintptr_t", ffi.addressof(lib, "api")))
     jax_private.register_plugin(new_capsule(address, _CAPSULE_NAME, None), _make_client)

@@ -23,14 +23,8 @@ from gingham.graph.stablehlo.importer import Module, import_module
 from gingham.pjrt.api import ffi, lib, serves
 from gingham.runtime.executable import Executable
 
-TYPE_CODES: dict[DType, int] = {
-    dtype: code
-    for code, dtype in enumerate(
-        (dtypes.BOOL, dtypes.I8, dtypes.I16, dtypes.I32, dtypes.I64, dtypes.U8, dtypes.U16, dtypes.U32, dtypes.U64,
-         dtypes.F16, dtypes.F32, dtypes.F64, dtypes.BF16),
-        start=1,
-    )
-}  # fmt: skip
+_IN_PJRT_ORDER = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 bfloat16 c8 c16".split()
+TYPE_CODES: dict[DType, int] = {np.dtype(x): n for n, x in enumerate(_IN_PJRT_ORDER, start=1)}
 DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 OTHER_TYPES = {14: "complex64", 15: "complex128", 21: "int4", 22: "uint4", 24: "int2", 25: "uint2"}
 INT64_LIST = 2
@@ -91,7 +85,16 @@ class Shapes:
         dims = self.dims
         for number, (shape, dtype) in enumerate(types):
             size = math.prod(shape) * dtype.itemsize
-            self.buffers[number] = (0, TYPE_CODES[dtype], len(shape), dims, size, DEVICE, MEMORY, False)
+            self.buffers[number] = (
+                0,
+                TYPE_CODES[dtype],
+                len(shape),
+                dims,
+                size,
+                DEVICE,
+                MEMORY,
+                False,
+            )
             dims += len(shape)
 
     def make(self, contents: Sequence[object], out: Any) -> None:
@@ -148,14 +151,21 @@ _ZERO = (
     "Memory_Id Memory_Kind_Id"
 )
 _answer("Int", dict.fromkeys(_ZERO.split(), lambda _: 0))
-_answer("Bool", {"Device_IsAddressable": lambda _: True, "LoadedExecutable_IsDeleted": lambda _: False})
-_answer("Size", {
-    "Executable_NumReplicas": lambda _: 1,
-    "Executable_NumPartitions": lambda _: 1,
-    "Executable_NumOutputs": lambda a: _program(a).results.count,
-    "Executable_SizeOfGeneratedCodeInBytes": lambda _: 0,
-})
-_answer("Pointer", {"Device_GetDescription": lambda _: DEVICE, "Device_DefaultMemory": lambda _: MEMORY})
+_answer(
+    "Bool", {"Device_IsAddressable": lambda _: True, "LoadedExecutable_IsDeleted": lambda _: False}
+)
+_answer(
+    "Size",
+    {
+        "Executable_NumReplicas": lambda _: 1,
+        "Executable_NumPartitions": lambda _: 1,
+        "Executable_NumOutputs": lambda a: _program(a).results.count,
+        "Executable_SizeOfGeneratedCodeInBytes": lambda _: 0,
+    },
+)
+_answer(
+    "Pointer", {"Device_GetDescription": lambda _: DEVICE, "Device_DefaultMemory": lambda _: MEMORY}
+)
 _answer("List", {
     "Client_PlatformName": lambda _: PLATFORM,
     "Client_PlatformVersion": lambda _: f"gingham {__version__}",
@@ -186,7 +196,15 @@ def _nothing(_: Any) -> None:
 def _attributes() -> tuple[Any, Any]:
     """JAX then writes its programs in the very version that it can read back."""
     name, version = "stablehlo_current_version", ffi.new("int64_t[]", mlir.current_version())
-    entry = (ffi.sizeof("NamedValue"), ffi.NULL, _text(name), len(name), INT64_LIST, version, len(version))
+    entry = (
+        ffi.sizeof("NamedValue"),
+        ffi.NULL,
+        _text(name),
+        len(name),
+        INT64_LIST,
+        version,
+        len(version),
+    )
     return ffi.new("NamedValue[]", [entry]), version
 
 
@@ -203,7 +221,12 @@ def _no_attributes(a: Any) -> None:
 @serves("Device_GetAttributes", "Owned")
 @serves("LoadedExecutable_GetDeviceAssignment", "Owned")
 def _nothing_owned(a: Any) -> None:
-    a.items, a.count, a.owner, a.release = ffi.NULL, 0, ffi.NULL, ffi.addressof(lib, "release_nothing")
+    a.items, a.count, a.owner, a.release = (
+        ffi.NULL,
+        0,
+        ffi.NULL,
+        ffi.addressof(lib, "release_nothing"),
+    )
 
 
 @serves("Client_Create")
@@ -230,10 +253,14 @@ def _memory_stats(a: Any) -> None:
     handles.collect()
     pool = engine().device.pool
     a.bytes_in_use = pool.reserved - pool.idle
-    a.peak, a.limit, a.reserved = ((x, True) for x in (pool.peak, pool.target.memory_bytes, pool.reserved))
+    a.peak, a.limit, a.reserved = (
+        (x, True) for x in (pool.peak, pool.target.memory_bytes, pool.reserved)
+    )
 
 
-def _host_array(address: Any, shape: Sequence[int], dtype: DType, strides: Sequence[int] = ()) -> Array:
+def _host_array(
+    address: Any, shape: Sequence[int], dtype: DType, strides: Sequence[int] = ()
+) -> Array:
     """The caller's memory, not a copy."""
     if 0 in shape:
         return np.empty(shape, dtype)
@@ -241,7 +268,9 @@ def _host_array(address: Any, shape: Sequence[int], dtype: DType, strides: Seque
         return np.frombuffer(ffi.buffer(address, math.prod(shape) * dtype.itemsize), dtype)
     reaches = [stride * (extent - 1) for stride, extent in zip(strides, shape, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
-    memory = ffi.buffer(ffi.cast("char *", address) - before, sum(map(abs, reaches)) + dtype.itemsize)
+    memory = ffi.buffer(
+        ffi.cast("char *", address) - before, sum(map(abs, reaches)) + dtype.itemsize
+    )
     return np.ndarray(shape, dtype, memory, before, strides)
 
 
@@ -250,7 +279,9 @@ def _upload(a: Any) -> None:
     if a.type not in DTYPES:
         name = OTHER_TYPES.get(a.type, "float8 and narrower")
         place = f" at {source}" if (source := current_location().source) else ""
-        raise UnsupportedError(f"gingham cannot hold the {name} array{place}. Cast it to one of {', '.join(map(str, TYPE_CODES))}.")
+        raise UnsupportedError(
+            f"gingham cannot hold the {name} array{place}. Cast it to one of {', '.join(map(str, TYPE_CODES))}."
+        )
     shape, dtype = tuple(ffi.unpack(a.dims, a.rank)) if a.rank else (), DTYPES[a.type]
     strides = ffi.unpack(a.byte_strides, a.stride_count) if a.stride_count else ()
     values = np.ascontiguousarray(_host_array(a.data, shape, dtype, strides))
@@ -268,7 +299,11 @@ def _download(a: Any) -> None:
     dtype = DTYPES[buffer.type]
     values = _host_array(a.destination, [buffer.bytes // dtype.itemsize], dtype)
     engine().download(handles.of_buffer(buffer), values)
-    order = ffi.unpack(a.layout.minor_to_major, a.layout.rank)[::-1] if a.layout and a.layout.rank > 1 else []
+    order = (
+        ffi.unpack(a.layout.minor_to_major, a.layout.rank)[::-1]
+        if a.layout and a.layout.rank > 1
+        else []
+    )
     if order != sorted(order):
         values[:] = values.reshape(ffi.unpack(buffer.dims, buffer.rank)).transpose(order).ravel()
     a.done = READY
@@ -285,7 +320,9 @@ def _wait(a: Any) -> None:
 def _copy(a: Any) -> None:
     """Arrays are never written, so a copy shares its original's memory."""
     original = ffi.cast("Buffer *", a.self)
-    lib.new_buffers(original, 1, handles.add([handles.of_buffer(original)]), ffi.addressof(a, "copy"))
+    lib.new_buffers(
+        original, 1, handles.add([handles.of_buffer(original)]), ffi.addressof(a, "copy")
+    )
 
 
 @serves("Client_Compile")
@@ -311,13 +348,21 @@ def _output_dimensions(a: Any) -> None:
 @serves("Executable_OutputMemoryKinds", "Ragged")
 def _output_memory_kinds(a: Any) -> None:
     program = _program(a)
-    a.count, a.items, a.sizes = program.results.count, program.memory_kinds, program.memory_kind_sizes
+    a.count, a.items, a.sizes = (
+        program.results.count,
+        program.memory_kinds,
+        program.memory_kind_sizes,
+    )
 
 
 @serves("Executable_ParameterMemoryKinds", "Ragged")
 def _parameter_memory_kinds(a: Any) -> None:
     program = _program(a)
-    a.count, a.items, a.sizes = len(program.argument_handles), program.memory_kinds, program.memory_kind_sizes
+    a.count, a.items, a.sizes = (
+        len(program.argument_handles),
+        program.memory_kinds,
+        program.memory_kind_sizes,
+    )
 
 
 @serves("LoadedExecutable_Execute")
@@ -327,10 +372,14 @@ def _execute(a: Any) -> None:
         handles.collect()
         program, buffers, count = objects[a.self.handle], a.arguments[0], a.argument_count
         if count != len(program.argument_handles):
-            raise GinghamError(f"The program takes {len(program.argument_handles)} arguments, but got {count}.")
+            raise GinghamError(
+                f"The program takes {len(program.argument_handles)} arguments, but got {count}."
+            )
         if not lib.read_handles(buffers, count, program.argument_handles):
             raise GinghamError(DELETED)
-        results = driver.call(program.executable, [objects[x] for x in ffi.unpack(program.argument_handles, count)])
+        results = driver.call(
+            program.executable, [objects[x] for x in ffi.unpack(program.argument_handles, count)]
+        )
         program.results.make(results, a.results[0])
     if a.done:
         a.done[0] = READY

@@ -91,7 +91,7 @@ def apply(
     certain = all(x.error is None for x in operands)
     if not is_float(dtype):
         return Estimate(value, None if certain else _doubt(name, operands, dtype))
-    inherited = 0.0 if certain else _INHERITED.get(name, _by_trial)(name, value, *operands)
+    inherited = 0.0 if certain else _INHERITED[name](name, value, *operands)
     if name in EXACT:
         return Estimate(value, None if certain else _unknown_as_infinite(inherited))
     return rounded(value, inherited, dtype, ulps.get(name, 0))
@@ -144,7 +144,11 @@ def _convert(x: Estimate, source: DType, dtype: DType) -> Estimate:
 def _bitcast(x: Estimate, source: DType, dtype: DType) -> Estimate:
     result = given(np.asarray(x.value.astype(source, copy=False)).view(dtype))
     doubtful = np.asarray((x.bound > 0) | (x.value != x.value))  # A NaN's bits are anyone's guess.
-    return Estimate(result.value, np.where(doubtful, np.inf, result.bound)) if doubtful.any() else result
+    return (
+        Estimate(result.value, np.where(doubtful, np.inf, result.bound))
+        if doubtful.any()
+        else result
+    )
 
 
 def _scaled(error: Array | None, size: Any) -> Any:
@@ -165,7 +169,9 @@ def _of_product(_name: str, value: Array, a: Estimate, b: Estimate) -> Any:
     error = _scaled(a.error, np.abs(b.value) + b.bound) + _scaled(b.error, np.abs(a.value))
     if np.isfinite(value).all():
         return error
-    may_be_zero = ((np.abs(a.value) <= a.bound) & (a.bound > 0)) | ((np.abs(b.value) <= b.bound) & (b.bound > 0))
+    may_be_zero = ((np.abs(a.value) <= a.bound) & (a.bound > 0)) | (
+        (np.abs(b.value) <= b.bound) & (b.bound > 0)
+    )
     return np.where(may_be_zero & ~np.isfinite(value), np.inf, error)
 
 
@@ -203,6 +209,7 @@ def _by_trial(name: str, value: Array, *operands: Estimate) -> Any:
 
 
 _INHERITED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(FUNCTIONS, _by_trial),
     **dict.fromkeys(("add", "subtract", "negate", "abs", "sine", "cosine"), _of_sum),
     "multiply": _of_product,
     "fma": _of_fma,

@@ -24,7 +24,9 @@ def _shift(function: Callable[..., Any], typed: Callable[[DType], DType]) -> Cal
     def shifted(x: Array, amount: Array) -> Any:
         kind = typed(x.dtype)
         limited = np.minimum(amount.astype(unsigned(x.dtype)), bits(x.dtype))
-        return function(x.astype(kind, copy=False), limited.astype(kind)).astype(x.dtype, copy=False)
+        return function(x.astype(kind, copy=False), limited.astype(kind)).astype(
+            x.dtype, copy=False
+        )
 
     return shifted
 
@@ -99,4 +101,6 @@ def convert(x: Array, dtype: DType) -> Any:
         return x.astype(dtype)
     info = np.iinfo(dtype)
     inside = np.where((x > info.min) & (x < info.max), x, 0).astype(dtype)
-    return np.where(x >= info.max, dtype.type(info.max), np.where(x <= info.min, dtype.type(info.min), inside))
+    return np.where(
+        x >= info.max, dtype.type(info.max), np.where(x <= info.min, dtype.type(info.min), inside)
+    )

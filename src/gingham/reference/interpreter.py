@@ -18,8 +18,19 @@ from gingham.graph.access import elementwise_cone, operand_positions
 from gingham.graph.fragment import Axes, Fragment, Member, Output, Part, in_place
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import (
-    Constant, Contract, Elementwise, Gather, Graph, Iota, Node, Parameter, Reduce, Scatter, Update,
-    View, element,
+    Constant,
+    Contract,
+    Elementwise,
+    Gather,
+    Graph,
+    Iota,
+    Node,
+    Parameter,
+    Reduce,
+    Scatter,
+    Update,
+    View,
+    element,
 )  # fmt: skip
 from gingham.reference import bounds, sums
 from gingham.reference.bounds import Estimate
@@ -78,7 +89,9 @@ def run(fragment: Fragment, inputs: Sequence[Array]) -> list[Array]:
             for node, *_ in part.outputs
         ]
         for grid in blocks(part, whole_grid(part)):
-            for array, expected in zip(outputs, Interpreter(part, inputs, grid).expect(), strict=True):
+            for array, expected in zip(
+                outputs, Interpreter(part, inputs, grid).expect(), strict=True
+            ):
                 with np.errstate(all="ignore"):
                     array[expected.addresses] = expected.estimate.value
         results += outputs
@@ -101,7 +114,9 @@ class Interpreter:
         length = part.axes.term.extent
         term = term + chosen[0] * part.chunk if part.axes.split.extent > 1 else term
         self.beyond_end = term >= length if term.max() >= length else None
-        self.values: dict[Var, Any] = dict(zip(part.axes, (*chosen, np.minimum(term, length - 1)), strict=True))
+        self.values: dict[Var, Any] = dict(
+            zip(part.axes, (*chosen, np.minimum(term, length - 1)), strict=True)
+        )
         self.known: dict[tuple[Node, Index], Estimate] = {}
         self.sources: dict[tuple[Node, Index], Index] = {}
         """Where each gather read."""
@@ -134,7 +149,9 @@ class Interpreter:
         if (node, position) not in self.known:
             cone = elementwise_cone(node, lambda x: (x, x.aligned(position)) in self.known)
             for inner in cone[:-1]:
-                self.known[inner, inner.aligned(position)] = self._compute(inner, inner.aligned(position))
+                self.known[inner, inner.aligned(position)] = self._compute(
+                    inner, inner.aligned(position)
+                )
             self.known[node, position] = self._compute(node, position)
         return self.known[node, position]
 
@@ -146,13 +163,18 @@ class Interpreter:
                 (x, batch.index * (x.size // batch.extent) + own.index * term.extent + term.index)
                 for x, own in zip(node.operands, (row, column), strict=True)
             ]
-        return [(x, row.index * term.extent + term.index) for x in node.operands[: len(node.operands) // 2]]
+        return [
+            (x, row.index * term.extent + term.index)
+            for x in node.operands[: len(node.operands) // 2]
+        ]
 
     def _compute(self, node: Node, position: Index) -> Estimate:
         match node.op:
             case Elementwise(name):
                 operands = [self.at(x, x.aligned(position)) for x in node.operands]
-                return bounds.apply(name, operands, node.operands[-1].dtype, node.dtype, self.tolerance.ulps)
+                return bounds.apply(
+                    name, operands, node.operands[-1].dtype, node.dtype, self.tolerance.ulps
+                )
             case Parameter(number):
                 return self._load(self.inputs[number], position)
             case Constant():
@@ -162,7 +184,9 @@ class Interpreter:
             case View() as op:
                 return self._view(node, op, position)
             case Gather(address, starts):
-                source, doubt = self._moved(node.at(address, position), starts, node.operands[1:], position)
+                source, doubt = self._moved(
+                    node.at(address, position), starts, node.operands[1:], position
+                )
                 self.sources[node, position] = source
                 return _doubted(self.at(node.operands[0], source), doubt)
             case Reduce() as op:
@@ -215,7 +239,9 @@ class Interpreter:
             for read, own in zip(self.terms(node), (row, column), strict=True)
         )
         left, right = left.map(lambda x: x[:, :, :, 0]), right.map(lambda x: x[:, :, 0])
-        return sums.product(left, right, node.dtype, self.tolerance.worst_case).map(lambda x: x[..., None])
+        return sums.product(left, right, node.dtype, self.tolerance.worst_case).map(
+            lambda x: x[..., None]
+        )
 
     def _reduce(self, node: Node, op: Reduce) -> Estimate:
         split, _, row, _, term = self.part.axes
@@ -228,10 +254,15 @@ class Interpreter:
             return sums.total(terms[0], node.dtype, self.tolerance.worst_case)
         if op.ordered:
             for number in range(op.chunk):
-                initial = self._combine(op.combiner, [*initial, *_columns(terms, slice(number, number + 1))])
+                initial = self._combine(
+                    op.combiner, [*initial, *_columns(terms, slice(number, number + 1))]
+                )
             return initial[op.which]
         while (count := terms[0].value.shape[-1]) > 1:
-            halves = _columns(terms, slice(count // 2)), _columns(terms, slice((count + 1) // 2, None))
+            halves = (
+                _columns(terms, slice(count // 2)),
+                _columns(terms, slice((count + 1) // 2, None)),
+            )
             joined = self._combine(op.combiner, [*halves[0], *halves[1]])
             middle = _columns(terms, slice(count // 2, (count + 1) // 2))
             terms = list(map(_beside, joined, middle)) if count % 2 else joined
@@ -246,7 +277,9 @@ class Interpreter:
             if isinstance(node.op, Elementwise):
                 operands = [values[x] for x in node.operands]
                 source = node.operands[-1].dtype
-                values[node] = bounds.apply(node.op.name, operands, source, node.dtype, self.tolerance.ulps)
+                values[node] = bounds.apply(
+                    node.op.name, operands, source, node.dtype, self.tolerance.ulps
+                )
             elif isinstance(node.op, Constant):
                 values[node] = bounds.given(node.values)
         shape = np.broadcast_shapes(*(x.value.shape for x in arguments))
@@ -279,7 +312,9 @@ class Interpreter:
                 return Expectation(addresses, Estimate(exact, np.asarray(inherited)))
             squares = np.square(result.value) + summed(np.square(new.value))
             count = lengths[kept, None] + 1
-            estimate = sums.bounded_sum(exact, squares, inherited, count, node.dtype, self.tolerance.worst_case)
+            estimate = sums.bounded_sum(
+                exact, squares, inherited, count, node.dtype, self.tolerance.worst_case
+            )
             return Expectation(addresses, estimate)
         value, error = result.value.copy(), np.zeros(addresses.shape) + result.bound
         active, heads, lengths = np.arange(len(addresses)), heads[kept], lengths[kept]
@@ -300,8 +335,14 @@ def _beside(a: Estimate, b: Estimate) -> Estimate:
     value = np.concatenate([a.value, b.value], -1)
     if a.error is None and b.error is None:
         return Estimate(value)
-    return Estimate(value, np.concatenate([np.broadcast_to(x.bound, x.value.shape) for x in (a, b)], -1))
+    return Estimate(
+        value, np.concatenate([np.broadcast_to(x.bound, x.value.shape) for x in (a, b)], -1)
+    )
 
 
 def _doubted(estimate: Estimate, doubt: Any) -> Estimate:
-    return estimate if doubt is None else Estimate(estimate.value, np.where(doubt > 0, np.inf, estimate.bound))
+    return (
+        estimate
+        if doubt is None
+        else Estimate(estimate.value, np.where(doubt > 0, np.inf, estimate.bound))
+    )

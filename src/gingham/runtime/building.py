@@ -45,7 +45,9 @@ class Foundry:
     def __init__(self, driver: KernelDriver, settings: Settings) -> None:
         self.driver, self.settings = driver, settings
         self._cache = Cache(settings.cache_dir / "binaries" / digest(driver.info.identity))
-        self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], Kernel] = weakref.WeakValueDictionary()
+        self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], Kernel] = (
+            weakref.WeakValueDictionary()
+        )
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._workers: list[Worker] = []
 
@@ -59,7 +61,12 @@ class Foundry:
         try:
             for fragment, variant in wanted:
                 kernels.append(kernel := self._generated(fragment, variant))
-                if kernel in seen or kernel.program or kernel.failure or self._load_cached(kernel, programs):
+                if (
+                    kernel in seen
+                    or kernel.program
+                    or kernel.failure
+                    or self._load_cached(kernel, programs)
+                ):
                     continue
                 seen.add(kernel)
                 batch = waiting[_optimised(kernel)]
@@ -67,7 +74,9 @@ class Foundry:
                 if sum(len(x.source) for x in batch) > BATCH_BYTES:
                     batches.append((batch, self._threads.apply_async(self._compile, [batch])))
                     waiting[_optimised(kernel)] = []
-            batches += [(x, self._threads.apply_async(self._compile, [x])) for x in waiting.values() if x]
+            batches += [
+                (x, self._threads.apply_async(self._compile, [x])) for x in waiting.values() if x
+            ]
             failed = []
             for batch, binary in batches:
                 try:
@@ -114,9 +123,13 @@ class Foundry:
                 say_once(f"using {self.settings.load / file}")
         elif self.settings.dump:
             try:
-                replace_file(self.settings.dump / file, (_header(fragment, kernel) + kernel.source).encode())
+                replace_file(
+                    self.settings.dump / file, (_header(fragment, kernel) + kernel.source).encode()
+                )
             except OSError as error:
-                raise SettingError(f"Cannot write to GINGHAM_DUMP: {error}. Name a writable folder.") from None
+                raise SettingError(
+                    f"Cannot write to GINGHAM_DUMP: {error}. Name a writable folder."
+                ) from None
         return kernel
 
     def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> Kernel:
@@ -125,9 +138,13 @@ class Foundry:
         name = f"{kind}_{digest(fragment.key, variant)[:12]}"
         outputs = len(fragment.outputs)
         largest = max(node.nbytes for node in fragment.arguments)
-        entry = Entry(name, code.item.extent, len(code.arguments) - outputs, outputs, code.status, largest)
+        entry = Entry(
+            name, code.item.extent, len(code.arguments) - outputs, outputs, code.status, largest
+        )
         has_barriers = bool(code.locals)
-        return Kernel(variant, entry, code.group.extent, self.driver.render(code, name), has_barriers)
+        return Kernel(
+            variant, entry, code.group.extent, self.driver.render(code, name), has_barriers
+        )
 
     def _load_cached(self, kernel: Kernel, programs: dict[bytes, Any]) -> bool:
         """A kernel's entry in the cache names the batch whose binary holds it."""
@@ -149,7 +166,9 @@ class Foundry:
             self._workers.append(worker := Worker(self.driver.info))
         try:
             entries = [kernel.entry for kernel in batch]
-            return worker.build(_joined(batch), _optimised(batch[0]), entries, self.settings.build_timeout)
+            return worker.build(
+                _joined(batch), _optimised(batch[0]), entries, self.settings.build_timeout
+            )
         finally:
             if worker.alive:
                 self._idle.put(worker)
@@ -158,7 +177,9 @@ class Foundry:
         optimise = _optimised(batch[0])
         try:
             program = self.driver.load(binary, optimise)
-        except BuildError:  # Not every driver takes its own binaries back. The source is now known safe.
+        except (
+            BuildError
+        ):  # Not every driver takes its own binaries back. The source is now known safe.
             program = self.driver.compile(_joined(batch), optimise)
         else:
             self._cache.put(key := _cache_key(batch), binary)
@@ -195,5 +216,7 @@ def _cache_key(batch: Sequence[Kernel]) -> str:
 def _header(fragment: Fragment, kernel: Kernel) -> str:
     """Says what a dumped kernel is for. A backslash or trigraph could join the next line to a comment."""
     lines = list(dict.fromkeys(map(str, fragment.locations())))
-    lines.append(f"Launched as {kernel.groups} groups of {kernel.entry.group_size}. {kernel.variant}")
+    lines.append(
+        f"Launched as {kernel.groups} groups of {kernel.entry.group_size}. {kernel.variant}"
+    )
     return "".join(f"// {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines)

@@ -16,7 +16,9 @@ class Executable:
     def __init__(self, name: str, plan: Plan, device: Device) -> None:
         self.name, self.plan, self.device = name, plan, device
         if largest := plan.largest:
-            device.pool.require_fits(capacity_for(largest.nbytes), f"The result of {largest.location}")
+            device.pool.require_fits(
+                capacity_for(largest.nbytes), f"The result of {largest.location}"
+            )
         self.kernels: list[Kernel | None] = [None] * len(plan.launches)
         """None where the host does the work."""
         self.starts: list[Start | None] = [None] * len(plan.launches)
@@ -39,7 +41,9 @@ class Executable:
         if kernel.entry.status:
             fixed[len(slots)] = self.device.status.buffer
         name, group_size = kernel.entry[:2]
-        return self.device.foundry.driver.bind(kernel.program, name, kernel.groups, group_size, fixed, moving)
+        return self.device.foundry.driver.bind(
+            kernel.program, name, kernel.groups, group_size, fixed, moving
+        )
 
     def release_scratch(self) -> None:
         self.scratch, self._resident = [], None
@@ -55,7 +59,9 @@ class Executable:
             ]
         moving = [*arguments, *map(take, plan.fresh)]
         count = len(moving)
-        results = [moving[x.slot] if x.slot < count else self._constants[x.slot] for x in plan.results]
+        results = [
+            moving[x.slot] if x.slot < count else self._constants[x.slot] for x in plan.results
+        ]
         return Call(self, moving, [x.buffer for x in moving] + self._resident, results)
 
 

@@ -63,7 +63,10 @@ class Pool:
     def _allocate(self, capacity: int) -> Buffer:
         self.require_fits(capacity)
         idle = self.idle
-        if idle > max(IDLE_ALLOWANCE, self.reserved // 2) or self.reserved + capacity > self.target.memory_bytes:
+        if (
+            idle > max(IDLE_ALLOWANCE, self.reserved // 2)
+            or self.reserved + capacity > self.target.memory_bytes
+        ):
             self.release_idle()
         if self.reserved + capacity > self.target.memory_bytes:
             raise MemoryError

@@ -36,7 +36,13 @@ class Launch:
 
     @property
     def arguments(self) -> list[Slot]:
-        held = dict(zip([*self.fragment.inputs, *self.fragment.outputs], self.inputs + self.outputs, strict=True))
+        held = dict(
+            zip(
+                [*self.fragment.inputs, *self.fragment.outputs],
+                self.inputs + self.outputs,
+                strict=True,
+            )
+        )
         return [held[node].slot for node in self.fragment.arguments]
 
 
@@ -152,8 +158,12 @@ class _Planner:
         for step in schedule.steps:
             self.clock += 1
             if isinstance(step, Task):
-                inputs, outputs = ([self._held(x, slots) for x in xs] for xs in (step.inputs, step.outputs))
-                self.result.launches.append(Launch(len(self.result.launches), step.fragment, inputs, outputs))
+                inputs, outputs = (
+                    [self._held(x, slots) for x in xs] for xs in (step.inputs, step.outputs)
+                )
+                self.result.launches.append(
+                    Launch(len(self.result.launches), step.fragment, inputs, outputs)
+                )
                 steps.append(self.result.launches[-1])
             else:
                 steps.append(self._control(step, results_of[step.node], slots))
@@ -164,7 +174,9 @@ class _Planner:
         operands = [self._held(operand, slots) for operand in node.operands]
         made: Step
         if isinstance(node.op, HostCall):
-            made = HostStep(node.op.function, operands, {n: self._held(x, slots) for n, x in results.items()})
+            made = HostStep(
+                node.op.function, operands, {n: self._held(x, slots) for n, x in results.items()}
+            )
         elif isinstance(node.op, Case):
             made = self._branch(step, operands, results, slots)
         else:
@@ -175,20 +187,30 @@ class _Planner:
             self._held(used, slots)
         return made
 
-    def _region(self, region: Schedule, given: Sequence[Slot], wanted: dict[int, Slot]) -> tuple[list[Step], dict[Node, Slot]]:
+    def _region(
+        self, region: Schedule, given: Sequence[Slot], wanted: dict[int, Slot]
+    ) -> tuple[list[Step], dict[Node, Slot]]:
         slots = dict(zip(region.graph.parameters, given, strict=True))
         slots |= {source_of(region.graph.results[number]): slot for number, slot in wanted.items()}
         return self._steps(region, slots), slots
 
-    def _branch(self, step: Nested, operands: list[Held], results: dict[int, Node], slots: dict[Node, Slot]) -> Branch:
+    def _branch(
+        self, step: Nested, operands: list[Held], results: dict[int, Node], slots: dict[Node, Slot]
+    ) -> Branch:
         wanted = {number: self._held(result, slots).slot for number, result in results.items()}
         captured = [operand.slot for operand in operands[1:]]
-        return Branch(operands[0], [self._region(region, captured, wanted)[0] for region in step.regions])
+        return Branch(
+            operands[0], [self._region(region, captured, wanted)[0] for region in step.regions]
+        )
 
     def _loop(self, step: Nested, given: list[Slot]) -> Loop:
         op, (condition, body) = step.node.op, step.regions
         assert isinstance(op, While)
-        spares = {n: self._new_slot(x) for n, x in enumerate(op.body.results) if not updates_in_place(op.body, n)}
+        spares = {
+            n: self._new_slot(x)
+            for n, x in enumerate(op.body.results)
+            if not updates_in_place(op.body, n)
+        }
         swaps = [(given[number], spare) for number, spare in spares.items()]
         self.twins += swaps
         self.result.swapped.update(*swaps)
@@ -201,7 +223,10 @@ class _Planner:
 
     def _share_scratch(self) -> None:
         """Gives each slot the smallest free buffer that holds it, or enlarges a nearly large enough one."""
-        for first, second in self.twins:  # A carried value may be in either, for as long as it lives.
+        for (
+            first,
+            second,
+        ) in self.twins:  # A carried value may be in either, for as long as it lives.
             self.lives[second] = self.lives[first]
         capacities = self.result.scratch
         free: list[tuple[int, int]] = []

@@ -82,7 +82,11 @@ class Worker:
                     f"Gingham's build process could not open the device (exit status {status}). "
                     "Check that the device lets two processes use it at once."
                 ) from None
-            fate = f"gave no answer in {math.ceil(timeout)} s" if expired.is_set() else f"crashed (exit status {status})"
+            fate = (
+                f"gave no answer in {math.ceil(timeout)} s"
+                if expired.is_set()
+                else f"crashed (exit status {status})"
+            )
             raise BuildError(f"the driver's compiler {fate}") from None
         finally:
             timer.cancel()
@@ -102,7 +106,9 @@ class Worker:
 def _try_out(driver: KernelDriver, program: object, entries: Sequence[Entry]) -> None:
     """Some drivers compile only at the first launch, and crash there."""
     for entry in (entry for entry in entries if entry.largest <= LARGEST_TRIAL):
-        sizes = [capacity_for(entry.largest)] * (1 + entry.outputs) + [capacity_for(0)] * entry.status
+        sizes = [capacity_for(entry.largest)] * (1 + entry.outputs) + [
+            capacity_for(0)
+        ] * entry.status
         zeros, *written = buffers = [driver.allocate(size) for size in sizes]
         for buffer, size in zip(buffers, sizes, strict=True):
             driver.fill(buffer, 0, 0, size)

@@ -26,7 +26,9 @@ def measure_ceilings(mechanic: Mechanic) -> Ceilings:
     target = mechanic.device.info.target
     side = 4096 if target.gpu and target.units >= 32 else 1024
     square = Tensor(Node(Parameter(0), (), F32, side * side), (1, side, side))
-    size = power_of_two_below(min(256 << 20, target.buffer_bytes // 2, target.memory_bytes // 16)) // 4
+    size = (
+        power_of_two_below(min(256 << 20, target.buffer_bytes // 2, target.memory_bytes // 16)) // 4
+    )
     flat = Tensor(Node(Parameter(0), (), F32, size), (size,))
     product = _seconds(mechanic, square, contract(square, square.transpose(0, 2, 1), F32))
     return Ceilings(2 * side**3 / product, 8 * size / _seconds(mechanic, flat, -flat))
@@ -34,9 +36,15 @@ def measure_ceilings(mechanic: Mechanic) -> Ceilings:
 
 def _seconds(mechanic: Mechanic, argument: Tensor, result: Tensor) -> float:
     device = mechanic.device
-    plan = make_plan(schedule_program(Graph([argument.node], [result.node]), device.info.target, watch=False))
+    plan = make_plan(
+        schedule_program(Graph([argument.node], [result.node]), device.info.target, watch=False)
+    )
     mechanic.equip(executable := Executable("ceiling", plan, device))
-    runner = Runner(executable.prepare([device.upload(np.random.default_rng(0).random(argument.size, np.float32))]))
+    runner = Runner(
+        executable.prepare(
+            [device.upload(np.random.default_rng(0).random(argument.size, np.float32))]
+        )
+    )
     total = 0.0
     for launch in plan.launches:
         if kernel := executable.kernels[launch.number]:

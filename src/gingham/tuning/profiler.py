@@ -41,7 +41,12 @@ class KernelTimes:
         total = 0
         for node in self.fragment.nodes:
             if isinstance(node.op, Contract | Reduce):
-                total += node.size // node.op.splits * node.op.length * (1 + isinstance(node.op, Contract))
+                total += (
+                    node.size
+                    // node.op.splits
+                    * node.op.length
+                    * (1 + isinstance(node.op, Contract))
+                )
             elif isinstance(node.op, Elementwise):
                 total += node.size
         return total
@@ -101,7 +106,9 @@ class Profiler:
     def _layer(self, launch: Launch) -> str:
         if launch not in self._layers:
             locations = launch.fragment.locations()
-            self._layers[launch] = f"{locations[0].layer} {locations[0].op}".strip() if locations else "copy"
+            self._layers[launch] = (
+                f"{locations[0].layer} {locations[0].op}".strip() if locations else "copy"
+            )
         return self._layers[launch]
 
     def _note(self, name: str, track: str, begin: float, seconds: float, **details: str) -> None:
@@ -115,7 +122,9 @@ class Profiler:
         origin = min((event["ts"] for event in self._trace), default=0)
         events = [{**event, "ts": event["ts"] - origin} for event in self._trace]
         for number, name in enumerate((self.driver.info.name, "host, launching")):
-            events.append({"name": "thread_name", "ph": "M", "pid": 0, "tid": number, "args": {"name": name}})
+            events.append(
+                {"name": "thread_name", "ph": "M", "pid": 0, "tid": number, "args": {"name": name}}
+            )
         console = Console(stderr=True)
         console.width = console.width if console.is_terminal else 120
         total = sum(program.device_seconds for program in self.programs.values())
@@ -125,7 +134,9 @@ class Profiler:
         try:
             replace_file(path, json.dumps({"traceEvents": events}).encode())
         except OSError as error:
-            say(f"cannot write the trace {path}: {error.strerror}. Set GINGHAM_PROFILE to a writable file.")
+            say(
+                f"cannot write the trace {path}: {error.strerror}. Set GINGHAM_PROFILE to a writable file."
+            )
         else:
             say(f"open {path} at https://ui.perfetto.dev to see every launch.")
 
@@ -151,9 +162,13 @@ def _table(name: str, program: ProgramTimes, ceilings: Ceilings) -> Table:
     calls, kernels = program.calls, sorted(program.kernels.values(), key=lambda x: -x.seconds)
     title = (
         f"{name}, a call: {1e3 * program.device_seconds / calls:.3f} ms on the device, "
-        f"{1e3 * program.host_seconds / calls:.3f} ms on the host for {sum(x.launches for x in kernels) // calls} launches"
+        f"{1e3 * program.host_seconds / calls:.3f} ms on the host for "
+        f"{sum(x.launches for x in kernels) // calls} launches"
     )
-    caption = f"Measured ceilings: {ceilings.flops / 1e9:,.0f} GFLOP/s and {ceilings.bandwidth / 1e9:,.0f} GB/s."
+    caption = (
+        f"Measured ceilings: {ceilings.flops / 1e9:,.0f} GFLOP/s and "
+        f"{ceilings.bandwidth / 1e9:,.0f} GB/s."
+    )
     table = Table("kernel", "layer", title=Text(printable(title)), caption=caption, box=None)
     for heading in ("launches", "ms", "share", "GFLOP/s", "GB/s", "of ceiling"):
         table.add_column(heading, justify="right")
@@ -173,5 +188,11 @@ def _table(name: str, program: ProgramTimes, ceilings: Ceilings) -> Table:
         )
     if rest := kernels[ROWS:]:
         seconds, launches = sum(x.seconds for x in rest), sum(x.launches for x in rest)
-        table.add_row(f"{len(rest)} more", "", f"{launches / calls:.0f}", f"{1e3 * seconds / calls:.3f}", f"{seconds / program.device_seconds:.0%}")
+        table.add_row(
+            f"{len(rest)} more",
+            "",
+            f"{launches / calls:.0f}",
+            f"{1e3 * seconds / calls:.3f}",
+            f"{seconds / program.device_seconds:.0%}",
+        )
     return table

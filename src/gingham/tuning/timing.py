@@ -14,4 +14,6 @@ def seconds_of(runner: Runner, launch: Launch, kernel: Kernel) -> float:
     start = runner.executable.bind(launch, kernel, runner.table)
     launches = [start(runner.table) for _ in range(RUNS)]
     device.status.reset()
-    return sorted(end - begin for begin, end in map(device.foundry.driver.interval, launches))[RUNS // 2]
+    return sorted(end - begin for begin, end in map(device.foundry.driver.interval, launches))[
+        RUNS // 2
+    ]

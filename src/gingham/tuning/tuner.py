@@ -75,7 +75,9 @@ class Tuner:
         rounds = [keys[n : n + FRAGMENTS_AT_ONCE] for n in range(0, len(keys), FRAGMENTS_AT_ONCE)]
         if not rounds or self.seconds <= 0:
             return
-        for chosen in track(rounds, "gingham: tuning", console=Console(stderr=True), transient=True):
+        for chosen in track(
+            rounds, "gingham: tuning", console=Console(stderr=True), transient=True
+        ):
             if self.seconds > 0:
                 started = time.perf_counter()
                 self._contest(call, [fragments[key] for key in chosen])
@@ -85,7 +87,13 @@ class Tuner:
     def _candidates(self, fragment: Fragment) -> list[Tile]:
         node = fragment.parts[0].contraction
         repeatable = not any(map(in_place, fragment.outputs))
-        if node is None or len(fragment.parts) > 1 or not self.target.gpu or not repeatable or fragment.key in self.tiles:
+        if (
+            node is None
+            or len(fragment.parts) > 1
+            or not self.target.gpu
+            or not repeatable
+            or fragment.key in self.tiles
+        ):
             return []
         return ranked_tiles(_op(fragment), node.dtype, self.target)[:CANDIDATES]
 
@@ -110,7 +118,9 @@ class Tuner:
 class _Contest(Auditor):
     """Runs the call, and stops at each contraction that has entrants."""
 
-    def __init__(self, call: Call, mechanic: Mechanic, entrants: dict[str, list[Kernel]], tiles: TunedTiles) -> None:
+    def __init__(
+        self, call: Call, mechanic: Mechanic, entrants: dict[str, list[Kernel]], tiles: TunedTiles
+    ) -> None:
         super().__init__(call, mechanic, History())
         self.entrants, self.tiles = entrants, tiles
 

@@ -7,7 +7,16 @@ import numpy as np
 
 from gingham.base.dtypes import I32, Array, DType
 from gingham.graph.nodes import (
-    Case, Graph, HostCall, Node, Op, Parameter, Result, While, ancestors, parameter,
+    Case,
+    Graph,
+    HostCall,
+    Node,
+    Op,
+    Parameter,
+    Result,
+    While,
+    ancestors,
+    parameter,
 )  # fmt: skip
 from gingham.graph.tensor import Function, Shape, Tensor, scalar
 

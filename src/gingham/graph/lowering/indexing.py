@@ -77,11 +77,17 @@ def dynamic_update_slice(operand: Tensor, update: Tensor, starts: Sequence[Tenso
 
 
 def _gather(
-    operand: Tensor, offsets: Sequence[Index], starts: dict[int, Tensor], sizes: Sequence[int], shape: Shape
+    operand: Tensor,
+    offsets: Sequence[Index],
+    starts: dict[int, Tensor],
+    sizes: Sequence[int],
+    shape: Shape,
 ) -> Tensor:
     address, moved = _shifted(operand, offsets, starts, sizes)
     operands = [operand.node, *moved.values()]
-    return Tensor(Node(Gather(address, tuple(moved)), operands, operand.dtype, math.prod(shape)), shape)
+    return Tensor(
+        Node(Gather(address, tuple(moved)), operands, operand.dtype, math.prod(shape)), shape
+    )
 
 
 def _shifted(

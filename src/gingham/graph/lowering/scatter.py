@@ -12,7 +12,12 @@ from gingham.graph.tensor import Function, Tensor, from_index, full, where
 
 
 def scatter(
-    operand: Tensor, indices: Tensor, updates: Tensor, indexing: Indexing, function: Function, unique: bool
+    operand: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    indexing: Indexing,
+    function: Function,
+    unique: bool,
 ) -> Tensor:
     if not operand.size or not updates.size:
         return operand

@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 from gingham.graph.index import flatten
 from gingham.graph.lowering.reductions import (
-    identity, reduce, reduce_with, running_total, trace_combiner, with_initial,
+    identity,
+    reduce,
+    reduce_with,
+    running_total,
+    trace_combiner,
+    with_initial,
 )  # fmt: skip
 from gingham.graph.tensor import Function, Tensor, coordinates, from_index, full, scalar, where
 
@@ -37,7 +42,10 @@ def slide(x: Tensor, fill: Tensor | float, windows: Sequence[Window]) -> Tensor:
 
 
 def reduce_window(
-    operands: Sequence[Tensor], initial: Sequence[Tensor], windows: Sequence[Window], function: Function
+    operands: Sequence[Tensor],
+    initial: Sequence[Tensor],
+    windows: Sequence[Window],
+    function: Function,
 ) -> list[Tensor]:
     x = operands[0]
     taps = range(x.rank, 2 * x.rank)
@@ -108,7 +116,9 @@ def _tap_space(windows: Sequence[Window]) -> list[int]:
 
 def _winning_taps(x: Tensor, windows: Sequence[Window], select: Function) -> Tensor:
     values = slide(x, 0, windows)
-    taps = from_index(values.shape, flatten(coordinates(values.shape)[x.rank :], _tap_space(windows)))
+    taps = from_index(
+        values.shape, flatten(coordinates(values.shape)[x.rank :], _tap_space(windows))
+    )
     if any(w.before > 0 or w.after > 0 for w in windows):
         taps = where(slide(full(x.shape, 1, taps.dtype), 0, windows).eq(1), taps, -1)
 

@@ -41,7 +41,9 @@ def tensor_type(value: Any) -> TensorType:
 def _parse_type(text: str) -> TensorType:
     match = re.fullmatch(r"tensor<((?:\d+x)*)([a-z].*)>", text)
     if match is None:
-        raise UnsupportedError(f"gingham needs arrays of fixed shape, not {text}. Trace with fixed sizes")
+        raise UnsupportedError(
+            f"gingham needs arrays of fixed shape, not {text}. Trace with fixed sizes"
+        )
     if match[2] not in ELEMENT_TYPES:
         raise UnsupportedError(
             f"gingham has no element type {match[2]}. Cast to one of {', '.join(ELEMENT_TYPES)}"
@@ -67,7 +69,9 @@ def _bfloat16_values(text: str) -> Array:
     if body.startswith('"'):
         return np.frombuffer(bytes.fromhex(body[3:-1]), dtypes.BF16)
     words = re.findall(r"[^\[\], ]+", body)
-    patterns = (int(x, 16) if "x" in x else np.array(float(x), dtypes.BF16).view(np.uint16) for x in words)
+    patterns = (
+        int(x, 16) if "x" in x else np.array(float(x), dtypes.BF16).view(np.uint16) for x in words
+    )
     return np.fromiter(patterns, np.uint16).view(dtypes.BF16)
 
 
@@ -78,4 +82,4 @@ def integers(attribute: Any) -> list[int]:
 
 def enumerator(attribute: Any) -> str:
     """The value in `#stablehlo<comparison_direction LT>` and its like."""
-    return re.findall(r"\w+", str(attribute))[-1]
+    return str(attribute).rstrip(">").split()[-1].rpartition("<")[2]

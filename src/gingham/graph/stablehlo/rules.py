@@ -11,7 +11,15 @@ from gingham.base.dtypes import DType, is_float
 from gingham.base.errors import UnsupportedError
 from gingham.graph import tensor
 from gingham.graph.lowering import (
-    contractions, control, indexing, lapack, numerics, reductions, scatter, sorting, windows,
+    contractions,
+    control,
+    indexing,
+    lapack,
+    numerics,
+    reductions,
+    scatter,
+    sorting,
+    windows,
 )  # fmt: skip
 from gingham.graph.lowering.windows import Window
 from gingham.graph.stablehlo import mlir
@@ -59,7 +67,12 @@ ELEMENTWISE = """
     exponential_minus_one log log_plus_one tanh sine cosine tan atan2 select
     and or xor not shift_left shift_right_logical shift_right_arithmetic popcnt count_leading_zeros
 """.split()
-ANNOTATIONS = ("Sharding", "LayoutConstraint", "annotate_device_placement", "xla.sdy.FuncResultSharding")
+ANNOTATIONS = (
+    "Sharding",
+    "LayoutConstraint",
+    "annotate_device_placement",
+    "xla.sdy.FuncResultSharding",
+)
 
 
 def _elementwise(name: str, _: Operation, *operands: Tensor) -> Tensor:
@@ -89,7 +102,9 @@ RULES: dict[str, Rule] = {
     "reverse": lambda op, x: x.reverse(op.integers("dimensions")),
     "concatenate": lambda op, *xs: tensor.concatenate(xs, op.integer("dimension")),
     "dynamic_slice": lambda op, x, *starts: indexing.dynamic_slice(x, starts, op.shape),
-    "dynamic_update_slice": lambda _, x, new, *starts: indexing.dynamic_update_slice(x, new, starts),
+    "dynamic_update_slice": lambda _, x, new, *starts: indexing.dynamic_update_slice(
+        x, new, starts
+    ),
     "case": lambda op, selector: control.case(selector, op.regions),
     "if": lambda op, holds: control.case((~holds).astype(mlir.ELEMENT_TYPES["i32"]), op.regions),
     "optimization_barrier": _unchanged,
@@ -111,7 +126,11 @@ def constant(op: Operation) -> Tensor:
 
 @rule
 def compare(op: Operation, a: Tensor, b: Tensor) -> Tensor:
-    if "compare_type" in op and mlir.enumerator(op["compare_type"]) == "TOTALORDER" and is_float(a.dtype):
+    if (
+        "compare_type" in op
+        and mlir.enumerator(op["compare_type"]) == "TOTALORDER"
+        and is_float(a.dtype)
+    ):
         a, b = numerics.total_order_key(a), numerics.total_order_key(b)
     direction = mlir.enumerator(op["comparison_direction"]).lower()
     mirrored = {"gt": "lt", "ge": "le"}
@@ -148,7 +167,9 @@ def _windows(op: Operation, sizes: Sequence[int], spacing: str, input_spacing: s
 @rule
 def convolution(op: Operation, x: Tensor, kernel: Tensor) -> Tensor:
     axes = stablehlo.ConvDimensionNumbers(op["dimension_numbers"])
-    x = x.transpose(axes.input_batch_dimension, *axes.input_spatial_dimensions, axes.input_feature_dimension)
+    x = x.transpose(
+        axes.input_batch_dimension, *axes.input_spatial_dimensions, axes.input_feature_dimension
+    )
     kernel = kernel.transpose(
         *axes.kernel_spatial_dimensions,
         axes.kernel_input_feature_dimension,
@@ -161,9 +182,15 @@ def convolution(op: Operation, x: Tensor, kernel: Tensor) -> Tensor:
         op.integer("feature_group_count"),
         op.integer("batch_group_count"),
         op.dtype,
-        features_outermost=all(axes.input_feature_dimension < a for a in axes.input_spatial_dimensions),
+        features_outermost=all(
+            axes.input_feature_dimension < a for a in axes.input_spatial_dimensions
+        ),
     )
-    order = [axes.output_batch_dimension, *axes.output_spatial_dimensions, axes.output_feature_dimension]
+    order = [
+        axes.output_batch_dimension,
+        *axes.output_spatial_dimensions,
+        axes.output_feature_dimension,
+    ]
     return result.broadcast(op.shape, order)
 
 
@@ -218,7 +245,9 @@ def scatter_(op: Operation, *operands: Tensor) -> Tensor:
         axes.index_vector_dim,
     )
     x, indices, updates = operands
-    return scatter.scatter(x, indices, updates, layout, op.regions[0], bool(op.integer("unique_indices")))
+    return scatter.scatter(
+        x, indices, updates, layout, op.regions[0], bool(op.integer("unique_indices"))
+    )
 
 
 @rule

@@ -1,0 +1,28 @@
+# `make demo` and `make test` set everything up inside this folder, apart from system drivers.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint setup
+
+demo: setup
+	$(BIN)/gingham demo
+
+test: lint
+	$(BIN)/python scripts/provide_driver.py --oclgrind
+	$(BIN)/pytest -q -n 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/.synced
+	$(BIN)/python scripts/provide_driver.py
+
+.venv/.synced: .tools/bin/uv pyproject.toml uv.lock $(wildcard src/gingham/pjrt/*.[ch])
+	.tools/bin/uv sync --locked --inexact --python .tools/bin/python --reinstall-package gingham
+	touch $@
+
+.tools/bin/uv:
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv

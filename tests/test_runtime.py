@@ -1,0 +1,188 @@
+"""Errors, memory, caches, and the process's life."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import CASES
+from harness import assert_agrees, normal, on, run_python, using_engine
+
+from gingham.base.errors import SettingError
+from gingham.base.settings import read_settings
+from gingham.base.target import Target
+from gingham.devices.discovery import choose
+from gingham.devices.driver import DeviceInfo
+
+DOUBLE = "import jax, numpy; print(jax.jit(lambda x: x * 2)(numpy.arange(3.0)).tolist())"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "remedy"),
+    [
+        ("GINGHAM_CHECK", "sometimes", "on, strict, off"),
+        ("GINGHAM_CHEK", "on", "Did you mean GINGHAM_CHECK"),
+        ("GINGHAM_SERIALIZE", "2", "Use one of"),
+        ("GINGHAM_TUNE", "-1", "seconds"),
+        ("GINGHAM_LOAD", "/no/such/folder", "GINGHAM_DUMP"),
+    ],
+)
+def test_a_bad_setting_is_named(name, value, remedy):
+    with pytest.raises(SettingError, match=f"{name}.*{remedy}"):
+        read_settings({name: value})
+
+
+def test_settings_forgive_case_and_spaces():
+    assert read_settings({"GINGHAM_CHECK": " Strict ", "GINGHAM_HOST": ""}).check == "strict"
+
+
+def test_choosing_a_device():
+    cpu = DeviceInfo("opencl", 0, "Some CPU", "1", Target(gpu=False), strength=9)
+    weak, strong = (
+        DeviceInfo("opencl", n, f"Radeon RX 5{n}0", "1", Target(), strength=n) for n in (1, 2)
+    )
+    devices = [cpu, weak, strong]
+    assert [choose(devices, x) for x in ("", "OpenCL", "opencl:0", "rx510")] == [
+        strong,
+        strong,
+        cpu,
+        weak,
+    ]
+    assert choose([], "").api == "host"
+    with pytest.raises(
+        SettingError, match=r"'voodoo' matches no device.*opencl:1 \(Radeon RX 510\)"
+    ):
+        choose(devices, "voodoo")
+
+
+def test_an_unknown_operation_names_itself_and_the_line(cpu_engine):
+    call = jax.ffi.ffi_call("mystery", jax.ShapeDtypeStruct((3,), np.float32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"test_runtime.py:\d+.*'mystery'.*cpu"):
+        on("gingham", lambda x: call(x), normal(3))
+
+
+def test_an_unknown_type_names_itself_and_the_line(cpu_engine):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"test_runtime.py:\d+.*f8E5M2.*Cast"):
+        on("gingham", lambda x: x.astype(jnp.float8_e5m2), normal(3))
+
+
+def test_float64_without_device_support_is_never_downcast(capsys):
+    with jax.enable_x64():
+        with (
+            using_engine({"float64": False}),
+            pytest.raises(jax.errors.JaxRuntimeError, match="needs float64"),
+        ):
+            on("gingham", jnp.sqrt, np.float64([2]))
+        with using_engine({"float64": False}, host="allow"):
+            assert on("gingham", jnp.sqrt, np.float64([2])) == np.sqrt(2)
+    assert "no float64" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_says_how_much_and_leaves_the_process_usable():
+    with using_engine({"memory_bytes": 64 << 20, "buffer_bytes": 32 << 20}) as engine:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"Out of device memory.*needs 1 GiB"):
+            on("gingham", lambda x: jnp.broadcast_to(x, 1 << 28), np.float32(1))
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"Out of device memory.*needs 80 MiB"):
+            on("gingham", lambda x: [jnp.full(1 << 22, x + n) for n in range(5)], np.float32(1))
+        assert_agrees(engine, lambda x: [jnp.full(1 << 22, x + n) for n in range(3)], np.float32(1))
+
+
+def test_buffers_are_reused(cpu_engine):
+    def chain(x):
+        for _ in range(40):
+            x = jnp.tanh(x @ x)
+        return x
+
+    x = normal(128, 128)
+    before = cpu_engine.device.pool.reserved
+    with jax.default_device(jax.devices("gingham")[0]):
+        for _ in range(20):
+            x = jax.jit(chain)(x)
+    assert cpu_engine.device.pool.reserved - before < 20 * x.nbytes
+
+
+def test_donation_and_strided_uploads(cpu_engine):
+    values = normal(9, 8)[3::2, ::-3]
+    x = jax.device_put(values, jax.devices("gingham")[0])
+    y = jax.jit(jnp.negative, donate_argnums=0)(x)
+    assert x.is_deleted() and np.array_equal(y, -values)
+
+
+def test_runs_repeat_bit_for_bit(engine):
+    first, second = (jax.tree.leaves(on("gingham", *CASES["embedding"])) for _ in range(2))
+    assert [x.tobytes() for x in first] == [x.tobytes() for x in second]
+
+
+def test_binaries_are_cached_and_a_damaged_or_unwritable_cache_only_costs_time(tmp_path):
+    def builds(folder):
+        with using_engine("cpu", cache_dir=folder) as engine:
+            assert_agrees(engine, jnp.negative, normal(5))
+            return bool(engine.device.foundry._workers)
+
+    assert [builds(tmp_path), builds(tmp_path)] == [True, False]
+    for file in (path for path in tmp_path.rglob("*") if path.is_file()):
+        file.write_bytes(file.read_bytes()[:-3] + b"bad")
+    assert [builds(tmp_path), builds(tmp_path)] == [True, False]
+    (tmp_path / "a file").touch()
+    assert builds(tmp_path / "a file" / "cache")
+
+
+def test_processes_share_a_cache(tmp_path):
+    variables = os.environ | {"JAX_PLATFORMS": "gingham", "GINGHAM_CACHE_DIR": str(tmp_path)}
+    running = [
+        subprocess.Popen([sys.executable, "-c", DOUBLE], env=variables, stdout=subprocess.PIPE)
+        for _ in range(3)
+    ]
+    assert [json.loads(process.communicate()[0]) for process in running] == [[0, 2, 4]] * 3
+
+
+def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path):
+    def scale(x):
+        with jax.named_scope("my\nlayer \\"):
+            return x * 3
+
+    with using_engine("cpu", dump=tmp_path):
+        on("gingham", scale, normal(5))
+    (file,) = tmp_path.glob("*.cl")
+    assert 'multiply in layer "my layer \\"' in file.read_text()
+    file.write_text(file.read_text().replace("3.0f", "4.0f"), encoding="utf-8-sig", newline="\r\n")
+    with using_engine("cpu", load=tmp_path, check="off"):
+        pass_through = on("gingham", lambda x: x + 1, normal(5))
+    assert np.array_equal(pass_through, normal(5) + 1)
+    with using_engine("cpu", load=tmp_path) as engine:
+        assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 3)
+        assert [x.repair for x in engine.report.findings] == ["the generated source"]
+        assert engine.supervisor.mechanic.repairs.summary() == []
+
+
+def test_installing_changes_no_other_program(tmp_path):
+    script = "import jax, sys; print(jax.default_backend(), jax.numpy.ones(2).sum(), 'pyopencl' in sys.modules)"
+    outcome = run_python(tmp_path, "-c", script, JAX_PLATFORMS="", GINGHAM_CHECK="nonsense")
+    assert (outcome.stdout, outcome.stderr) == ("cpu 2.0 False\n", "")
+
+
+def test_without_a_driver_the_host_runs_with_a_notice(tmp_path):
+    outcome = run_python(tmp_path, "-c", DOUBLE, GINGHAM_DEVICE="host")
+    assert outcome.numbers.tolist() == [0, 2, 4] and outcome.report["devices"][0]["api"] == "host"
+
+
+def test_threads_exceptions_and_interrupts(tmp_path):
+    outcome = run_python(tmp_path, Path(__file__).with_name("turbulence.py"))
+    assert outcome.status == 0, outcome.stderr
+    assert outcome.findings == []
+
+
+def test_the_tuner_audits_its_winner_and_remembers_it(tmp_path):
+    case = (jnp.matmul, normal(70, 40), normal(40, 50))
+    with using_engine("gpu", cache_dir=tmp_path, tune=60.0) as engine:
+        assert_agrees(engine, *case)
+        chosen = dict(engine.supervisor.mechanic.tiles)
+    with using_engine("gpu", cache_dir=tmp_path) as engine:
+        assert_agrees(engine, *case)
+        assert len(chosen) == 1 and dict(engine.supervisor.mechanic.tiles) == chosen
+        assert not engine.device.foundry._workers
