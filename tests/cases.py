@@ -96,6 +96,49 @@ def scatters(x, rows, updates):
     )
 
 
+def complex_arithmetic(a, b):
+    z = lax.complex(a, b)
+    functions = [
+        jnp.exp,
+        jnp.expm1,
+        jnp.log,
+        jnp.log1p,
+        jnp.sqrt,
+        jnp.tanh,
+        jnp.sin,
+        jnp.cos,
+        jnp.sign,
+    ]
+    return [f(z) for f in functions], abs(z), z / z[::-1], z**z, z @ z.conj().T, z.sum(0), z.prod(1)
+
+
+def complex_movement(z, rows):
+    turned = lax.fori_loop(0, 3, lambda i, z: z.at[i].set(z[i + 1] * 1j), z)
+    return jnp.sort(z, 0), z.at[rows].multiply(z[:5]), z.at[rows].add(1j), jnp.pad(turned, 1).T
+
+
+def fourier(x, prime):
+    spectrum = jnp.fft.rfft2(x)
+    return spectrum, jnp.fft.irfft2(spectrum * 1j, x.shape), jnp.fft.ifft(prime)
+
+
+def triangular(a, b):
+    factor = jnp.linalg.cholesky(a @ a.mT + 3 * jnp.eye(7))
+    from_the_right = lax.linalg.triangular_solve(
+        factor * (1 + 1j), b.mT + 0j, lower=True, conjugate_a=True
+    )
+    return (
+        factor,
+        jax.scipy.linalg.cho_solve((factor, True), b),
+        from_the_right,
+        jnp.linalg.cholesky(a[0] * 0),
+    )
+
+
+def philox(state):
+    return [lax.rng_bit_generator(state, (3, 7), dtype) for dtype in (np.uint32, np.uint8)]
+
+
 CASES = {
     "matmul, ragged": (with_gradients(jnp.matmul), normal(67, 33), normal(33, 129)),
     "matmul, aligned": (with_gradients(jnp.matmul), normal(128, 64), normal(64, 256)),
@@ -152,6 +195,12 @@ CASES = {
     ),
     "control flow": (nested_loops, normal(6), i32(5)),
     "random numbers": (random_numbers, i32(3)),
+    "complex arithmetic": (complex_arithmetic, normal(6, 5), normal(6, 5, seed=1)),
+    "complex movement": (complex_movement, whole(6, 5) + 1j * normal(6, 5), i32([4, 0, 4, 4, 9])),
+    "Fourier transforms": (fourier, normal(3, 70), normal(67)),
+    "triangular": (triangular, normal(2, 7, 7), normal(2, 7, 3)),
+    "scans": (lambda x: (lax.cumlogsumexp(x, 1), jnp.cumprod(1 + 0.1j * x, 1)), normal(2, 70)),
+    "Philox": (philox, np.uint32([1, 2, 0xFFFFFFFE, 0xFFFFFFFF])),
     "empty arrays": (
         lambda x, w: (x @ w, x.sum(1), x.T * 2, jnp.pad(x, 1)),
         normal(3, 0),

@@ -1,10 +1,9 @@
 """Whole programs against JAX's CPU, under each kind of schedule."""
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from cases import CASES
-from harness import SMALL_GPU, assert_agrees, normal, on, using_engine
+from harness import SMALL_GPU, assert_agrees, normal, using_engine
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,10 +29,3 @@ def test_the_host_can_run_every_program():
     with using_engine("cpu", device="host", host="allow") as engine:
         for case in CASES.values():
             assert_agrees(engine, *case)
-
-
-def test_qr_runs_on_the_host(cpu_engine):
-    x = normal(2, 12, 5)
-    q, r = on("gingham", jnp.linalg.qr, x)
-    np.testing.assert_allclose(q @ r, x, atol=1e-5)
-    np.testing.assert_allclose(q, np.linalg.qr(x).Q, atol=1e-5)

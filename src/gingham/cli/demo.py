@@ -35,7 +35,7 @@ def train(epochs: int) -> None:
         )
         ends: list[float] = []
 
-        def after_step(_step: int, _logs: Any) -> None:
+        def after_step(batch: int, logs: Any) -> None:
             ends.append(time.perf_counter())
             progress.update(task, advance=1, description="Training")
 

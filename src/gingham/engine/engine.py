@@ -47,6 +47,7 @@ class Engine:
         self.lock = threading.RLock()
         self.device = Device(driver or _open_chosen_driver(settings), settings)
         info = self.device.info
+        self._calling = False
         self.report = Report(settings.report)
         self.supervisor = (Supervisor if self.device.checked else Unsupervised)(
             self.device, self.report
@@ -89,7 +90,15 @@ class Engine:
             return call.results
 
         _require_trusted(arguments)
-        return self._with_room(submit, lambda: executable.bytes_needed)
+        if self._calling:
+            raise GinghamError(
+                "A callback cannot compute on gingham. Use NumPy there, or arrays on JAX's CPU."
+            )
+        try:
+            self._calling = True
+            return self._with_room(submit, lambda: executable.bytes_needed)
+        finally:
+            self._calling = False
 
     # Copies and waits leave the lock free: Keras feeds one step while it reads the last one's loss.
 

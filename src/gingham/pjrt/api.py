@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+import jax
+
 from gingham.base import jax_private
 from gingham.base.errors import GinghamError, OutOfMemoryError, SettingError, UnsupportedError
 from gingham.pjrt.functions import MAJOR, MINOR, NAMES
@@ -82,6 +84,7 @@ _CAPSULE_NAME = b"pjrt_c_api"
 
 def _make_client() -> Any:
     importlib.import_module("gingham.pjrt.client").engine()  # Any error here keeps its Python type.
+    jax_private.prepare_lowerings()
     return jax_private.make_client()
 
 
@@ -89,6 +92,9 @@ def register() -> None:
     if lib.python_entry:
         return
     lib.python_entry = _entry
+    if jax.config.values["jax_platforms"] == jax_private.PLATFORM:
+        # Callbacks and LAPACK run on JAX's CPU.
+        jax.config.update("jax_platforms", f"{jax_private.PLATFORM},cpu")
     api = lib.api
     api.struct_size = ffi.offsetof("Api", "functions", len(NAMES))
     api.version.struct_size, api.version.major, api.version.minor = (

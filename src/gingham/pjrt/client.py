@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from gingham import __version__
-from gingham.base import dtypes
 from gingham.base.dtypes import Array, DType
 from gingham.base.errors import GinghamError, UnsupportedError
 from gingham.base.jax_private import PLATFORM
@@ -26,7 +25,7 @@ from gingham.runtime.executable import Executable
 _IN_PJRT_ORDER = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 bfloat16 c8 c16".split()
 TYPE_CODES: dict[DType, int] = {np.dtype(x): n for n, x in enumerate(_IN_PJRT_ORDER, start=1)}
 DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
-OTHER_TYPES = {14: "complex64", 15: "complex128", 21: "int4", 22: "uint4", 24: "int2", 25: "uint2"}
+OTHER_TYPES = {21: "int4", 22: "uint4", 24: "int2", 25: "uint2"}
 INT64_LIST = 2
 
 # JAX only compares these addresses and hands them back.
@@ -107,8 +106,8 @@ def _shapes_of_one(shape: tuple[int, ...], dtype: DType) -> Shapes:
 
 
 class Program:
-    def __init__(self, module: Module, executable: Executable, code: bytes) -> None:
-        self.executable, self.code = executable, code
+    def __init__(self, module: Module, executable: Executable) -> None:
+        self.executable = executable
         self.name = ffi.new("char[]", module.name.encode())
         self.results = Shapes(module.result_types)
         self.argument_handles = ffi.new("int64_t[]", len(module.graph.parameters))
@@ -329,8 +328,8 @@ def _copy(a: Any) -> None:
 def _compile(a: Any) -> None:
     code = ffi.unpack(a.program.code, a.program.code_size)
     handles.collect()
-    module = import_module(mlir.parse_module(code))
-    program = Program(module, engine().compile(module.graph, module.name), code)
+    module = import_module(mlir.parse_module(code), engine().device.settings.host == "allow")
+    program = Program(module, engine().compile(module.graph, module.name))
     a.executable = lib.new_executable(handles.add([program]))
 
 
@@ -380,7 +379,7 @@ def _execute(a: Any) -> None:
         results = driver.call(
             program.executable, [objects[x] for x in ffi.unpack(program.argument_handles, count)]
         )
-        program.results.make(results, a.results[0])
+        program.results.make(results[: program.results.count], a.results[0])
     if a.done:
         a.done[0] = READY
     donated = program.donated

@@ -106,7 +106,9 @@ def _doubt(name: str, operands: Sequence[Estimate], dtype: DType) -> Array | Non
     doubtful = np.asarray(slack > 0)
     if name in COMPARISONS and operands[0].value.dtype == F64:
         distance = np.abs(operands[0].value - operands[1].value)
-        doubtful = doubtful & ((distance <= slack) | (slack == np.inf))
+        # x != x asks only whether x is NaN.
+        near = False if operands[0] is operands[1] else distance <= slack
+        doubtful = doubtful & (near | (slack == np.inf))
     return _doubt_where(doubtful, dtype)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gingham.base.dtypes import Array
 from gingham.devices.driver import Buffer, Start
 from gingham.runtime.building import Kernel
 from gingham.runtime.device import Device
@@ -74,6 +75,8 @@ class Call:
     table: list[Buffer]
     results: list[Allocation]
     number: int = 0
+    host_results: dict[tuple[int, bytes], Sequence[Array]] = field(default_factory=dict)
+    """By turn and by arguments, so that a callback fires once however often the call is replayed."""
 
     @property
     def fresh(self) -> list[Allocation]:

@@ -1,5 +1,6 @@
 """Runs a call's steps. The checks and the profiler are runners that do more around each launch."""
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class Runner:
     def __init__(self, call: Call) -> None:
         self.call, self.executable, self.device = call, call.executable, call.executable.device
         self.table, self.status = list(call.table), self.device.status
+        self._host_turns = itertools.count()
         self.peak = 0
         """The sentinel's findings that have been collected so far."""
 
@@ -108,7 +110,13 @@ class Runner:
 
     def call_host(self, step: HostStep) -> None:
         self.synchronise()
-        results = step.function(*map(self.read, step.inputs))
+        arguments = [self.read(held) for held in step.inputs]
+        key = (
+            next(self._host_turns),
+            hashlib.sha256(b"".join(x.tobytes() for x in arguments)).digest(),
+        )
+        results = self.call.host_results.get(key) or step.function(*arguments)
+        self.call.host_results[key] = results
         for number, held in step.outputs.items():
             self.device.copier.write(self.table[held.slot], results[number])
 

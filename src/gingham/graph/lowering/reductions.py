@@ -1,13 +1,14 @@
 """Reductions over axes, and running totals."""
 
+import functools
 import math
 from collections.abc import Sequence
 
-from gingham.base.dtypes import BOOL, DType, extremes, is_float, widened
+from gingham.base.dtypes import DType, extremes, is_float, widened
 from gingham.base.errors import UnsupportedError
 from gingham.base.target import ceil_div
-from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce
-from gingham.graph.tensor import Function, Tensor, apply, coordinates, full, scalar
+from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce, ancestors
+from gingham.graph.tensor import Function, Tensor, apply, coordinates, scalar
 
 SCAN_BLOCK = 16
 ORDERED_UP_TO = 64
@@ -25,6 +26,23 @@ def trace_combiner(function: Function, dtypes: Sequence[DType]) -> Graph:
                 "arguments. Compute anything else beforehand, or use lax.scan"
             )
     return graph
+
+
+def separated(function: Function, dtypes: Sequence[DType]) -> list[Function] | None:
+    """A combiner for each operand, if no operand's result depends on another operand."""
+    graph, count = trace_combiner(function, dtypes), len(dtypes)
+    for number, result in enumerate(graph.results):
+        if set(ancestors([result])) & (
+            set(graph.parameters) - set(graph.parameters[number::count])
+        ):
+            return None
+
+    def alone(number: int, a: Tensor, b: Tensor) -> list[Tensor]:
+        unused = [scalar(0, dtype) for dtype in dtypes]
+        before, after = unused[:number], unused[number + 1 :]
+        return [function(*before, a, *after, *before, b, *after)[number]]
+
+    return [functools.partial(alone, number) for number in range(count)]
 
 
 def monoid(name: str) -> Function:
@@ -52,7 +70,11 @@ def reduce(
     ordered: bool = False,
 ) -> list[Tensor]:
     first = operands[0]
-    if name := trace_combiner(function, [x.dtype for x in operands]).monoid:
+    dtypes = [x.dtype for x in operands]
+    if len(operands) > 1 and (functions := separated(function, dtypes)):
+        singles = zip(operands, initial, functions, strict=True)
+        return [reduce([x], [start], axes, alone, ordered)[0] for x, start, alone in singles]
+    if name := trace_combiner(function, dtypes).monoid:
         return [with_initial(name, reduce_with(name, first, axes), initial[0])]
     short = math.prod(first.extents(axes)) <= ORDERED_UP_TO
     return _reduce(operands, initial, axes, function, ordered or short)
@@ -87,24 +109,33 @@ def _reduce(
     ]
 
 
-def running_total(name: str, x: Tensor) -> Tensor:
+def running_totals(
+    operands: Sequence[Tensor], identities: Sequence[Tensor], function: Function
+) -> list[Tensor]:
     """The inclusive scan along the last axis, in linear work.
 
     Each block is scanned alone, and is then offset by the scan of the earlier blocks' totals.
     """
-    *batch, length = x.shape
-    if not x.size:
-        return full(x.shape, 0, x.dtype)
-    if is_float(x.dtype) and x.dtype != widened(x.dtype):
-        return running_total(name, x.astype(widened(x.dtype))).astype(x.dtype)
-    fill = bool(identity(name, BOOL)) if x.dtype == BOOL else identity(name, x.dtype)
+    *batch, length = operands[0].shape
+    last = [len(batch) + 1]
+
+    def padded(tensors: Sequence[Tensor], before: int, after: int) -> list[Tensor]:
+        return [
+            x.pad_axis(-1, before, after, fill) for x, fill in zip(tensors, identities, strict=True)
+        ]
+
     if length <= SCAN_BLOCK:
-        shape = (*x.shape, length)
+        shape = (*batch, length, length)
         *outer, end, back = coordinates(shape)
-        prefixes = x.pad_axis(-1, length - 1, 0, fill).read_at(shape, [*outer, end + back])
-        return reduce_with(name, prefixes, [x.rank])
+        prefixes = [x.read_at(shape, [*outer, end + back]) for x in padded(operands, length - 1, 0)]
+        return reduce(prefixes, identities, last, function)
     count = ceil_div(length, SCAN_BLOCK)
-    blocks = x.pad_axis(-1, 0, count * SCAN_BLOCK - length, fill).reshape(*batch, count, SCAN_BLOCK)
-    earlier = running_total(name, reduce_with(name, blocks, [x.rank])).pad_axis(-1, 1, -1, fill)
-    totals = apply(name, earlier.reshape(*batch, count, 1), running_total(name, blocks))
-    return totals.reshape(*batch, count * SCAN_BLOCK).slice_axis(-1, range(length))
+    blocks = [
+        x.reshape(*batch, count, SCAN_BLOCK) for x in padded(operands, 0, -length % SCAN_BLOCK)
+    ]
+    block_totals = running_totals(reduce(blocks, identities, last, function), identities, function)
+    earlier = [
+        x.reshape(*batch, count, 1).broadcast(blocks[0].shape) for x in padded(block_totals, 1, -1)
+    ]
+    totals = function(*earlier, *running_totals(blocks, identities, function))
+    return [x.reshape(*batch, count * SCAN_BLOCK).slice_axis(-1, range(length)) for x in totals]

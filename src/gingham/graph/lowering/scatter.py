@@ -1,26 +1,29 @@
 """Scatter without atomics: updates are sorted by destination, so every run gives the same bits."""
 
 import math
+from collections.abc import Sequence
 
 from gingham.base.dtypes import BOOL, I32, I64
 from gingham.graph.index import flatten
+from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import Indexing, take_along
-from gingham.graph.lowering.reductions import trace_combiner
+from gingham.graph.lowering.reductions import separated, trace_combiner
 from gingham.graph.lowering.sorting import argsort
 from gingham.graph.nodes import Node, Scatter
-from gingham.graph.tensor import Function, Tensor, from_index, full, where
+from gingham.graph.tensor import Function, Tensor, from_index, full, iota, scalar, where
 
 
 def scatter(
-    operand: Tensor,
+    operands: Sequence[Tensor],
     indices: Tensor,
-    updates: Tensor,
+    all_updates: Sequence[Tensor],
     indexing: Indexing,
     function: Function,
     unique: bool,
-) -> Tensor:
+) -> list[Tensor]:
+    operand, updates = operands[0], all_updates[0]
     if not operand.size or not updates.size:
-        return operand
+        return list(operands)
     spanned = operand.other_axes(*indexing.collapsed_axes, *indexing.batch_axes)
     window_of = dict(zip(spanned, indexing.window_axes, strict=True))
 
@@ -36,16 +39,49 @@ def scatter(
     sizes = [updates.shape[window_of[a]] if a in window_of else 1 for a in range(operand.rank)]
     shape = tuple(1 if axis in row_axes else n for axis, n in enumerate(updates.shape))
     rows = _destinations(operand, indices, indexing, shape, sizes, len(row_axes)).reshape(count)
-    updates = updates.transpose(*updates.other_axes(*row_axes), *row_axes).reshape(count, width)
-
+    tables = [
+        x.astype(into.dtype).transpose(*x.other_axes(*row_axes), *row_axes).reshape(count, width)
+        for x, into in zip(all_updates, operands, strict=True)
+    ]
     unique = unique or math.prod(_batch_extents(shape, indexing)) == 1
     if not unique:
         order = argsort([rows], lambda a, b: [a < b])
-        rows = take_along(rows, order, 0)
-        updates = take_along(updates, order.broadcast(updates.shape, [0]), 0)
-    op = Scatter(width, trace_combiner(function, [operand.dtype]), unique)
-    operands = [operand.node, rows.node, updates.astype(operand.dtype).node]
-    return Tensor(Node(op, operands, operand.dtype, operand.size), operand.shape)
+        rows, tables = take_along(rows, order, 0), [_take_rows(x, order) for x in tables]
+    functions = separated(function, [x.dtype for x in operands])
+    if functions is None:
+        rows, tables = _final_values(operands, rows, tables, function)
+        functions, unique = [lambda _, new: [new]] * len(operands), True
+    results = []
+    for x, table, alone in zip(operands, tables, functions, strict=True):
+        op = Scatter(width, trace_combiner(alone, [x.dtype]), unique)
+        results.append(Tensor(Node(op, [x.node, rows.node, table.node], x.dtype, x.size), x.shape))
+    return results
+
+
+def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    return take_along(table, rows.broadcast((rows.size, table.shape[1]), [0]), 0)
+
+
+def _final_values(
+    operands: Sequence[Tensor], rows: Tensor, tables: Sequence[Tensor], function: Function
+) -> tuple[Tensor, list[Tensor]]:
+    """For a combiner that mixes its operands: what each destination ends up as, at its last update.
+
+    Each round combines an update with the one twice as far back in the same run.
+    """
+    count, width = tables[0].shape
+    here = iota((count,), 0)
+
+    def double(power: Tensor, *own: Tensor) -> list[Tensor]:
+        back = here - (scalar(1, I32) << power)
+        same_run = ((back >= 0) & take_along(rows, back, 0).eq(rows)).reshape(count, 1)
+        combined = function(*(_take_rows(x, back) for x in own), *own)
+        return [where(same_run, new, old) for new, old in zip(combined, own, strict=True)]
+
+    totals = repeat((count - 1).bit_length(), double, tables)
+    present = (_take_rows(x.reshape(x.size // width, width), rows) for x in operands)
+    is_last = rows.ne(rows.pad_axis(0, -1, 1, -1))
+    return where(is_last, rows, -1), list(function(*present, *totals))
 
 
 def _batch_extents(shape: tuple[int, ...], indexing: Indexing) -> list[int]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gingham.base.dtypes import is_float, widened
 from gingham.graph.index import flatten
 from gingham.graph.lowering.reductions import (
     identity,
+    monoid,
     reduce,
-    reduce_with,
-    running_total,
+    running_totals,
+    separated,
     trace_combiner,
     with_initial,
 )  # fmt: skip
@@ -47,30 +49,46 @@ def reduce_window(
     windows: Sequence[Window],
     function: Function,
 ) -> list[Tensor]:
-    x = operands[0]
-    taps = range(x.rank, 2 * x.rank)
-    name = trace_combiner(function, [y.dtype for y in operands]).monoid
-    if name is None:
-        views = [slide(y, fill, windows) for y, fill in zip(operands, initial, strict=True)]
-        return reduce(views, initial, taps, function)
-    total = _as_running_total(name, x, windows)
-    if total is None:
-        total = reduce_with(name, slide(x, identity(name, x.dtype), windows), taps)
-    return [with_initial(name, total, initial[0])]
+    x, dtypes = operands[0], [y.dtype for y in operands]
+    if len(operands) > 1 and (functions := separated(function, dtypes)):
+        singles = zip(operands, initial, functions, strict=True)
+        return [reduce_window([y], [start], windows, alone)[0] for y, start, alone in singles]
+    name = trace_combiner(function, dtypes).monoid
+    fills = initial
+    if name:
+        # Narrow floats accumulate in float32.
+        wide = widened(x.dtype) if is_float(x.dtype) else x.dtype
+        operands, fills, function = (
+            [x.astype(wide)],
+            [scalar(identity(name, wide), wide)],
+            monoid(name),
+        )
+    totals = _as_running_totals(operands, fills, windows, function)
+    if totals is None:
+        views = [slide(y, fill, windows) for y, fill in zip(operands, fills, strict=True)]
+        totals = reduce(views, fills, range(x.rank, 2 * x.rank), function)
+    return [with_initial(name, totals[0].astype(x.dtype), initial[0])] if name else totals
 
 
-def _as_running_total(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor | None:
+def _as_running_totals(
+    operands: Sequence[Tensor],
+    fills: Sequence[Tensor],
+    windows: Sequence[Window],
+    function: Function,
+) -> list[Tensor] | None:
     """JAX spells cumsum and its kin as a window as long as the axis, which is quadratic."""
     moving = [axis for axis, window in enumerate(windows) if window != Window()]
-    if len(moving) != 1:
+    if len(moving) != 1 or not operands[0].size:
         return None
     (axis,) = moving
-    length = x.shape[axis]
+    length = operands[0].shape[axis]
     if windows[axis] not in (Window(length, before=length - 1), Window(length, after=length - 1)):
         return None
     flipped = [axis] if windows[axis].after else []
-    scanned = running_total(name, x.reverse(flipped).move_axis(axis, -1))
-    return scanned.move_axis(-1, axis).reverse(flipped)
+    scanned = running_totals(
+        [x.reverse(flipped).move_axis(axis, -1) for x in operands], fills, function
+    )
+    return [x.move_axis(-1, axis).reverse(flipped) for x in scanned]
 
 
 def select_and_scatter(

@@ -6,20 +6,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from gingham.base.dtypes import BOOL, Array
 from gingham.base.errors import UnsupportedError
+from gingham.base.messages import say_once
 from gingham.graph.location import Location, current_location
+from gingham.graph.lowering.complex import (
+    Complex,
+    Number,
+    from_parts,
+    from_stored,
+    is_complex,
+    parts,
+    stored_type,
+    to_stored,
+)
 from gingham.graph.nodes import Graph, Node, Parameter
-from gingham.graph.stablehlo import mlir
-from gingham.graph.stablehlo.rules import RULES, USE_THE_CPU, Operation
-from gingham.graph.tensor import Tensor
+from gingham.graph.stablehlo import host_calls, mlir
+from gingham.graph.stablehlo.complex_rules import COMPLEX_RULES, EITHER_KIND
+from gingham.graph.stablehlo.rules import RULES, NotOnDeviceError, Operation, Rule
+from gingham.graph.tensor import Function, Tensor, scalar
 
 CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+CONTROL = ("while", "case", "if")
+MAY_MAKE_COMPLEX = ("complex", "convert", "iota", "fft", "case", "if", "dot_general")
+Values = dict[Any, Number]
 
 
 @dataclass(frozen=True)
 class Module:
     name: str
     graph: Graph
+    """After the module's own results it may have one more, which keeps its side effects alive."""
     result_types: list[mlir.TensorType]
     donated: list[int]
     """The arguments that the caller gives up."""
@@ -29,7 +48,7 @@ class _LocatedError(UnsupportedError):
     """Already names its operation, so enclosing ones leave it alone."""
 
 
-def import_module(module: Any) -> Module:
+def import_module(module: Any, allow_host: bool = True) -> Module:
     functions = {
         op.attributes["sym_name"].value: op.operation
         for op in module.body.operations
@@ -41,15 +60,20 @@ def import_module(module: Any) -> Module:
         types = [mlir.tensor_type(argument) for argument in entry.arguments]
     except UnsupportedError as error:
         raise UnsupportedError(f"Cannot run the {here}: {error}.") from None
-    arguments = [
-        Tensor(Node(Parameter(number), (), dtype, math.prod(shape), here), shape)
-        for number, (shape, dtype) in enumerate(types)
-    ]
-    results = _Importer(functions).run(entry, {}, here, *arguments)
+    parameters, arguments = [], []
+    for number, (shape, dtype) in enumerate(types):
+        stored_shape, stored = stored_type(shape, dtype)
+        parameters.append(Node(Parameter(number), (), stored, math.prod(stored_shape), here))
+        arguments.append(from_stored(Tensor(parameters[-1], stored_shape), dtype))
+    importer = _Importer(functions, allow_host)
+    results = importer.run(entry, {}, here, arguments)
+    roots = [to_stored(x).node for x in results]
+    roots += [] if importer.order.node.is_literal else [importer.order.node]
+    _stamp(list(roots), here)
     attributes = module.operation.attributes
     return Module(
         attributes["sym_name"].value if "sym_name" in attributes else "main",
-        Graph([x.node for x in arguments], [x.node for x in results]),
+        Graph(parameters, roots),
         [(x.shape, x.dtype) for x in results],
         _donated(main),
     )
@@ -61,13 +85,15 @@ def _donated(main: Any) -> list[int]:
 
 
 class _Importer:
-    def __init__(self, functions: dict[str, Any]) -> None:
-        self.functions = functions
+    def __init__(self, functions: dict[str, Any], allow_host: bool) -> None:
+        self.functions, self.allow_host = functions, allow_host
+        self.order = scalar(False, BOOL)
+        """Each side effect takes this value and makes the next, so none is dropped or reordered."""
 
     def run(
-        self, block: Any, values: dict[Any, Tensor], caller: Location, *arguments: Tensor
-    ) -> Sequence[Tensor]:
-        """The results of a block. `values` holds those of the enclosing blocks, and gains its own."""
+        self, block: Any, values: Values, caller: Location, arguments: Sequence[Number]
+    ) -> Sequence[Number]:
+        """The block's results. `values` holds those of the enclosing blocks, and gains its own."""
         values.update(zip(block.arguments, arguments, strict=True))
         *body, terminator = (view.operation for view in block.operations)
         for op in body:
@@ -75,25 +101,91 @@ class _Importer:
             values.update(zip(op.results, self._lower(op, operands, values, caller), strict=True))
         return [values[operand] for operand in terminator.operands]
 
+    def _callee(self, op: Any) -> Any:
+        return self.functions[op.attributes[CALLEES[op.name]].value].regions[0].blocks[0]
+
     def _lower(
-        self, op: Any, operands: list[Tensor], values: dict[Any, Tensor], caller: Location
-    ) -> Sequence[Tensor]:
+        self, op: Any, operands: list[Number], values: Values, caller: Location
+    ) -> Sequence[Number]:
         if op.name in CALLEES:
-            callee = self.functions[op.attributes[CALLEES[op.name]].value].regions[0].blocks[0]
-            return self.run(callee, {}, Location("call", op.location, caller), *operands)
+            return self.run(self._callee(op), {}, Location("call", op.location, caller), operands)
         location = Location(op.name.removeprefix("stablehlo."), op.location, caller)
-        regions = [functools.partial(self.run, r.blocks[0], values, caller) for r in op.regions]
+        regions = [self._region(region.blocks[0], values, caller) for region in op.regions]
         try:
-            if location.op not in RULES:
-                raise UnsupportedError(f"gingham does not have this operation. {USE_THE_CPU}")
-            lowered = RULES[location.op](Operation(op, [*regions]), *operands)
+            try:
+                rule = _rule_for(location.op, op, operands)
+                if location.op in CONTROL and self._has_effects(op):
+                    lowered = self._in_order(Operation(op, regions), operands)
+                else:
+                    lowered = rule(Operation(op, regions), *operands)
+            except NotOnDeviceError:
+                lowered = self._on_host(op, operands, location)
         except _LocatedError:
             raise
         except UnsupportedError as error:
             raise _LocatedError(f"Cannot run {location}: {error}.") from None
-        results = [lowered] if isinstance(lowered, Tensor) else lowered
-        _stamp([x.node for x in results], location)
+        results = [lowered] if isinstance(lowered, Tensor | Complex) else lowered
+        _stamp([x.node for x in (*parts(results), self.order)], location)
         return results
+
+    def _region(self, block: Any, values: Values, caller: Location) -> Function:
+        """As a function of real tensors, two for each complex value."""
+
+        def function(*tensors: Tensor) -> list[Tensor]:
+            arguments = from_parts(tensors, (mlir.tensor_type(x)[1] for x in block.arguments))
+            return parts(self.run(block, values, caller, arguments))
+
+        return function
+
+    def _has_effects(self, op: Any) -> bool:
+        blocks = [self._callee(op)] if op.name in CALLEES else [r.blocks[0] for r in op.regions]
+        inner = (view.operation for block in blocks for view in block.operations)
+        return host_calls.has_effect(op) or any(map(self._has_effects, inner))
+
+    def _in_order(self, op: Operation, operands: list[Number]) -> list[Number]:
+        """A loop or a branch that also takes and makes `order`."""
+        before, is_loop = self.order, op.raw.name.endswith("while")
+
+        def threaded(region: Function, *arguments: Tensor) -> list[Tensor]:
+            *arguments_, self.order = arguments if is_loop else (before,)
+            return [*region(*arguments_), self.order]
+
+        regions: list[Function] = [functools.partial(threaded, region) for region in op.regions]
+        rule = RULES[op.raw.name.removeprefix("stablehlo.")]
+        *results, self.order = rule(
+            Operation(op.raw, regions), *parts(operands), *[before] * is_loop
+        )
+        return from_parts(results, (dtype for _, dtype in op.types))
+
+    def _on_host(self, op: Any, operands: list[Number], location: Location) -> list[Number]:
+        function, types = host_calls.function_for(op), Operation(op, []).types
+        if not host_calls.is_expected(op):
+            if not self.allow_host:
+                raise UnsupportedError(
+                    "gingham has no kernel for it. Set GINGHAM_HOST=allow to run it on JAX's CPU"
+                )
+            say_once(
+                f"there is no kernel for {host_calls.target_of(op) or location}, so it runs on JAX's CPU."
+            )
+        if not host_calls.has_effect(op):
+            return host_calls.call(function, operands, types)
+
+        def in_order(*arrays: Array) -> list[Array]:
+            return [*function(*arrays[:-1]), np.array(True)]
+
+        *results, order = host_calls.call(in_order, [*operands, self.order], [*types, ((), BOOL)])
+        (self.order,) = parts([order])
+        return results
+
+
+def _rule_for(name: str, op: Any, operands: Sequence[Number]) -> Rule:
+    complex_result = name in MAY_MAKE_COMPLEX and any(
+        is_complex(mlir.tensor_type(x)[1]) for x in op.results
+    )
+    is_real = not complex_result and all(isinstance(x, Tensor) for x in operands)
+    if rule := EITHER_KIND.get(name) or (RULES if is_real else COMPLEX_RULES).get(name):
+        return rule
+    raise NotOnDeviceError
 
 
 def _stamp(unmarked: list[Node], location: Location) -> None:

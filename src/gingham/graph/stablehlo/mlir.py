@@ -12,6 +12,7 @@ from gingham.base import dtypes
 from gingham.base.dtypes import Array, DType
 from gingham.base.errors import UnsupportedError
 from gingham.base.jax_private import make_ir_context
+from gingham.graph.lowering.complex import part_type
 from gingham.graph.tensor import Shape
 
 ELEMENT_TYPES: dict[str, DType] = {
@@ -19,6 +20,7 @@ ELEMENT_TYPES: dict[str, DType] = {
     "i8": dtypes.I8, "i16": dtypes.I16, "i32": dtypes.I32, "i64": dtypes.I64,
     "ui8": dtypes.U8, "ui16": dtypes.U16, "ui32": dtypes.U32, "ui64": dtypes.U64,
     "f16": dtypes.F16, "bf16": dtypes.BF16, "f32": dtypes.F32, "f64": dtypes.F64,
+    "complex<f32>": dtypes.C64, "complex<f64>": dtypes.C128,
 }  # fmt: skip
 TensorType = tuple[Shape, DType]
 
@@ -39,6 +41,8 @@ def tensor_type(value: Any) -> TensorType:
 
 @functools.lru_cache(maxsize=4096)
 def _parse_type(text: str) -> TensorType:
+    if text == "!stablehlo.token":
+        return (0,), dtypes.BOOL
     match = re.fullmatch(r"tensor<((?:\d+x)*)([a-z].*)>", text)
     if match is None:
         raise UnsupportedError(
@@ -51,28 +55,27 @@ def _parse_type(text: str) -> TensorType:
     return tuple(int(n) for n in match[1].split("x")[:-1]), ELEMENT_TYPES[match[2]]
 
 
-def dense_values(attribute: Any, shape: Shape, dtype: DType) -> Array:
+def constant_values(op: Any, shape: Shape, dtype: DType) -> Array:
     """The elements, or just one if all are equal."""
-    dense: Any = ir.DenseElementsAttr(attribute)
     if 0 in shape:
         return np.empty(shape, dtype)
-    if dtype == dtypes.BF16:
-        values = _bfloat16_values(str(attribute))
-        return values.reshape(() if dense.is_splat else shape)
+    if dtype == dtypes.BF16 or dtype.kind == "c":  # MLIR's bindings cannot hand these over.
+        values = _parse_values(op.get_asm(use_local_scope=True), dtype)
+        return values.reshape(shape if values.size > 1 else ())
+    dense: Any = ir.DenseElementsAttr(op.attributes["value"])
     values = np.asarray(dense)
     return np.array(values.flat[0] if dense.is_splat else values, dtype)
 
 
-def _bfloat16_values(text: str) -> Array:
-    """Python's buffer protocol has no such type, so it is read from the attribute's text."""
-    body = text[len("dense<") : text.rindex("> :")]
+def _parse_values(text: str, dtype: DType) -> Array:
+    body = text.partition("dense<")[2].partition(">")[0]
     if body.startswith('"'):
-        return np.frombuffer(bytes.fromhex(body[3:-1]), dtypes.BF16)
-    words = re.findall(r"[^\[\], ]+", body)
-    patterns = (
-        int(x, 16) if "x" in x else np.array(float(x), dtypes.BF16).view(np.uint16) for x in words
-    )
-    return np.fromiter(patterns, np.uint16).view(dtypes.BF16)
+        return np.frombuffer(bytes.fromhex(body[3:-1]), dtype)
+    part = part_type(dtype)
+    pattern = dtypes.unsigned(part)
+    words = re.findall(r"[^][(), ]+", body)
+    bits = (int(x, 16) if "x" in x else np.array(float(x), part).view(pattern) for x in words)
+    return np.fromiter(bits, pattern).view(dtype)
 
 
 def integers(attribute: Any) -> list[int]:

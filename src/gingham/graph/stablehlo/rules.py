@@ -8,22 +8,26 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from gingham.base.dtypes import DType, is_float
-from gingham.base.errors import UnsupportedError
 from gingham.graph import tensor
 from gingham.graph.lowering import (
     contractions,
     control,
     indexing,
-    lapack,
     numerics,
+    philox,
     reductions,
     scatter,
     sorting,
     windows,
 )  # fmt: skip
+from gingham.graph.lowering.complex import from_parts, is_complex, part_type
 from gingham.graph.lowering.windows import Window
 from gingham.graph.stablehlo import mlir
 from gingham.graph.tensor import Function, Shape, Tensor, apply
+
+
+class NotOnDeviceError(Exception):
+    """No lowering covers this operation, or this form of it."""
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Operation:
 
     raw: Any
     regions: list[Function]
+    real: bool = False
+    """The rule is making one part of a complex result."""
 
     def __getitem__(self, name: str) -> Any:
         return self.raw.attributes[name]
@@ -47,7 +53,8 @@ class Operation:
 
     @property
     def types(self) -> list[mlir.TensorType]:
-        return [mlir.tensor_type(result) for result in self.raw.results]
+        types = map(mlir.tensor_type, self.raw.results)
+        return [(shape, part_type(dtype) if self.real else dtype) for shape, dtype in types]
 
     @property
     def shape(self) -> Shape:
@@ -58,8 +65,8 @@ class Operation:
         return self.types[0][1]
 
 
-Rule = Callable[..., Tensor | Sequence[Tensor]]
-"""Takes the operation and then its operands."""
+Rule = Callable[..., Any]
+"""Takes the operation and then its operands, and gives its result or a sequence of them."""
 
 ELEMENTWISE = """
     add subtract multiply divide remainder maximum minimum negate abs sign fma
@@ -77,6 +84,10 @@ ANNOTATIONS = (
 
 def _elementwise(name: str, _: Operation, *operands: Tensor) -> Tensor:
     return apply(name, *operands)
+
+
+def _zero(op: Operation, *_: Tensor) -> Tensor:
+    return tensor.full(op.shape, 0, op.dtype)
 
 
 def _unchanged(_: Operation, *operands: Tensor) -> Sequence[Tensor]:
@@ -107,6 +118,9 @@ RULES: dict[str, Rule] = {
     ),
     "case": lambda op, selector: control.case(selector, op.regions),
     "if": lambda op, holds: control.case((~holds).astype(mlir.ELEMENT_TYPES["i32"]), op.regions),
+    "map": lambda op, *operands: op.regions[0](*operands)[0],
+    "get_dimension_size": lambda op, x: tensor.scalar(x.shape[op.integer("dimension")], op.dtype),
+    **dict.fromkeys(("create_token", "after_all", "partition_id", "replica_id"), _zero),
     "optimization_barrier": _unchanged,
     "sdy.sharding_constraint": _unchanged,
 }
@@ -118,10 +132,11 @@ def rule(function: Rule) -> Rule:
 
 
 @rule
-def constant(op: Operation) -> Tensor:
+def constant(op: Operation) -> Any:
     shape, dtype = op.types[0]
-    values = tensor.constant(mlir.dense_values(op["value"], shape, dtype))
-    return values if values.shape == shape else values.broadcast(shape)
+    values = mlir.constant_values(op.raw, shape, dtype)
+    tensors = map(tensor.constant, (values.real, values.imag) if is_complex(dtype) else [values])
+    return from_parts([x if x.shape == shape else x.broadcast(shape) for x in tensors], [dtype])
 
 
 @rule
@@ -232,9 +247,7 @@ def gather(op: Operation, x: Tensor, indices: Tensor) -> Tensor:
 
 
 @rule
-def scatter_(op: Operation, *operands: Tensor) -> Tensor:
-    if len(operands) != 3:
-        raise UnsupportedError("gingham scatters into one array at a time. Scatter each separately")
+def scatter_(op: Operation, *operands: Tensor) -> list[Tensor]:
     axes = stablehlo.ScatterDimensionNumbers(op["scatter_dimension_numbers"])
     layout = indexing.Indexing(
         axes.update_window_dims,
@@ -244,10 +257,18 @@ def scatter_(op: Operation, *operands: Tensor) -> Tensor:
         axes.scattered_dims_to_operand_dims,
         axes.index_vector_dim,
     )
-    x, indices, updates = operands
+    count = len(operands) // 2
+    arrays, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     return scatter.scatter(
-        x, indices, updates, layout, op.regions[0], bool(op.integer("unique_indices"))
+        arrays, indices, updates, layout, op.regions[0], bool(op.integer("unique_indices"))
     )
+
+
+@rule
+def rng_bit_generator(op: Operation, state: Tensor) -> Sequence[Tensor]:
+    if mlir.enumerator(op["rng_algorithm"]) == "THREE_FRY" or state.dtype.itemsize != 8:
+        raise NotOnDeviceError
+    return philox.random_bits(state, *op.types[1])
 
 
 @rule
@@ -262,7 +283,12 @@ def while_(op: Operation, *initial: Tensor) -> list[Tensor]:
     """Values that the body passes through unchanged are captured instead of carried."""
     block = op.raw.regions[1].blocks[0]
     returned = block.operations[len(block.operations) - 1].operands
-    changing = [n for n, argument in enumerate(block.arguments) if returned[n] != argument]
+    kept = [
+        returned[n] == argument
+        for n, argument in enumerate(block.arguments)
+        for _ in range(1 + is_complex(mlir.tensor_type(argument)[1]))
+    ]
+    changing = [n for n in range(len(initial)) if n >= len(kept) or not kept[n]]
 
     def everything(carried: Sequence[Tensor]) -> list[Tensor]:
         new = dict(zip(changing, carried, strict=True))
@@ -280,14 +306,6 @@ def while_(op: Operation, *initial: Tensor) -> list[Tensor]:
 
 @rule
 def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
-    target = op["call_target_name"].value
-    if target in ANNOTATIONS:
-        return operands
-    if target not in lapack.CUSTOM_CALLS:
-        raise UnsupportedError(f"gingham has no custom call {target!r}. {USE_THE_CPU}")
-    return control.on_host(lapack.CUSTOM_CALLS[target], operands, op.types)
-
-
-USE_THE_CPU = (
-    "Run that part under jax.default_device(jax.devices('cpu')[0]), with JAX_PLATFORMS=gingham,cpu"
-)
+    if op["call_target_name"].value not in ANNOTATIONS:
+        raise NotOnDeviceError
+    return operands

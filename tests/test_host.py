@@ -1,0 +1,81 @@
+"""What runs on the host, and JAX's conventions for arrays."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_agrees, normal, on, using_engine
+from jax import lax
+from jax.experimental import io_callback
+
+
+def test_factorisations(cpu_engine):
+    def factorise(x):
+        square = x.mT @ x
+        linalg = jnp.linalg
+        return (
+            linalg.qr(x),
+            linalg.eigh(square),
+            linalg.svd(x),
+            linalg.eigvals(x[:, :5]),
+            linalg.det(square),
+        )
+
+    assert_agrees(cpu_engine, factorise, normal(2, 12, 5), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("check", ["on", "strict", "off"])
+def test_callbacks_fire_once_and_in_order_although_calls_are_replayed(check, capsys):
+    seen = []
+
+    def doubled(x):
+        seen.append("pure")
+        return 2 * np.asarray(x)
+
+    def trip(i, x):
+        io_callback(lambda i: seen.append(int(i)), None, i, ordered=True)
+        lax.cond(i == 1, lambda: jax.debug.print("trip {}", i), lambda: None)
+        return x + 1
+
+    def program(x):
+        return jnp.log(-jax.pure_callback(doubled, x, lax.fori_loop(0, 3, trip, x)))
+
+    with using_engine("cpu", check=check):
+        assert np.isnan(on("gingham", program, np.float32([1, 2]))).all()
+        jax.effects_barrier()
+    assert seen == [0, 1, 2, "pure"]
+    assert capsys.readouterr().out == "trip 1\n"
+
+
+def test_a_failing_callback_shows_its_own_error(cpu_engine):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
+        on("gingham", lambda x: jax.pure_callback(lambda _: 1 / 0, x, x), normal(2))
+
+
+def test_an_operation_without_a_kernel_runs_on_the_cpu_with_a_notice(capsys):
+    def threefry(state):
+        return lax.rng_bit_generator(state, (5,), algorithm=lax.RandomAlgorithm.RNG_THREE_FRY)
+
+    state = np.uint32([1, 2, 3, 4])
+    with using_engine("cpu"), pytest.raises(jax.errors.JaxRuntimeError, match="GINGHAM_HOST=allow"):
+        on("gingham", threefry, state)
+    with using_engine("cpu", host="allow") as engine:
+        assert_agrees(engine, threefry, state)
+    assert "no kernel for rng_bit_generator" in capsys.readouterr().err
+
+
+def test_arrays_move_pickle_and_are_counted(cpu_engine):
+    device, cpu = jax.devices("gingham")[0], jax.devices("cpu")[0]
+    values = normal(300, 100)
+    before = device.memory_stats()["bytes_in_use"]
+    x = jax.device_put(jax.device_put(values, cpu), device)
+    assert device.memory_stats()["bytes_in_use"] - before >= values.nbytes
+    assert np.array_equal(jax.device_put(x, cpu), values)
+    assert np.array_equal(pickle.loads(pickle.dumps(x)), values)
+
+
+def test_debug_nans(cpu_engine):
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        on("gingham", jnp.log, -np.ones(3, np.float32))
