@@ -90,7 +90,8 @@ def fuse(graph: Graph, stored: set[Node], most_buffers: int) -> list[Group]:
     for node in graph.nodes:
         if isinstance(node.op, Result):
             producer[node] = producer[node.operands[0]]
-        if node not in stored or isinstance(node.op, Parameter | Constant | Result):
+        is_empty = not node.size and not isinstance(node.op, Control)
+        if node not in stored or is_empty or isinstance(node.op, Parameter | Constant | Result):
             continue
         candidate = _candidate(node, stored)
         sources = list(dict.fromkeys(access.node for access in candidate.reads))
