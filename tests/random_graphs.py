@@ -5,12 +5,14 @@ from JAX's CPU is a mistake.
 """
 
 import math
-import os
 import random
 import sys
 
+import conftest  # noqa: F401  Chooses the platforms before JAX is imported.
+import jax
 import jax.numpy as jnp
 import numpy as np
+from harness import assert_agrees, using_engine
 from jax import lax
 
 EXTENTS = (1, 2, 3, 4, 5, 8, 12, 17, 32, 70)
@@ -166,21 +168,27 @@ def random_program(seed):
     return function, *arguments
 
 
-if __name__ == "__main__":
-    os.environ["JAX_PLATFORMS"] = "cpu,gingham"
-    import jax
-    from harness import assert_agrees, using_engine
+def several(seeds):
+    """One program made of several, which compiles in far less time than they do apart."""
+    functions, arguments = zip(*((f, xs) for f, *xs in map(random_program, seeds)), strict=True)
+    return lambda *groups: [f(*xs) for f, xs in zip(functions, groups, strict=True)], *arguments
 
-    jax.config.update("jax_platforms", "cpu,gingham")
+
+def failures_among(engine, seeds):
+    try:
+        assert_agrees(engine, *several(seeds), tolerance=0)
+    except Exception as error:
+        print(f"seeds {seeds}: {str(error).strip()[-400:]}", flush=True)
+        return max(sum(failures_among(engine, [x]) for x in seeds), 1) if len(seeds) > 1 else 1
+    return 0
+
+
+if __name__ == "__main__":
     first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
     with using_engine("".join(sys.argv[3:]) or "cpu") as engine:
-        for seed in range(first, first + count):
-            try:
-                assert_agrees(engine, *random_program(seed), tolerance=0)
-            except Exception as error:
-                failures += 1
-                print(f"seed {seed}: {str(error).strip()[-400:]}", flush=True)
-            if seed % 50 == 0:
+        for start in range(first, first + count, 5):
+            failures += failures_among(engine, range(start, start + 5))
+            if (done := start + 5 - first) % 50 == 0:
                 jax.clear_caches()
-    print(f"{count - failures} passed, {failures} failed")
+                print(f"{done - failures} passed, {failures} failed", flush=True)
     sys.exit(bool(failures))

@@ -79,3 +79,12 @@ def test_arrays_move_pickle_and_are_counted(cpu_engine):
 def test_debug_nans(cpu_engine):
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         on("gingham", jnp.log, -np.ones(3, np.float32))
+
+
+def test_collectives_on_one_device(cpu_engine):
+    def spread(x):
+        return lax.psum(x, "i"), lax.all_gather(x, "i"), lax.ppermute(x, "i", [(0, 0)])
+
+    x = normal(1, 4)
+    total, gathered, moved = jax.pmap(spread, "i", devices=jax.devices("gingham"))(x)
+    assert all(np.array_equal(np.ravel(y), x[0]) for y in (total, gathered, moved))

@@ -15,16 +15,20 @@ from gingham.graph.lowering.complex import (
     to_stored,
 )
 from gingham.graph.stablehlo import mlir
-from gingham.graph.stablehlo.rules import RULES, Operation, Rule
+from gingham.graph.stablehlo.rules import ONE_DEVICE_COLLECTIVES, RULES, Operation, Rule
 from gingham.graph.tensor import Tensor
 
 PART_BY_PART = """
     add subtract negate select reshape broadcast_in_dim transpose reverse slice pad concatenate
     dynamic_slice dynamic_update_slice gather
 """.split()
-AS_TWO_OPERANDS = """
+AS_TWO_OPERANDS = (
+    """
     while case if reduce reduce_window scatter optimization_barrier sdy.sharding_constraint
+    sdy.manual_computation
 """.split()
+    + ONE_DEVICE_COLLECTIVES
+)
 
 
 def _real(op: Operation) -> Operation:

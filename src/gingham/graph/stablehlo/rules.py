@@ -8,6 +8,7 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from gingham.base.dtypes import DType, is_float
+from gingham.base.errors import UnsupportedError
 from gingham.graph import tensor
 from gingham.graph.lowering import (
     contractions,
@@ -74,6 +75,9 @@ ELEMENTWISE = """
     exponential_minus_one log log_plus_one tanh sine cosine tan atan2 select
     and or xor not shift_left shift_right_logical shift_right_arithmetic popcnt count_leading_zeros
 """.split()
+ONE_DEVICE_COLLECTIVES = (
+    "all_reduce all_gather reduce_scatter all_to_all collective_broadcast".split()
+)
 ANNOTATIONS = (
     "Sharding",
     "LayoutConstraint",
@@ -84,6 +88,10 @@ ANNOTATIONS = (
 
 def _elementwise(name: str, _: Operation, *operands: Tensor) -> Tensor:
     return apply(name, *operands)
+
+
+def _refuse_transfer(*_: object) -> Tensor:
+    raise UnsupportedError("gingham has no channels to the host. Use jax.experimental.io_callback")
 
 
 def _zero(op: Operation, *_: Tensor) -> Tensor:
@@ -121,6 +129,10 @@ RULES: dict[str, Rule] = {
     "map": lambda op, *operands: op.regions[0](*operands)[0],
     "get_dimension_size": lambda op, x: tensor.scalar(x.shape[op.integer("dimension")], op.dtype),
     **dict.fromkeys(("create_token", "after_all", "partition_id", "replica_id"), _zero),
+    **dict.fromkeys(ONE_DEVICE_COLLECTIVES, _unchanged),
+    "collective_permute": lambda op, x: x if op.integers("source_target_pairs") else _zero(op),
+    "sdy.manual_computation": lambda op, *operands: op.regions[0](*operands),
+    **dict.fromkeys(("send", "recv", "infeed", "outfeed"), _refuse_transfer),
     "optimization_barrier": _unchanged,
     "sdy.sharding_constraint": _unchanged,
 }
