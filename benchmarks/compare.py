@@ -44,6 +44,11 @@ RATIOS = [
 ]
 
 
+def results_of(command, variables):
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
+        yield from map(json.loads, process.stdout)
+
+
 def run(path, runs, wanted):
     results = json.loads(path.read_text()) if path.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -56,18 +61,10 @@ def run(path, runs, wanted):
             for names in [TINYGRAD_HAS] if name == "tinygrad" else PROCESSES:
                 if chosen := [x for x in names if x in wanted]:
                     command = [sys.executable, HERE / script, *chosen]
-                    done = subprocess.run(
-                        command,
-                        env=os.environ | caches | RUNS[name],
-                        stdout=subprocess.PIPE,
-                        text=True,
-                    )
-                    for line in done.stdout.splitlines():
-                        print(name, line, flush=True)
-                        results.setdefault(name, {})[json.loads(line)["workload"]] = json.loads(
-                            line
-                        )
-                    path.write_text(json.dumps(results, indent=1) + "\n")
+                    for result in results_of(command, os.environ | caches | RUNS[name]):
+                        print(name, result, flush=True)
+                        results.setdefault(name, {})[result["workload"]] = result
+                        path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def show(results):

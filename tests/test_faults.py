@@ -30,7 +30,7 @@ def scaled(name, factor, when="1"):
 
 SQRT = scaled("sqrt", 1.004)
 GPU = {"FAULT_POSE_AS_GPU": "1"}
-BAD_MAD = redefined("mad", "(a, b, c) ((a) * (b) * 1.004f + (c))")
+BAD_FABS = redefined("fabs", "(x) ((x) * 1.004f)")  # Gingham has no version of its own.
 
 
 @pytest.fixture(scope="module")
@@ -143,11 +143,11 @@ def test_a_device_that_stops_working_is_an_error(run):
 
 
 def test_the_host_is_the_last_resort_and_can_be_refused(run):
-    refused = run(BAD_MAD)
+    refused = run(BAD_FABS)
     assert refused.status == 1 and "GINGHAM_HOST=allow" in refused.stderr
     assert summary(refused) == {("wrong-result", "none")}
 
-    allowed = run(BAD_MAD, host="allow")
+    allowed = run(BAD_FABS, host="allow")
     assert_right(allowed)
     assert summary(allowed) == {("wrong-result", "the host")}
 

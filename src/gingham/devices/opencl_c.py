@@ -29,6 +29,7 @@ SPELLINGS: dict[str, Spelling] = {
     "modulo": Spelling("{0} % {1}"),
     "remainder": Spelling("fmod({0}, {1})"),
     "multiply_add": Spelling("mad({0}, {1}, {2})"),
+    "fusable_multiply_add": Spelling("{0} * {1} + {2}"),  # PoCL never fuses mad().
     "fma": Spelling("fma({0}, {1}, {2})"),
     "max": Spelling("max({0}, {1})"),
     "min": Spelling("min({0}, {1})"),
@@ -86,9 +87,13 @@ def render(kernel: ir.Kernel, name: str) -> str:
         f"  const {index} {kernel.group.name} = get_group_id(0), {kernel.item.name} = get_local_id(0);",
         *_Renderer(kernel.index_dtype).block(kernel.body, 1),
     ]
+    fusable = any(
+        isinstance(x, ir.Let) and x.op == "fusable_multiply_add" for x in ir.walk(kernel.body)
+    )
     lines = [
-        # Fusing a*b+c in one kernel and not in another would make recomputed values differ.
-        "#pragma OPENCL FP_CONTRACT OFF",
+        # Fusing a*b+c in one kernel and not in another would make recomputed values differ. CPU
+        # compilers fuse only within a statement, so there it is safe to allow.
+        f"#pragma OPENCL FP_CONTRACT {'ON' if fusable else 'OFF'}",
         f"kernel __attribute__((reqd_work_group_size({kernel.item.extent}, 1, 1)))",
         f"void {name}(\n    " + ",\n    ".join(arguments) + ")\n{",
         *body,

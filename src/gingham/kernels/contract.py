@@ -82,12 +82,14 @@ class _Block:
             [elements.k.variable(zero, lanes) for _ in range(vectors)] for _ in range(rows)
         ]
 
-    def add_products(self, left: Sequence[Value], right: Sequence[Value]) -> None:
+    def add_products(
+        self, left: Sequence[Value], right: Sequence[Value], op: str = "multiply_add"
+    ) -> None:
         dtype = self.node.dtype
         for a, row in zip(left, self.totals, strict=True):
             for b, total in zip(right, row, strict=True):
                 if is_float(dtype):
-                    total.set(a.k.op("multiply_add", a, b, total))
+                    total.set(a.k.op(op, a, b, total))
                 else:
                     product = scalars.apply("multiply", [a, b], dtype, dtype, ())
                     total.set(scalars.apply("add", [total, product], dtype, dtype, ()))
@@ -290,6 +292,7 @@ class Direct(_Schedule):
     steps: int
     """Blocks that each item does in turn, one below the other."""
     group_size: int
+    multiply_add: str = "multiply_add"
 
     @property
     def _grid(self) -> tuple[int, ...]:
@@ -342,9 +345,8 @@ class Direct(_Schedule):
             with k.loop("term", inner) as within:
                 term = run * inner + within
                 b = [elements.at(right.node, right.position(batch, x, term)) for x in columns]
-                block.add_products(
-                    [elements.at(left.node, left.position(batch, x, term)) for x in lines], b
-                )
+                a = [elements.at(left.node, left.position(batch, x, term)) for x in lines]
+                block.add_products(a, b, self.multiply_add)
         block.write(split, batch, rows, vectors)
 
 
@@ -382,4 +384,4 @@ def schedule_contraction(
     rows = min(op.rows, 4 if OTHER_SCHEDULE in variant else CPU_ROWS)
     vectors = min(panel_width(op.columns, target) // lanes, 2)
     steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)
-    return Direct(part, op, lanes, rows, vectors, steps, 1)
+    return Direct(part, op, lanes, rows, vectors, steps, 1, "fusable_multiply_add")

@@ -20,7 +20,7 @@ from gingham.graph.fragment import Fragment
 from gingham.kernels import ir
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import NO_OPTIMISATION, UNEDITED, Variant
-from gingham.runtime.worker import Entry, Worker
+from gingham.runtime.worker import CrashError, Entry, Worker
 
 BATCH_BYTES = 60_000
 MOST_WORKERS = 8
@@ -160,6 +160,13 @@ class Foundry:
         return kernel.program is not None
 
     def _compile(self, batch: Sequence[Kernel]) -> bytes:
+        """One crash proves nothing: PoCL has them when two processes build the same source."""
+        try:
+            return self._compile_once(batch)
+        except CrashError:
+            return self._compile_once(batch)
+
+    def _compile_once(self, batch: Sequence[Kernel]) -> bytes:
         try:
             worker = self._idle.get_nowait()
         except queue.Empty:

@@ -23,6 +23,10 @@ from gingham.runtime.memory import capacity_for
 LARGEST_TRIAL = 16 << 20
 
 
+class CrashError(BuildError):
+    """The build process died."""
+
+
 class Entry(NamedTuple):
     """What it takes to launch one group of a kernel on blank buffers."""
 
@@ -82,12 +86,11 @@ class Worker:
                     f"Gingham's build process could not open the device (exit status {status}). "
                     "Check that the device lets two processes use it at once."
                 ) from None
-            fate = (
-                f"gave no answer in {math.ceil(timeout)} s"
-                if expired.is_set()
-                else f"crashed (exit status {status})"
-            )
-            raise BuildError(f"the driver's compiler {fate}") from None
+            if expired.is_set():
+                raise BuildError(
+                    f"the driver's compiler gave no answer in {math.ceil(timeout)} s"
+                ) from None
+            raise CrashError(f"the driver's compiler crashed (exit status {status})") from None
         finally:
             timer.cancel()
         if isinstance(answer, str):
@@ -131,6 +134,8 @@ def serve() -> None:
         try:
             program = driver.compile(source, optimise)
             answer = driver.binary(program)
+            with contextlib.suppress(BuildError):  # Loading a bad binary can crash, too.
+                program = driver.load(answer, optimise)
             with contextlib.suppress(MemoryError):
                 _try_out(driver, program, [Entry(*entry) for entry in entries])
         except (BuildError, DeviceError) as error:
