@@ -151,22 +151,35 @@ def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path):
     (file,) = tmp_path.glob("*.cl")
     assert 'multiply in layer "my layer \\"' in file.read_text()
     file.write_text(file.read_text().replace("3.0f", "4.0f"), encoding="utf-8-sig", newline="\r\n")
-    with using_engine("cpu", load=tmp_path, check="off"):
-        pass_through = on("gingham", lambda x: x + 1, normal(5))
-    assert np.array_equal(pass_through, normal(5) + 1)
     with using_engine("cpu", load=tmp_path) as engine:
         assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 3)
         assert [x.repair for x in engine.report.findings] == ["the generated source"]
         assert engine.supervisor.mechanic.repairs.summary() == []
 
+    with using_engine("cpu", dump=tmp_path / "unchecked", check="off"):
+        on("gingham", scale, normal(5))
+    (file,) = tmp_path.glob("unchecked/*.cl")
+    file.write_text(file.read_text().replace("3.0f", "4.0f"))
+    with using_engine("cpu", load=file.parent, check="off"):
+        assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 4)
 
-def test_installing_changes_no_other_program(tmp_path):
-    script = "import jax, sys; print(jax.default_backend(), jax.numpy.ones(2).sum(), 'pyopencl' in sys.modules)"
-    outcome = run_python(tmp_path, "-c", script, JAX_PLATFORMS="", GINGHAM_CHECK="nonsense")
-    assert (outcome.stdout, outcome.stderr) == ("cpu 2.0 False\n", "")
+
+def test_installing_changes_no_other_program_and_loads_no_driver_until_used(tmp_path):
+    script = """if True:
+        import jax, sys
+        print(jax.default_backend(), jax.numpy.ones(2).sum(), "pyopencl" in sys.modules)
+        print(jax.device_put(3, jax.devices("gingham")[0]) + 1, "pyopencl" in sys.modules)
+    """
+    outcome = run_python(tmp_path, "-c", script, JAX_PLATFORMS="")
+    assert (outcome.stdout, outcome.stderr) == ("cpu 2.0 False\n4 True\n", "")
 
 
-def test_without_a_driver_the_host_runs_with_a_notice(tmp_path):
+def test_use_chooses_gingham_after_jax_is_imported(tmp_path):
+    script = "import jax, gingham; gingham.use(); print(jax.default_backend())"
+    assert run_python(tmp_path, "-c", script, JAX_PLATFORMS="").stdout == "gingham\n"
+
+
+def test_the_host_can_be_the_device(tmp_path):
     outcome = run_python(tmp_path, "-c", DOUBLE, GINGHAM_DEVICE="host")
     assert outcome.numbers.tolist() == [0, 2, 4] and outcome.report["devices"][0]["api"] == "host"
 

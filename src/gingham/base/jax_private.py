@@ -35,7 +35,7 @@ def register_plugin(capsule: object, factory: Any) -> None:
     bridge: Any = xla_bridge
     bridge._nonexperimental_plugins.add(PLATFORM)
     bridge.register_plugin(PLATFORM, c_api=capsule, priority=BELOW_CPU, factory=factory)
-    # A mistake in gingham's settings must not stop a program that never chose gingham.
+    # Nothing that goes wrong here may stop a program that never chose gingham.
     bridge._backend_factories[PLATFORM].fail_quietly = True
     mlir._platforms_with_donation.append(PLATFORM)
 

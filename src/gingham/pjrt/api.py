@@ -83,7 +83,9 @@ _CAPSULE_NAME = b"pjrt_c_api"
 
 
 def _make_client() -> Any:
-    importlib.import_module("gingham.pjrt.client").engine()  # Any error here keeps its Python type.
+    client = importlib.import_module("gingham.pjrt.client")
+    if jax_private.PLATFORM in (jax.config.values["jax_platforms"] or ""):
+        client.engine()  # It was asked for, so a bad setting or device name should show at once.
     jax_private.prepare_lowerings()
     return jax_private.make_client()
 

@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +15,15 @@ from gingham.base.dtypes import Array, DType
 from gingham.base.errors import GinghamError, UnsupportedError
 from gingham.base.jax_private import PLATFORM
 from gingham.base.settings import read_settings
-from gingham.engine.engine import Engine
 from gingham.graph.location import current_location
 from gingham.graph.stablehlo import mlir
-from gingham.graph.stablehlo.importer import Module, import_module
 from gingham.pjrt.api import ffi, lib, serves
-from gingham.runtime.executable import Executable
+
+# JAX makes a client for every platform, used or not. The compiler is imported only once it is.
+if TYPE_CHECKING:
+    from gingham.engine.engine import Engine
+    from gingham.graph.stablehlo.importer import Module
+    from gingham.runtime.executable import Executable
 
 _IN_PJRT_ORDER = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 bfloat16 c8 c16".split()
 TYPE_CODES: dict[DType, int] = {np.dtype(x): n for n, x in enumerate(_IN_PJRT_ORDER, start=1)}
@@ -33,9 +36,18 @@ CLIENT, DEVICE, MEMORY = (ffi.new("void *[4]") for _ in range(3))
 READY = ffi.addressof(lib, "ready_event")
 
 
-@functools.cache
+_opening = threading.RLock()
+_engine: Engine | None = None
+
+
 def engine() -> Engine:
-    return Engine(read_settings())
+    global _engine
+    if _engine is None:
+        from gingham.engine.engine import Engine
+
+        with _opening:
+            _engine = _engine or Engine(read_settings())
+    return _engine
 
 
 class Handles:
@@ -171,9 +183,9 @@ _answer("List", {
     "Client_Devices": lambda _: (_DEVICES, 1),
     "Client_AddressableDevices": lambda _: (_DEVICES, 1),
     "Client_AddressableMemories": lambda _: (_MEMORIES, 1),
-    "DeviceDescription_Kind": lambda _: engine().device.info.name,
+    "DeviceDescription_Kind": lambda _: _engine.device.info.name if _engine else PLATFORM,
     "DeviceDescription_DebugString": lambda _: f"{PLATFORM}:0",
-    "DeviceDescription_ToString": lambda _: f"GinghamDevice(id=0, {engine().device.info.label})",
+    "DeviceDescription_ToString": lambda _: "GinghamDevice(id=0)",
     "Device_AddressableMemories": lambda _: (_MEMORIES, 1),
     "Memory_DebugString": lambda _: "device",
     "Memory_ToString": lambda _: "device",
@@ -326,6 +338,8 @@ def _copy(a: Any) -> None:
 
 @serves("Client_Compile")
 def _compile(a: Any) -> None:
+    from gingham.graph.stablehlo.importer import import_module
+
     code = ffi.unpack(a.program.code, a.program.code_size)
     handles.collect()
     module = import_module(mlir.parse_module(code), engine().device.settings.host == "allow")
