@@ -15,6 +15,7 @@ from cases import CASES
 from harness import assert_agrees, using_engine
 
 with using_engine("gpu", device="oclgrind") as engine:
+    assert not engine.device.info.target.emulated_barriers  # So packed sums are tried too.
     for name in sorted(CASES)[{share}::{shares}]:
         # Its sorting network takes minutes here. The embedding's sort covers the same templates.
         if name != "sorting":

@@ -62,7 +62,9 @@ def test_choosing_a_device():
 
 def test_an_unknown_operation_names_itself_and_the_line(cpu_engine):
     call = jax.ffi.ffi_call("mystery", jax.ShapeDtypeStruct((3,), np.float32))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"test_runtime.py:\d+.*'mystery'.*cpu"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"test_runtime.py:\d+.*'mystery'.*standard JAX"
+    ):
         on("gingham", lambda x: call(x), normal(3))
 
 
@@ -151,7 +153,7 @@ def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path):
     (file,) = tmp_path.glob("*.cl")
     assert 'multiply in layer "my layer \\"' in file.read_text()
     file.write_text(file.read_text().replace("3.0f", "4.0f"), encoding="utf-8-sig", newline="\r\n")
-    with using_engine("cpu", load=tmp_path) as engine:
+    with using_engine("cpu", load=tmp_path, cache_dir=tmp_path / "cache") as engine:
         assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 3)
         assert [x.repair for x in engine.report.findings] == ["the generated source"]
         assert engine.supervisor.mechanic.repairs.summary() == []

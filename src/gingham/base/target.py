@@ -10,6 +10,8 @@ class Target:
     """Compute units: groups that run at once, at the least."""
     group_size: int = 256
     local_bytes: int = 32 << 10
+    emulated_barriers: bool = False
+    """The driver runs a group's items in loops, and may get barriers inside branches wrong."""
     arguments: int = 128
     vector_lanes: int = 4
     """float32 values in the widest vector worth using."""

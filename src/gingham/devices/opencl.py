@@ -59,6 +59,7 @@ def _describe(number: int, device: Any) -> DeviceInfo:
         units=device.max_compute_units,
         group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
+        emulated_barriers=device.local_mem_type != cl.device_local_mem_type.LOCAL,
         arguments=device.max_parameter_size // (device.address_bits // 8),
         vector_lanes=4 if gpu else min(max(device.native_vector_width_float, 4), 16),
         float64="cl_khr_fp64" in device.extensions,

@@ -16,7 +16,7 @@ FEW_KERNELS = 64
 """Sums are packed only in programs this short. In a deep network, equal kernels are built once."""
 
 
-def pack(groups: Sequence[Group], most_buffers: int) -> Iterator[list[Group]]:
+def pack(groups: Sequence[Group], most_buffers: int, sums_too: bool) -> Iterator[list[Group]]:
     """Holds small groups back until something needs them, each as early as its inputs allow."""
     waiting: list[list[Group]] = []
     written: dict[Node, int] = {}
@@ -26,7 +26,7 @@ def pack(groups: Sequence[Group], most_buffers: int) -> Iterator[list[Group]]:
         after = max(
             [-1, *(written.get(x, -1) for x in group.inputs), *(read.get(x, -1) for x in targets)]
         )
-        if not _is_small(group, len(groups) <= FEW_KERNELS):
+        if not _is_small(group, sums_too and len(groups) <= FEW_KERNELS):
             if after >= 0 or isinstance(group.leader.op, Control):
                 yield from waiting
                 waiting, written, read = [], {}, {}

@@ -53,8 +53,9 @@ def _schedule(graph: Graph, target: Target, watched: set[Node]) -> Schedule:
     most_buffers = target.arguments - 1  # One is for the checks.
     groups = fuse(graph, choose_stored(graph), most_buffers)
     written = {*graph.results, *(node for group in groups for node in group.inputs)}
+    may_pack_sums = not (target.gpu and target.emulated_barriers)
     steps: list[Task | Nested] = []
-    for pack in packing.pack(groups, most_buffers):
+    for pack in packing.pack(groups, most_buffers, may_pack_sums):
         if isinstance((node := pack[0].leader).op, Control):
             steps.append(
                 Nested(node, [_schedule(region, target, set()) for region in node.regions])
