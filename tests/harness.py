@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gingham.base.settings import read_settings
-from gingham.checks.report import Report
+from gingham.checks.report import FAILED_CHECKS, Report
 from gingham.devices import discovery
 from gingham.engine import local
 from gingham.engine.engine import Engine
@@ -91,11 +91,22 @@ def on(platform, function, *arguments):
         return jax.tree.map(np.asarray, jax.jit(function)(*arguments))
 
 
+@contextlib.contextmanager
+def assert_no_alarm(engine):
+    report = engine.report
+    known, broken = len(report.findings), report.counts[FAILED_CHECKS]
+    yield
+    engine.settle()
+    faults = [x.message for x in report.findings[known:] if x.blame == "device"]
+    assert not faults, faults[0]
+    assert report.counts[FAILED_CHECKS] == broken, "a check broke"
+
+
 def assert_agrees(engine, function, *arguments, tolerance=2e-5):
     """Right, and without a repair, which could be hiding a mistake of the compiler's."""
-    known = len(engine.report.findings)
-    actual, expected = (jax.tree.leaves(on(x, function, *arguments)) for x in ("gingham", "cpu"))
-    assert [x.message for x in engine.report.findings[known:] if x.blame == "device"] == []
+    with assert_no_alarm(engine):
+        actual = jax.tree.leaves(on("gingham", function, *arguments))
+    expected = jax.tree.leaves(on("cpu", function, *arguments))
     for number, (got, want) in enumerate(zip(actual, expected, strict=True)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if jax.numpy.issubdtype(want.dtype, jax.numpy.inexact):

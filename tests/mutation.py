@@ -145,7 +145,7 @@ def campaign(limits, cases, per_kernel, seed=0):
                 kind, damaged = mutant(code, rng)
                 candidate = foundry.rendered(launch.fragment, kernel.variant, damaged)
                 candidate.program = foundry.driver.compile([candidate.source], optimise=True)
-                trial._run(trial._start(candidate), trial.inputs)
+                trial.run(candidate)
                 harmful = any(map(harmed, healthy, trial.outputs))
                 outcome = (
                     "harmless"

@@ -23,11 +23,16 @@ def tamed(x):
     return jnp.remainder(x, 7) - 3
 
 
+def cast(x, dtype):
+    """An infinity would become an integer too large to add exactly."""
+    return (x if jnp.issubdtype(dtype, jnp.floating) else jnp.clip(x, -99, 99)).astype(dtype)
+
+
 def like(rng, pool, x):
     """Another value, bent to the shape of x."""
     same = [y for y in pool if y.shape == x.shape]
     y = rng.choice(same if same and rng.random() < 0.7 else pool)
-    return jnp.resize(y, x.shape).astype(x.dtype)
+    return cast(jnp.resize(y, x.shape), x.dtype)
 
 
 def axis_of(rng, x):
@@ -39,7 +44,7 @@ def elementwise(rng, pool, x):
     return rng.choice([
         lambda: tamed(x + y), lambda: tamed(x * y), lambda: jnp.maximum(x, y), lambda: -x,
         lambda: jnp.where(x > y, x, 1 - y), lambda: jnp.maximum(x, 0) - (x > 0),
-        lambda: x.astype(rng.choice([np.int32, np.float32])),
+        lambda: cast(x, rng.choice([np.int32, np.float32])),
     ])()  # fmt: skip
 
 
@@ -101,9 +106,9 @@ def contract(rng, pool, x):
 def convolve(rng, pool, x):
     x = x.reshape(1, x.shape[0], -1).astype(np.float32)
     groups = rng.choice([1, x.shape[2]])
-    kernel = like(
-        rng, pool, jnp.empty((rng.randint(1, 3), x.shape[2] // groups, groups * rng.choice([1, 4])))
-    )
+    shape = (rng.randint(1, 3), x.shape[2] // groups, groups * rng.choice([1, 4]))
+    # Back ends differ on whether padding times an infinite weight is NaN.
+    kernel = jnp.nan_to_num(like(rng, pool, jnp.empty(shape, np.float32)), posinf=1, neginf=-1)
     stride, spacing = rng.choice([(1, 1), (2, 1), (1, 2), (1, 3)])
     layout = ("NWC", "WIO", "NWC")
     return tamed(
@@ -174,21 +179,30 @@ def several(seeds):
     return lambda *groups: [f(*xs) for f, xs in zip(functions, groups, strict=True)], *arguments
 
 
-def failures_among(engine, seeds):
+def failures_among(attempt, seeds):
     try:
-        assert_agrees(engine, *several(seeds), tolerance=0)
+        attempt(seeds)
     except Exception as error:
-        print(f"seeds {seeds}: {str(error).strip()[-400:]}", flush=True)
-        return max(sum(failures_among(engine, [x]) for x in seeds), 1) if len(seeds) > 1 else 1
+        print(f"seeds {seeds}: {str(error).strip()[-600:]}", flush=True)
+        return max(sum(failures_among(attempt, [x]) for x in seeds), 1) if len(seeds) > 1 else 1
     return 0
 
 
+def campaign(attempt, first, count):
+    """Whether any failed."""
+    failures = 0
+    for start in range(first, first + count, 5):
+        failures += failures_among(attempt, range(start, start + 5))
+        if (done := start + 5 - first) % 25 == 0:
+            jax.clear_caches()
+            print(f"{done - failures} passed, {failures} failed", flush=True)
+    return bool(failures)
+
+
 if __name__ == "__main__":
-    first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
     with using_engine("".join(sys.argv[3:]) or "cpu") as engine:
-        for start in range(first, first + count, 5):
-            failures += failures_among(engine, range(start, start + 5))
-            if (done := start + 5 - first) % 50 == 0:
-                jax.clear_caches()
-                print(f"{done - failures} passed, {failures} failed", flush=True)
-    sys.exit(bool(failures))
+
+        def agree(seeds):
+            assert_agrees(engine, *several(seeds), tolerance=0)
+
+        sys.exit(campaign(agree, *map(int, sys.argv[1:3])))

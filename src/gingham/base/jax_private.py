@@ -20,6 +20,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from gingham.base.errors import GinghamError, UnsupportedError
+from gingham.base.interruptions import is_interruption
 
 PLATFORM = "gingham"
 BELOW_CPU = -100
@@ -64,7 +65,9 @@ def _emit_callback(
     def checked(*arrays: Any) -> list[Any]:
         try:
             values = [dtypes.canonicalize_value(np.asarray(x)) for x in function(*arrays)]
-        except Exception:
+        except Exception as error:
+            if is_interruption(error):
+                raise
             raise GinghamError(f"A Python callback failed:\n{traceback.format_exc()}") from None
         got, promised = ([(x.shape, x.dtype.name) for x in xs] for xs in (values, results))
         if got != promised:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 UNKNOWN_MEMORY = 1 << 50
+LARGEST_32_BIT = 2**31 - 2**24
+"""The largest index that a kernel keeps in 32 bits. It leaves room for items beyond an array's end."""
 
 
 @dataclass(frozen=True)

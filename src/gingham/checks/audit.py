@@ -9,16 +9,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gingham.base.dtypes import is_float
 from gingham.checks import blame, sampling
-from gingham.checks.blame import Origin, Origins
+from gingham.checks.blame import Evidence, Origin, Origins
+from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.mechanic import Mechanic
 from gingham.checks.report import finding
 from gingham.checks.trial import Failure, Staging, Trial
 from gingham.graph.fragment import in_place
+from gingham.graph.location import Argument
 from gingham.runtime.building import Kernel
 from gingham.runtime.device import Pace
 from gingham.runtime.executable import Call
-from gingham.runtime.plan import HostStep, Launch, Step
+from gingham.runtime.plan import Held, HostStep, Launch, Step
 from gingham.runtime.runner import Runner
 
 # The reference's work, in operations on single elements. Each takes a few nanoseconds.
@@ -130,11 +133,23 @@ class Auditor(Runner):
         trial = self.trial(launch, familiar)
         self.mechanic.report.counts["kernels audited"] += 1
         self.first_trials += launch.number in history.unaudited
-        if kernel and (failure := trial.attempt(kernel)):
-            self.repaired += 1
-            kernel = self._mend(trial, kernel, failure)
-        elif kernel and self.notable_trip and not familiar:
-            passed.add(kernel.source)
+        failure = None
+        try:
+            failure = trial.attempt(kernel) if kernel else None
+            if kernel and failure:
+                self.repaired += 1
+                kernel = self._mend(trial, kernel, failure)
+            elif kernel and self.notable_trip and not familiar:
+                passed.add(kernel.source)
+        except Exception as error:
+            if not is_a_bug(error):
+                raise
+            self.status.reset()
+            if failure:  # It stays convicted, so the host does its work in every call.
+                history.slips[launch.number], kernel = 2, None
+            elif kernel and trial.run(kernel):
+                raise
+            note_failed_check(error, self.mechanic.report)
         history.unaudited.discard(launch.number)
         if kernel is None:
             trial.restore()
@@ -227,6 +242,20 @@ class Inquest(Auditor):
         self._origins: dict[int, Origins] = {}
         """By the identity of the buffer, since loops move buffers between slots."""
         self._last: dict[int, list[Origins]] = {}
+        self.given_non_finite = False
+
+    def run(self) -> None:
+        plan = self.executable.plan
+        for slot, node in enumerate(plan.parameters):
+            if is_float(node.dtype):
+                found = blame.given(slot, self.read(Held(slot, node.dtype, node.size)))
+                self.given_non_finite |= bool(found)
+                if isinstance(node.location, Argument):  # Else an earlier stage has made it.
+                    self._origins.setdefault(id(self.table[slot]), found)
+        for slot, values in plan.constants.items():
+            if values.size > 1:
+                self._origins[id(self.table[slot])] = blame.given(slot, values)
+        super().run()
 
     def launch(self, launch: Launch) -> None:
         buffers = [id(self.table[held.slot]) for held in launch.outputs]
@@ -241,13 +270,13 @@ class Inquest(Auditor):
                     self._origins[buffer] = {kind: old[kind] for kind in new}
                 return
         trial = self.examine(launch)
-        outputs = (
-            trial.outputs
-            if self.executable.kernels[launch.number]
-            else list(map(self.read, launch.outputs))
-        )
+        kernel = self.executable.kernels[launch.number]
+        outputs = trial.outputs if kernel else list(map(self.read, launch.outputs))
         upstream = [self._origins.get(id(self.table[held.slot]), {}) for held in launch.inputs]
-        self._last[launch.number] = blame.explain(launch.fragment, trial.inputs, outputs, upstream)
+        tolerance = trial.tolerance(kernel, worst_case=True)
+        self._last[launch.number] = blame.explain(
+            Evidence(launch.fragment, trial.inputs, upstream, tolerance), outputs
+        )
         self._origins.update(zip(buffers, self._last[launch.number], strict=True))
 
     def call_host(self, step: HostStep) -> None:
@@ -268,6 +297,6 @@ class Inquest(Auditor):
             x
             for result in self.call.fresh
             for x in self._origins.get(id(result.buffer), {}).values()
-            if x
+            if x and x.is_news
         )
         return min(found, key=lambda origin: origin.age, default=None)

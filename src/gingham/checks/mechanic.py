@@ -49,11 +49,15 @@ class Mechanic:
 
     def variant(self, fragment: Fragment) -> Variant:
         unused = set(OWN_BUILT_IN.values()) - set(_own_built_ins(fragment))
-        workarounds = (self.repairs.everywhere - unused) | self.repairs.kernels.get(
-            fragment.key, set()
-        )
+        workarounds = (self.repairs.everywhere - unused) | self._remembered(fragment)
         workarounds |= {UNEDITED} if fragment.key in self._unedited else set()
         return Variant(frozenset(workarounds), self.tiles.get(fragment.key))
+
+    def _remembered(self, fragment: Fragment) -> set[str]:
+        """What a kernel needs without the sentinel, it needs with it too."""
+        known = self.repairs.kernels
+        keys = (fragment.key, fragment.unwatched.key) if known else ()
+        return set().union(*(known.get(key, ()) for key in keys))
 
     def equip(self, executable: Executable) -> list[Launch]:
         """Builds what the executable lacks, and returns the launches whose kernels changed."""
@@ -91,6 +95,7 @@ class Mechanic:
         if fragment.key in self.journal.suspects:
             self._demote(fragment)
         if self.device.foundry is None:
+            self.report.on_host.add("everything")
             return True
         if found := obstacle(fragment, info.target):
             node, need = found
@@ -103,11 +108,13 @@ class Mechanic:
             say_once(f"{info.name} has no {need}, so kernels that need it run on the host, slowly.")
             self.report.on_host.add(f"kernels that need {need}")
             return True
-        demoted = HOST in self.repairs.kernels.get(fragment.key, ())
+        demoted = HOST in self._remembered(fragment)
         if demoted and never:
             raise DeviceError(
                 f"{info.name} is known to fail at {_suspects(fragment)[0]}. {NO_REPAIR}"
             )
+        if demoted:
+            self.report.on_host.add(f"the kernel for {_suspects(fragment)[0].op}")
         return demoted
 
     def _demote(self, fragment: Fragment) -> None:

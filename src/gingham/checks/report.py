@@ -18,6 +18,7 @@ from gingham.graph.location import Location
 
 FORMAT_VERSION = 1
 MOST_FINDINGS = 1000
+FAILED_CHECKS = "checks that could not be made"
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,26 @@ At most one call is unjudged. Its arguments are kept, so whatever the verdict, i
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
+
 from gingham.base.dtypes import U8, Array
-from gingham.base.errors import DeviceError
+from gingham.base.errors import DeviceError, GinghamError
 from gingham.checks import probes
 from gingham.checks.audit import LATE, Auditor, History, Inquest, Patrol
-from gingham.checks.blame import Origin, kinds_in
+from gingham.checks.blame import Cause, Origin
 from gingham.checks.budget import Budget
+from gingham.checks.containment import is_a_bug, note_failed_check
+from gingham.checks.explanation import model_finding
 from gingham.checks.mechanic import Mechanic
-from gingham.checks.report import Report, finding
+from gingham.checks.report import FAILED_CHECKS, Report, finding
 from gingham.checks.transfers import CheckedCopier, same_bytes
 from gingham.devices.driver import Fence
 from gingham.graph.location import Location
@@ -49,6 +56,16 @@ class Unsupervised:
     def distrust(self, executable: Executable) -> None:
         """Has every kernel audited in its next call, if there are checks."""
 
+    def aside(self, errand: Callable[[], None]) -> None:
+        """Does something with the device that no result depends on, such as tuning."""
+        self.settle()
+        try:
+            errand()
+        except Exception as error:
+            if not is_a_bug(error):
+                raise
+            note_failed_check(error, self.report)
+
     def submit(self, call: Call) -> None:
         while len(self._in_flight) > 1:
             self._retire()
@@ -78,21 +95,31 @@ class Supervisor(Unsupervised):
     def __init__(self, device: Device, report: Report) -> None:
         super().__init__(device, report)
         self.strict = device.settings.check == "strict"
-        device.copier = CheckedCopier(device.driver, self.mechanic.repairs, report, self.strict)
+        self._copier = CheckedCopier(device.driver, self.mechanic.repairs, report, self.strict)
+        device.copier = self._copier
         self._histories: weakref.WeakKeyDictionary[Executable, History] = (
             weakref.WeakKeyDictionary()
         )
         self._budget = Budget()
         self._unjudged: tuple[Runner, Fence] | None = None
         self._interrupted = False
+        """Work was cut short, so the count of launches means nothing."""
+        self._nan_explained = False
 
     def admit(self, executable: Executable) -> None:
         self.settle()
         for name, location in probes.built_ins_of(executable.plan).items():
             if self.device.foundry and name not in self.mechanic.passed:
-                self._probe(name, location)
-                self.mechanic.passed.add(name)
+                self.aside(functools.partial(self._probe, name, location))
         self._history(executable)
+
+    def aside(self, errand: Callable[[], None]) -> None:
+        def uncounted() -> None:
+            self._interrupted = True
+            errand()
+
+        super().aside(uncounted)
+        self.settle()
 
     def _probe(self, name: str, location: Location | None) -> None:
         graph, inputs = probes.probe(name, location)
@@ -100,8 +127,10 @@ class Supervisor(Unsupervised):
         call = Executable(f"the test of {name}", plan, self.device).prepare(
             [self.device.upload(x) for x in inputs]
         )
-        history = self._history(call.executable)
+        history, failed = self._history(call.executable), self.report.counts[FAILED_CHECKS]
         self._complete(lambda: Auditor(call, self.mechanic, history))
+        if self.report.counts[FAILED_CHECKS] == failed:
+            self.mechanic.passed.add(name)
 
     def _history(self, executable: Executable) -> History:
         """Also brings its kernels up to date with any repair made since its last call."""
@@ -123,13 +152,30 @@ class Supervisor(Unsupervised):
         self.report.counts["calls"] += 1
         self._interrupted = True
         if call.number == 1 or self.strict or history.slips:
-            runner = self._audit(call, history)
+            runner = self._contained(self._audit, call, history)
         elif history.unaudited or call.number in EARLY_PATROLS or self._budget.seconds > 0:
-            runner = self._patrol(call, history)
+            runner = self._contained(self._patrol, call, history)
         else:
             runner = self._complete(lambda: self.free_runner(call))
         self._unjudged = runner, self.device.status.request()
         self._interrupted = False
+
+    def _contained(
+        self, check: Callable[[Call, History], Runner], call: Call, history: History
+    ) -> Runner:
+        """If the check breaks, the call is run without it. An error that comes again is the call's."""
+        started = time.perf_counter()
+        try:
+            return check(call, history)
+        except Exception as error:
+            if not is_a_bug(error):
+                raise
+            self.device.status.reset()
+            runner = self._finished(lambda: Runner(call))
+            note_failed_check(error, self.report)
+        history.unaudited.clear()
+        self._budget.spend(time.perf_counter() - started)
+        return runner
 
     def fence_for(self, allocation: Allocation) -> Fence | None:
         return (
@@ -151,7 +197,7 @@ class Supervisor(Unsupervised):
         runner, request = self._unjudged
         try:
             self._judge(runner, request)
-        except DeviceError as error:
+        except GinghamError as error:
             for result in runner.call.fresh:
                 result.error = error
             self._unjudged, self._interrupted = None, True
@@ -275,44 +321,35 @@ class Supervisor(Unsupervised):
         if known and not self.strict and self._budget.seconds <= 0:
             return
         with self._budget.spending(free=not known):
-            inquest = self._finished(lambda: Inquest(call, self.mechanic, history, self.strict))
+            if self._contained(self._inquest, call, history).peak:
+                history.explained_peak = max(history.explained_peak, peak)
+
+    def _inquest(self, call: Call, history: History) -> Runner:
+        inquest = self._finished(lambda: Inquest(call, self.mechanic, history, self.strict))
         self.report.counts["calls replayed"] += 1
-        if not inquest.peak:
-            if not inquest.repaired:
-                self._unrepeatable(
-                    call, history, "gave a NaN or an infinity that a replay did not, in"
-                )
-            return
-        history.explained_peak = max(history.explained_peak, min(inquest.peak, INFINITY_BITS + 1))
-        if (origin := inquest.origin) and not self._already_ruined(call):
-            self._blame_model(call, history, origin)
+        if not inquest.peak and not inquest.repaired:
+            self._unrepeatable(call, history, "gave a NaN or an infinity that a replay did not, in")
+        elif inquest.peak and (origin := inquest.origin):
+            if not self._follows_from_an_earlier_finding(inquest, origin):
+                self.report.add(model_finding(call, origin))
+            self._nan_explained |= inquest.peak > INFINITY_BITS
+        return inquest
 
-    def _already_ruined(self, call: Call) -> bool:
-        """After the model's first NaN has reached the weights, whatever follows from it is no news."""
-        plan = call.executable.plan
-        arguments = {
-            x.slot: x for launch in plan.launches for x in launch.inputs if x.slot < plan.arguments
-        }
-        return any(x.blame == "model" for x in self.report.findings) and any(
-            kinds_in(self.device.download(call.table[x.slot], x.dtype, x.size))
-            for x in arguments.values()
-        )
-
-    def _blame_model(self, call: Call, history: History, origin: Origin) -> None:
-        first, *later = origin.chain
-        operands = f" from {' and '.join(origin.operands)}" if origin.operands else ""
-        route = (
-            f", which reached a result through {', '.join(x.op for x in later[:4])}"
-            if later
-            else ""
-        )
-        text = (
-            f"{first} made {origin.result}{operands} in call {call.number} of {call.executable.name}{route}. "
-            "The host computes the same, so the cause is the model and not the "
-            f"device.{history.unchecked(call.number, '')}"
-        )
-        details = {"operands": list(origin.operands), "result": origin.result, "call": call.number}
-        self.report.add(finding("non-finite", origin.chain, "none", text, blame="model", **details))
+    def _follows_from_an_earlier_finding(self, inquest: Inquest, origin: Origin) -> bool:
+        """Once a NaN has reached the weights, or a copy has been damaged, what comes of it is no news."""
+        findings = self.report.findings
+        if origin.cause != Cause.GIVEN:
+            return inquest.given_non_finite and any(x.blame == "model" for x in findings)
+        if self._nan_explained:
+            return True
+        plan = inquest.executable.plan
+        if origin.holder and origin.holder.slot < plan.arguments:
+            # The NaN may be the work of an upload that went unchecked.
+            size = plan.parameters[origin.holder.slot].nbytes
+            with contextlib.suppress(MemoryError):
+                self._copier.check_next_upload(size)
+                self.device.upload(np.zeros(size, U8))
+        return any(x.details.get("unchecked_copies") for x in findings)
 
 
 def _locations(call: Call) -> list[Location]:

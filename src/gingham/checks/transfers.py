@@ -10,6 +10,7 @@ from gingham.base.errors import DeviceError
 from gingham.base.messages import amount
 from gingham.base.threads import in_shares
 from gingham.checks.budget import SHARE, Budget
+from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.repairs import COPY_REPAIRS, Repairs
 from gingham.checks.report import Report, finding
 from gingham.devices.driver import Buffer, Driver
@@ -29,6 +30,9 @@ class CheckedCopier(Copier):
         self._budget = Budget(SHARE / 4)
         self._unchecked: dict[tuple[str, int], int] = {}
         """For each direction and size, how many copies have gone by since the last check."""
+        self._doubted: tuple[str, int] | None = None
+        self._takes_snapshots = False
+        """Another thread may be writing to the caller's array, so only a snapshot of it can convict."""
 
     def write(self, buffer: Buffer, values: Array) -> None:
         self._checked("to", self.driver.write, buffer, values)
@@ -36,20 +40,32 @@ class CheckedCopier(Copier):
     def read(self, buffer: Buffer, values: Array) -> None:
         self._checked("from", self.driver.read, buffer, values)
 
+    def check_next_upload(self, size: int) -> None:
+        self._doubted = "to", size
+
     def _checked(
         self, direction: str, move: Callable[..., None], buffer: Buffer, values: Array
     ) -> None:
-        self.copy(move, buffer, values, self.method)
         kind = (direction, values.nbytes)
         with self._lock:
-            due = self.strict or kind not in self._unchecked
-            if due or self._budget.seconds > 0:
-                if len(self._unchecked) > MOST_SIZES:
-                    self._unchecked.clear()
-                with self._budget.spending(free=due):
-                    self._verify(kind, move, buffer, values)
-            else:
+            due = self.strict or kind not in self._unchecked or kind == self._doubted
+            if not (checked := due or self._budget.seconds > 0):
                 self._unchecked[kind] += 1
+        if is_snapshot := checked and direction == "to" and self._takes_snapshots:
+            values = values.copy()
+        self.copy(move, buffer, values, self.method)
+        if not checked:
+            return
+        with self._lock, self._budget.spending(free=due):
+            if len(self._unchecked) > MOST_SIZES:
+                self._unchecked.clear()
+            try:
+                self._verify(kind, move, buffer, values, is_snapshot)
+            except Exception as error:
+                if not is_a_bug(error):
+                    raise
+                self.copy(move, buffer, values, self.method)
+                note_failed_check(error, self.report)
 
     def _difference(
         self, buffer: Buffer, values: Array, method: CopyMethod
@@ -70,11 +86,21 @@ class CheckedCopier(Copier):
         return self._difference(buffer, values, first) and self._difference(buffer, values, second)
 
     def _verify(
-        self, kind: tuple[str, int], move: Callable[..., None], buffer: Buffer, values: Array
+        self,
+        kind: tuple[str, int],
+        move: Callable[..., None],
+        buffer: Buffer,
+        values: Array,
+        is_snapshot: bool,
     ) -> None:
         self.report.counts["copies checked"] += 1
         unchecked, self._unchecked[kind] = self._unchecked.get(kind, 0), 0
-        if (damage := self._damage(buffer, values)) is None:
+        self._doubted = None if kind == self._doubted else self._doubted
+        if (damage := self._damage(buffer, values)) and kind[0] == "to" and not is_snapshot:
+            self._takes_snapshots, self._doubted = True, kind
+            self.copy(move, buffer, values := values.copy(), self.method)
+            damage = self._damage(buffer, values)
+        if damage is None:
             return
         place, held = damage
         right, wrong = (values.flat[place], held[place])[:: 1 if kind[0] == "to" else -1]

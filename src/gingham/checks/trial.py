@@ -1,4 +1,9 @@
-"""Runs one kernel alone, on its real inputs, and compares it with the reference."""
+"""Runs one kernel alone, on its real inputs, and compares it with the reference.
+
+The kernel writes its real outputs, filled with poison first, so a trial that passes has done the
+launch's work. Its inputs may be the user's arrays, and are only read. Made-up numbers, which settle
+whether a long sum is wrong or merely badly rounded, go into buffers that the trial has to itself.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +21,14 @@ from gingham.base.threads import in_shares
 from gingham.checks import sampling
 from gingham.checks.repairs import Journal
 from gingham.checks.transfers import same_bytes
-from gingham.devices.driver import Driver, Start
+from gingham.devices.driver import Buffer, Driver, Start
 from gingham.graph.fragment import Part, in_place
 from gingham.graph.nodes import Contract, Node, Reduce, Scatter
 from gingham.kernels import own_math
 from gingham.reference.interpreter import Grid, Interpreter, Tolerance, blocks
 from gingham.runtime.building import Kernel
-from gingham.runtime.memory import GUARD
-from gingham.runtime.plan import Held, Launch
+from gingham.runtime.memory import GUARD, capacity_for
+from gingham.runtime.plan import Launch
 from gingham.runtime.runner import ATTEMPTS, Runner
 
 SHOWN, PLOTTED, BANDS = 3, 40, 48
@@ -48,11 +53,11 @@ class Failure:
 
 def _room_for(launch: Launch) -> list[int]:
     """Bytes for a second look at an input, for each input, and for each output with its guard."""
-    sizes = [held.size * held.dtype.itemsize for held in launch.inputs]
+    sizes = [held.nbytes for held in launch.inputs]
     return [
         max(sizes, default=0),
         *sizes,
-        *(held.size * held.dtype.itemsize + GUARD for held in launch.outputs),
+        *(held.nbytes + GUARD for held in launch.outputs),
     ]
 
 
@@ -93,15 +98,12 @@ class Trial:
         journal: Journal,
         random: np.random.Generator,
         familiar: bool = False,
+        table: Sequence[Buffer] | None = None,
     ) -> None:
         """`allowed` bounds the reference's work. A `familiar` kernel is known to leave its inputs alone."""
-        self.familiar = familiar
-        self.runner, self.launch, self.fragment, self.device = (
-            runner,
-            launch,
-            launch.fragment,
-            runner.device,
-        )
+        self.runner, self.launch, self.familiar = runner, launch, familiar
+        self.fragment, self.device = launch.fragment, runner.device
+        self.table = runner.table if table is None else table
         self.allowed, self.journal, self.random = allowed, journal, random
         self.lost_launches = self.peak = 0
         self._seed = random.integers(1 << 62)
@@ -116,12 +118,9 @@ class Trial:
         ]
         self._overwritten = {held.slot for held in launch.outputs}
         self._disturbed: set[int] = set()
-        """Slots that no longer hold the real inputs."""
+        """Slots that a kernel has written over, in place or by mistake."""
         for held, values in zip(launch.inputs, self.inputs, strict=True):
-            self.device.copier.read(self._buffer(held), values)
-
-    def _buffer(self, held: Held) -> Any:
-        return self.runner.table[held.slot]
+            self.device.copier.read(self.table[held.slot], values)
 
     def attempt(self, kernel: Kernel, again: bool = False) -> Failure | None:
         """On success the outputs hold the kernel's results.
@@ -129,120 +128,124 @@ class Trial:
         Trying `again`, it first runs on other numbers. Otherwise a kernel that lacks a barrier
         could find the right values still lying in local memory.
         """
-        start = self._start(kernel)
         if again:
-            self._run(start, self._other_numbers(whole=True))
-        if failure := self._run(start, self.inputs) or self._stray_writes(self.inputs):
+            self._on_whole_numbers(lambda other: other.run(kernel))
+        if failure := self.run(kernel) or self._stray_writes():
             return failure
-        failure = self._compare(kernel, self.inputs, worst_case=False)
+        failure = self._compare(kernel, worst_case=False)
         has_sums = any(
             isinstance(node.op, Contract | Reduce | Scatter) for node in self.fragment.nodes
         )
-        if failure and has_sums and not self._compare(kernel, self.inputs, worst_case=True):
-            # Rounding errors that all lean one way can explain this. Small whole numbers have none,
-            # and where a function turns those into fractions, scattered numbers' errors cancel.
-            first = [data.copy() for data in self._written]
-            for numbers in map(self._other_numbers, (True, False)):
-                if not (self._run(start, numbers) or self._compare(kernel, numbers, False)):
-                    unrun = self._run(start, self.inputs)
-                    same = all(map(same_bytes, first, self._written))
-                    return unrun or (None if same else failure)
-        return failure
+        if not (failure and has_sums) or self._compare(kernel, worst_case=True):
+            return failure
+        # Rounding errors that all lean one way can explain this. Small whole numbers have none.
+        if self._on_whole_numbers(lambda x: x.run(kernel) or x._compare(kernel, worst_case=True)):
+            return failure
+        first = [data.copy() for data in self._written]
+        return self.run(kernel) or (None if all(map(same_bytes, first, self._written)) else failure)
+
+    def _on_whole_numbers(self, test: Callable[[Trial], Failure | None]) -> Failure | None:
+        """Floats are from 1 to 3. Integers may be addresses, and stay. With no room, it passes."""
+        device, private = self.device, {}
+        try:
+            for held in (*self.launch.inputs, *self.launch.outputs):
+                if held.slot not in private:
+                    private[held.slot] = device.pool.take(capacity_for(held.nbytes))
+            for held, values in zip(self.launch.inputs, self.inputs, strict=True):
+                if is_float(held.dtype):
+                    values = self.random.integers(1, 4, held.size, np.int8).astype(held.dtype)
+                device.copier.write(private[held.slot].buffer, values)
+            table = [private[n].buffer if n in private else None for n in range(len(self.table))]
+            given = self.runner, self.launch, self.allowed, Staging(), self.journal, self.random
+            return test(Trial(*given, table=table))
+        except MemoryError:
+            device.status.reset()
+            return None
+        finally:
+            device.driver.finish()  # Before the buffers go back to the pool.
 
     def _start(self, kernel: Kernel) -> Start:
         executable, number = self.runner.executable, self.launch.number
-        installed = executable.kernels[number] is kernel
-        start = (installed and executable.starts[number]) or executable.bind(
-            self.launch, kernel, self.runner.table
-        )
-        if installed:
-            executable.starts[number] = start
+        if executable.kernels[number] is not kernel or self.table is not self.runner.table:
+            return executable.bind(self.launch, kernel, self.table)
+        start = executable.starts[number] or executable.bind(self.launch, kernel, self.table)
+        executable.starts[number] = start
         return start
 
-    def _other_numbers(self, whole: bool) -> list[Array]:
-        """From 1 to 3. Integers may be addresses, and stay as they are."""
-
-        def draw(size: int) -> Array:
-            if whole:
-                return self.random.integers(1, 4, size, np.int8)
-            return 1 + 2 * self.random.random(size, np.float32)
-
-        return [draw(x.size).astype(x.dtype) if is_float(x.dtype) else x for x in self.inputs]
-
-    def restore(self, inputs: Sequence[Array] | None = None) -> None:
-        """Puts the real inputs on the device, or these in their place."""
+    def restore(self) -> None:
+        """Puts back the inputs that a kernel has written over."""
         self.device.driver.finish()
-        for held, real, values in zip(
-            self.launch.inputs, self.inputs, inputs or self.inputs, strict=True
-        ):
-            if values is not real or held.slot in self._disturbed:
-                self.device.copier.write(self._buffer(held), values)
-                (self._disturbed.discard if values is real else self._disturbed.add)(held.slot)
+        for held, values in zip(self.launch.inputs, self.inputs, strict=True):
+            if held.slot in self._disturbed:
+                self.device.copier.write(self.table[held.slot], values)
+                self._disturbed.discard(held.slot)
 
-    def _run(self, start: Start, inputs: Sequence[Array]) -> Failure | None:
+    def run(self, kernel: Kernel) -> Failure | None:
+        """Fills `outputs`, and asks only that the kernel runs to its end."""
+        start = self._start(kernel)
         for lost in range(ATTEMPTS):
-            self.restore(inputs)
+            self.restore()
             for node, held in zip(self.fragment.outputs, self.launch.outputs, strict=True):
                 kept = node.nbytes if in_place(node) else 0
                 self.device.driver.fill(
-                    self._buffer(held), poison_for(node.dtype), kept, node.nbytes + GUARD - kept
+                    self.table[held.slot], poison_for(node.dtype), kept, node.nbytes + GUARD - kept
                 )
             self._disturbed |= self._overwritten
             try:
                 with self.journal.running(self.fragment.key):
-                    start(self.runner.table)
+                    start(self.table)
                     self.device.status.expected += 1
                     self.device.driver.finish()
             except DeviceError as error:
                 self.device.status.reset()
                 return Failure(f"could not be launched ({str(error).partition('. ')[0]})")
             reading = self.device.status.collect()
-            if not reading.lost:
+            if finished := not (reading.lost and kernel.entry.status):
                 self.lost_launches += lost
                 self.peak = reading.peak
                 break
         for held, data in zip(self.launch.outputs, self._written, strict=True):
-            self.device.copier.read(self._buffer(held), data)
-        if reading.lost:
-            wrong = self._compare(None, inputs, worst_case=False)
-            if wrong is None:
-                return Failure("never ran its last group", unfinished=True)
-            return replace(
-                wrong, text=f"never ran its last group, and {wrong.text}", unfinished=True
-            )
-        return None
+            self.device.copier.read(self.table[held.slot], data)
+        if finished:
+            return None
+        if (wrong := self._compare(None, worst_case=False)) is None:
+            return Failure("never ran its last group", unfinished=True)
+        return replace(wrong, text=f"never ran its last group, and {wrong.text}", unfinished=True)
 
-    def _stray_writes(self, inputs: Sequence[Array]) -> Failure | None:
+    def _stray_writes(self) -> Failure | None:
         failure = None
         for node, data in zip(self.fragment.outputs, self._written, strict=True):
             if (data[-GUARD:] != poison_for(node.dtype)).any():
                 failure = Failure("wrote past the end of its output", node)
-        for held, values in zip(self.launch.inputs, inputs, strict=True):
+        for held, values in zip(self.launch.inputs, self.inputs, strict=True):
             if held.slot not in self._overwritten and not self.familiar:
-                self.device.copier.read(self._buffer(held), after := self._spare[: values.nbytes])
+                self.device.copier.read(self.table[held.slot], after := self._spare[: held.nbytes])
                 if not same_bytes(after, values.view(U8)):
                     self._disturbed.add(held.slot)
                     failure = Failure("changed one of its inputs")
+        if failure:  # At once, since the input may be the user's.
+            self.restore()
         return failure
 
-    def _compare(
-        self, kernel: Kernel | None, inputs: Sequence[Array], worst_case: bool
-    ) -> Failure | None:
-        assert self.device.foundry
-        ulps = dict(self.device.foundry.driver.ulps)
-        ulps |= {
-            name: max(ulps[name], own_math.ULPS) for name in (kernel.variant.own if kernel else ())
-        }
+    def tolerance(self, kernel: Kernel | None, worst_case: bool) -> Tolerance:
+        ulps = dict(self.device.foundry.driver.ulps if self.device.foundry else {})
+        own = kernel.variant.own if kernel else ()
+        return Tolerance(ulps | {x: max(ulps.get(x, 0), own_math.ULPS) for x in own}, worst_case)
+
+    def _compare(self, kernel: Kernel | None, worst_case: bool) -> Failure | None:
+        tolerance, inputs = self.tolerance(kernel, worst_case), self.inputs
         actual = dict(zip(self.fragment.outputs, self.outputs, strict=True))
         for part in self.fragment.parts:
             touched = {
                 x.node: np.zeros(x.node.size, BOOL) for x in part.outputs if in_place(x.node)
             }
             for grid in self._grids(part, actual):
-                expectations = Interpreter(part, inputs, grid, Tolerance(ulps, worst_case)).expect()
-                for (node, *_), (addresses, estimate) in zip(
-                    part.outputs, expectations, strict=True
-                ):
+                expectations = Interpreter(part, inputs, grid, tolerance).expect()
+                for (node, *_), expected in zip(part.outputs, expectations, strict=True):
+                    addresses, estimate, astray = expected
+                    if astray:
+                        touched[node][:] = True
+                        continue
                     values = _comparable(actual[node]).take(addresses)
                     with np.errstate(all="ignore"):
                         admitted = estimate.admits(values)

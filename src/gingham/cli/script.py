@@ -9,7 +9,9 @@ from pathlib import Path
 from gingham.base.errors import GinghamError
 from gingham.base.messages import say
 from gingham.base.settings import read_settings
+from gingham.checks.report import FAILED_CHECKS
 from gingham.devices.discovery import chosen
+from gingham.devices.forks import is_forked
 from gingham.engine import local
 from gingham.frontends.tensorflow import version1
 
@@ -47,6 +49,8 @@ def end_as(ending: BaseException | None, script: Path) -> None:
 
 
 def summary() -> Iterator[str]:
+    if is_forked():
+        return
     if not local.opened:
         yield "nothing ran on a device. Gingham runs JAX, and the graphs of TensorFlow and Keras."
         return
@@ -62,11 +66,13 @@ def summary() -> Iterator[str]:
         yield (
             f"checked: {counts['calls']:,} calls watched, {counts['kernels audited']:,} kernels "
             f"audited, {counts['copies checked']:,} copies verified."
+            + f" {counts[FAILED_CHECKS]:,} {FAILED_CHECKS}."
+            * bool(counts[FAILED_CHECKS])
         )
     repairs += [f"{x} (remembered)" for device in report.devices for x in device["remembered"]]
     done = ", ".join(x for x in dict.fromkeys(repairs) if x != "none") or "nothing"
     unrepaired = " A fault could not be repaired." * ("none" in repairs)
-    blamed = " The model made a NaN or an infinity." * any(
+    blamed = " A NaN or an infinity came from the model or its data." * any(
         x.blame == "model" for x in report.findings
     )
     yield f"repaired: {done}.{unrepaired}{blamed}"

@@ -11,6 +11,7 @@ from gingham.base.messages import say_once
 from gingham.base.settings import Settings
 from gingham.devices import saved_choice
 from gingham.devices.driver import DeviceInfo, Driver, Kind
+from gingham.devices.forks import claim_drivers
 from gingham.devices.host import HOST, HostDriver
 
 DRIVERS = {"opencl": "OpenCL", "webgpu": "WebGPU"}
@@ -19,6 +20,7 @@ INSTALL_A_DRIVER = "Run `gingham devices` to see what to install"
 
 
 def list_devices(apis: Sequence[str] = tuple(DRIVERS)) -> list[DeviceInfo]:
+    claim_drivers()
     devices = []
     for api in apis:
         # On Windows the loader comes with a driver, and without it the binding cannot be imported.
@@ -28,6 +30,7 @@ def list_devices(apis: Sequence[str] = tuple(DRIVERS)) -> list[DeviceInfo]:
 
 
 def open_driver(info: DeviceInfo, timed: bool = False) -> Driver:
+    claim_drivers()
     if info.api == HOST.api:
         return HostDriver()
     module = importlib.import_module(f"gingham.devices.{info.api}")

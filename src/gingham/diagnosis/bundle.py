@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jinja2
 
-from gingham.base.dtypes import BF16, U16, Array
+from gingham.base.dtypes import BF16, Array, is_small
 from gingham.base.errors import GinghamError
 from gingham.checks.report import Report
 from gingham.checks.trial import Failure
@@ -25,6 +25,7 @@ from gingham.diagnosis.specimens import Specimen
 from gingham.engine.engine import Engine
 from gingham.engine.watcher import Watcher
 from gingham.graph.fragment import Fragment
+from gingham.kernels.formats import storage
 from gingham.runtime.building import Kernel
 
 MOST_SPELLED_OUT = 64
@@ -103,7 +104,11 @@ def render(specimen: Specimen, engine: Engine) -> str:
 
 
 def _spelled(values: Array) -> str:
-    values = values.view(U16) if values.dtype == BF16 else values
+    values = (
+        values.view(storage(values.dtype))
+        if values.dtype == BF16 or is_small(values.dtype)
+        else values
+    )
     if values.size <= MOST_SPELLED_OUT:
         return f"np.array([{', '.join(map(str, values))}], {values.dtype.name!r})"
     text = base64.b64encode(zlib.compress(values.tobytes(), 9)).decode()

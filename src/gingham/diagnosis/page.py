@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from gingham.base.errors import GinghamError
-from gingham.checks.report import FORMAT_VERSION
+from gingham.checks.report import FAILED_CHECKS, FORMAT_VERSION
 
 TEXT_FIELDS = ("kind", "blame", "layer", "source", "repair")
 CONTEXT = 2
@@ -58,6 +58,8 @@ def verdict_of(report: dict[str, Any]) -> Verdict:
         return Verdict(
             "none", "Nothing was checked: the checks were off, or nothing ran on the device."
         )
+    if report.get("counts", {}).get(FAILED_CHECKS):
+        return Verdict("warn", "Some checks could not be made. The others found nothing wrong.")
     return Verdict("good", "The checks found nothing wrong.")
 
 

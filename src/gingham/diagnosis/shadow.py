@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gingham.base import jax_private
-from gingham.base.dtypes import Array, float_info, is_float
+from gingham.base.dtypes import BOOL, Array, float_info, is_float, is_integer
 from gingham.base.messages import say
 from gingham.engine.engine import Engine
 from gingham.engine.watcher import Watcher
@@ -126,7 +126,7 @@ class Shadow(Watcher):
 
 
 def _tolerance(values: Array) -> float:
-    exact = values.dtype.kind in "biu"
+    exact = values.dtype == BOOL or is_integer(values.dtype)
     return 0 if exact else max(TOLERANCE, 8 * float(float_info(values.dtype).eps))
 
 

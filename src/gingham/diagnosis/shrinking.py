@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham.base.dtypes import F32, U8, U32, Array, DType, is_float
+from gingham.base.dtypes import F32, U8, U32, Array, DType, is_float, is_small
 from gingham.checks import probes
 from gingham.checks.audit import MOST_WORK_PER_KERNEL
 from gingham.checks.trial import Failure, Staging, Trial, poison_for
@@ -170,6 +170,8 @@ def _try(
 def _expected(fragment: Fragment, failure: Failure | None) -> list[Expected]:
     """Half of the device's error is allowed, which is far more than a healthy one needs."""
     if failure is None or failure.node is None or "elements" not in failure.details:
+        return []
+    if is_small(failure.node.dtype):  # NumPy alone cannot read it.
         return []
     buffer, found = fragment.arguments.index(failure.node), []
     samples = (failure.details[key] for key in ("elements", "expected", "actual"))

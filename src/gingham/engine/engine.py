@@ -20,6 +20,7 @@ from gingham.checks.report import Report
 from gingham.checks.supervisor import Supervisor, Unsupervised
 from gingham.devices import discovery
 from gingham.devices.driver import DeviceInfo, Driver
+from gingham.devices.forks import claim_drivers, is_forked
 from gingham.devices.host import HOST
 from gingham.engine.watcher import Watcher
 from gingham.graph.nodes import Graph
@@ -39,6 +40,7 @@ T = TypeVar("T")
 def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concatenate[Engine, P], T]:
     @functools.wraps(method)
     def locked(self: Engine, /, *arguments: P.args, **options: P.kwargs) -> T:
+        claim_drivers()
         with self.lock:
             return method(self, *arguments, **options)
 
@@ -69,14 +71,14 @@ class Engine:
         if remembered := mechanic.repairs.summary():
             say(f"{info.name} starts with the repairs from earlier runs: {', '.join(remembered)}.")
         self.report.add_device(info, remembered)
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def compile(self, graph: Graph, name: str) -> Executable:
         return self.load(self.plan(graph), name)
 
     def plan(self, graph: Graph) -> Plan:
         """It serves every device that has the same target."""
-        return make_plan(schedule_program(graph, self.device.info.target, self.device.checked))
+        return make_plan(schedule_program(graph, self.device.info.target))
 
     @_exclusive
     def load(self, plan: Plan, name: str) -> Executable:
@@ -96,8 +98,7 @@ class Engine:
             call = executable.prepare(arguments)
             if self._untuned and executable in self._untuned:
                 self._untuned.remove(executable)
-                self.supervisor.settle()
-                self._tuner.tune(call)
+                self.supervisor.aside(lambda: self._tuner.tune(call))
             self.supervisor.submit(call)
             return call.results
 
@@ -131,6 +132,7 @@ class Engine:
     # Copies and waits leave the lock free: Keras feeds one step while it reads the last one's loss.
 
     def upload(self, values: Array) -> Allocation:
+        claim_drivers()
         return self._with_room(lambda: self.device.upload(values), lambda: values.nbytes)
 
     def download(self, allocation: Allocation, into: Array) -> None:
@@ -142,6 +144,7 @@ class Engine:
         return values
 
     def wait(self, allocation: Allocation) -> None:
+        claim_drivers()
         with self.lock:
             fence = self.supervisor.fence_for(allocation)
         if fence:
@@ -174,9 +177,13 @@ class Engine:
                 self.device.pool.release_idle()
         raise self.device.pool.shortage(needed())
 
+    def _close_at_exit(self) -> None:
+        if not is_forked():  # The workers, the journal and the report are the parent's.
+            self.close()
+
     @_exclusive
     def close(self) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         with contextlib.suppress(GinghamError):  # It has been reported as a finding.
             self.supervisor.settle()
             if self._profiler and self.device.settings.profile:
@@ -185,6 +192,7 @@ class Engine:
                 )
         self.supervisor.mechanic.journal.close()
         if self.device.foundry:
+            self.device.foundry.mention_unused_edits()
             self.device.foundry.close()
         self.report.write()
 
@@ -204,4 +212,6 @@ def open_driver(info: DeviceInfo, settings: Settings) -> Driver:
 def _require_trusted(allocations: Sequence[Allocation]) -> None:
     for allocation in allocations:
         if allocation.error:
+            if not isinstance(allocation.error, GinghamError):
+                raise allocation.error  # The interruption that stopped its call.
             raise DeviceError(f"This array comes from a call that failed. {allocation.error}")

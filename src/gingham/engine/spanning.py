@@ -12,6 +12,7 @@ from multiprocessing.pool import ThreadPool
 import numpy as np
 
 from gingham.base.dtypes import U8, U32, Array
+from gingham.devices.forks import claim_drivers
 from gingham.engine import local, replicas
 from gingham.engine.engine import Engine
 from gingham.engine.job import AbandonedError, Post
@@ -52,6 +53,7 @@ class Spanning:
 
     def call(self, arguments: Sequence[Sequence[Allocation]]) -> list[list[Allocation]]:
         """Both are by this process's devices."""
+        claim_drivers()
         with _one_at_a_time:
             self.calls += 1
             post = Post(local.job, self.devices)

@@ -6,7 +6,7 @@ and the reference says what that kernel must produce.
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gingham.base.files import digest
@@ -49,11 +49,13 @@ def in_place(node: Node) -> bool:
     return isinstance(node.op, Update | Scatter)
 
 
+def written(node: Node) -> Node:
+    """What a kernel computes for this node. For one in place, that is only its updates."""
+    return node.operands[1 if isinstance(node.op, Update) else 2] if in_place(node) else node
+
+
 def points(node: Node) -> int:
-    """How many elements a kernel computes for this node. In-place nodes touch only some."""
-    if in_place(node):
-        return node.operands[1 if isinstance(node.op, Update) else 2].size
-    return node.size
+    return written(node).size
 
 
 class Member(NamedTuple):
@@ -66,7 +68,7 @@ class Output(NamedTuple):
     node: Node
     position: Index
     watched: bool
-    """It leaves the program, so the sentinel looks at it."""
+    """It leaves the program, so the sentinel looks at it, unless the checks are off."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,27 @@ class Fragment:
             for part in self.parts
         ]
         return digest(describe(self.nodes), layout)
+
+    @functools.cached_property
+    def _unwatched(self) -> "Fragment | None":
+        if not any(x.watched for part in self.parts for x in part.outputs):
+            return None
+        parts = (
+            replace(part, outputs=tuple(x._replace(watched=False) for x in part.outputs))
+            for part in self.parts
+        )
+        return Fragment(self.inputs, tuple(parts))
+
+    @property
+    def unwatched(self) -> "Fragment":
+        """The same without the sentinel, as it runs when the checks are off."""
+        return self._unwatched or self
+
+    @functools.cached_property
+    def reach(self) -> int:
+        """The largest number in its index arithmetic, which may exceed every array's size."""
+        indices = (index.reach for node in self.nodes for index in node.indices)
+        return max([*indices, *(node.size for node in self.nodes)])
 
     @functools.cached_property
     def arithmetic(self) -> int:

@@ -116,6 +116,12 @@ class Index(_Expression):
         """The atom, if this is just that atom plus a constant."""
         return next(iter(self.terms)) if list(self.terms.values()) == [1] else None
 
+    @property
+    def reach(self) -> int:
+        """The largest magnitude that it, or anything divided within it, can have."""
+        inner = (atom.dividend.reach for atom in self.terms if not isinstance(atom, Var))
+        return max(-self.low, self.high, *inner)
+
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         relevant = tuple(item for item in values.items() if item[0] in self.variables)
         return _substitute(self, relevant) if relevant else self
@@ -179,19 +185,35 @@ def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
 @_remembered
 def invert(address: Index, variable: Var) -> Index | None:
     """The inverse of an address that only permutes the digits of `variable`, as transposes do."""
-    digits = []
-    for atom, factor in address.terms.items():
-        if (digit := _as_digit(atom, variable)) is None:
-            return None
-        digits.append((*digit, factor))
-    complete = all(
-        _is_number_system([(digit[place], digit[1]) for digit in digits], variable.extent)
-        for place in (0, 2)
-    )
-    if address.offset or not complete:
+    digits = _digits(address, variable)
+    if address.offset or digits is None:
+        return None
+    if not _is_number_system([(factor, extent) for _, extent, factor in digits], variable.extent):
         return None
     parts = ((variable.index // factor % extent, weight) for weight, extent, factor in digits)
     return rejoin_digits(combine(parts))
+
+
+def is_injective(index: Index, variable: Var) -> bool:
+    """It uses every digit of `variable`, and each steps further than the lesser ones can reach."""
+    if (digits := _digits(index, variable)) is None:
+        return False
+    span = 0
+    for step, extent in sorted((abs(factor), extent) for _, extent, factor in digits):
+        if step <= span:
+            return False
+        span += step * (extent - 1)
+    return True
+
+
+def _digits(index: Index, variable: Var) -> list[tuple[int, int, int]] | None:
+    """Each term's weight, extent and factor, if together they are just the digits of `variable`."""
+    digits = []
+    for atom, factor in index.terms.items():
+        if (digit := _as_digit(atom, variable)) is None:
+            return None
+        digits.append((*digit, factor))
+    return digits if _is_number_system([x[:2] for x in digits], variable.extent) else None
 
 
 def _as_digit(atom: Atom, variable: Var) -> tuple[int, int] | None:

@@ -78,6 +78,25 @@ class Location:
         return self.op + layer + (f" at {self.source}" if self.source else "")
 
 
+@dataclass(frozen=True, eq=False)
+class Argument(Location):
+    """One of a program's arguments, at the place where the program was called."""
+
+    name: str = ""
+    shape: tuple[int, ...] = ()
+
+
+def argument_of(program: Location, number: int, raw: object, shape: tuple[int, ...]) -> Argument:
+    """JAX names each after the function's parameter, as in `batch['image']`."""
+    name = _NAME.match(str(raw))
+    return Argument(
+        program.op,
+        stack=program.stack,
+        name=_unescape(name[1]) if name else str(number),
+        shape=shape,
+    )
+
+
 def current_location() -> Location:
     frames = traceback.walk_stack(sys._getframe())
     stack = tuple(Frame(f.f_code.co_name, f.f_code.co_filename, line) for f, line in frames)

@@ -134,7 +134,7 @@ class Reduce(Summation):
     combiner: Graph
     which: int = 0
     ordered: bool = False
-    """The combiner is not commutative, so terms are taken first to last."""
+    """The order matters to the combiner, so terms are taken first to last."""
     lengthwise: bool = True
     """Neighbouring terms are neighbours in memory. Otherwise neighbouring rows are."""
 
@@ -240,6 +240,16 @@ class Node:
         if isinstance(self.op, While):
             return self.op.condition, self.op.body
         return self.op.branches if isinstance(self.op, Case) else ()
+
+    @property
+    def indices(self) -> list[Index]:
+        """All the index arithmetic in its op."""
+        match self.op:
+            case Iota(index) | Gather(index) | Update(index):
+                return [index]
+            case View(pieces):
+                return [x for piece in pieces for x in (piece.address, *piece.conditions)]
+        return []
 
     @property
     def values(self) -> Array:

@@ -9,7 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham.base.dtypes import BOOL, I32, Array, DType
+from gingham.base.dtypes import (
+    BOOL,
+    I32,
+    Array,
+    DType,
+    bits,
+    extremes,
+    is_float,
+    is_signed_integer,
+    is_small,
+    signed,
+    unsigned,
+    widened,
+)
 from gingham.graph import nodes
 from gingham.graph.index import ZERO, Index, Var, flatten, unflatten
 from gingham.graph.nodes import Elementwise, Iota, Node, Piece, View, element
@@ -125,7 +138,17 @@ class Tensor:
     # Arithmetic
 
     def astype(self, dtype: DType) -> Tensor:
-        return self if dtype == self.dtype else apply("convert", self, dtype=dtype)
+        """A small type is converted only to and from its widened one."""
+        x = self
+        if is_small(x.dtype) and dtype not in (x.dtype, widened(x.dtype)):
+            x = x.astype(widened(x.dtype))
+        if is_small(dtype) and x.dtype not in (dtype, widened(dtype)):
+            saturates = is_float(x.dtype) and not is_float(dtype)
+            x = x.astype(widened(dtype))
+            if saturates:
+                lowest, highest = extremes(dtype)
+                x = apply("minimum", apply("maximum", x, lowest), highest)
+        return x if dtype == x.dtype else apply("convert", x, dtype=dtype)
 
     def bitcast(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else apply("bitcast", self, dtype=dtype)
@@ -188,7 +211,7 @@ class Tensor:
         return apply("shift_left", self, other)
 
     def __rshift__(self, other: Operand) -> Tensor:
-        kind = "arithmetic" if self.dtype.kind == "i" else "logical"
+        kind = "arithmetic" if is_signed_integer(self.dtype) else "logical"
         return apply(f"shift_right_{kind}", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -221,6 +244,8 @@ def iota(shape: Shape, axis: int, dtype: DType = I32) -> Tensor:
 def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
     """An elementwise operation, with NumPy's broadcasting. Numbers take the last tensor's type."""
     given = [x for x in operands if isinstance(x, Tensor)]
+    if is_small(given[-1].dtype) and name not in ("convert", "bitcast", "select"):
+        return _apply_widened(name, operands, given[-1].dtype)
     shape = given[0].shape
     if any(x.shape != shape for x in given):
         shape = np.broadcast_shapes(*(x.shape for x in given))
@@ -229,6 +254,17 @@ def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
     if dtype is None:
         dtype = BOOL if name in COMPARISONS else given[-1].dtype
     return Tensor(Node(Elementwise(name), inputs, dtype, math.prod(shape)), shape)
+
+
+def _apply_widened(name: str, operands: Sequence[Operand], dtype: DType) -> Tensor:
+    """Operations on bits see the small type's own, extended with the sign or with zeros."""
+    on_zeros = name in ("shift_right_logical", "popcnt", "count_leading_zeros")
+    seen = unsigned(dtype) if on_zeros else signed(dtype) if "arithmetic" in name else dtype
+    wide = (x.bitcast(seen).astype(widened(seen)) if isinstance(x, Tensor) else x for x in operands)
+    result = apply(name, *wide)
+    if name == "count_leading_zeros":
+        result -= bits(result.dtype) - bits(dtype)
+    return result if name in COMPARISONS else result.astype(dtype)
 
 
 def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:

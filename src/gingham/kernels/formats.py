@@ -1,22 +1,75 @@
 """How each element type is stored, and how it is held in a register.
 
-Narrow types live in 32-bit registers, already rounded or wrapped. Half precision is done with
-integer arithmetic, so it needs no support from the device.
+Narrow types live in 32-bit registers, already rounded or wrapped. Narrow floats are done with
+integer arithmetic, so they need no support from the device.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
-from gingham.base.dtypes import BF16, BOOL, F16, F32, U8, U16, U32, DType, bits, widened
+import numpy as np
+
+from gingham.base.dtypes import (
+    BF16,
+    BOOL,
+    E8M0,
+    F32,
+    U8,
+    U32,
+    DType,
+    bits,
+    float_info,
+    is_float,
+    is_signed_integer,
+    is_small,
+    widened,
+)
 from gingham.kernels.builder import Value
 from gingham.kernels.ir import INFINITY_BITS
 
 SIGN = 0x80000000
-SMALLEST_NORMAL_F16 = 2.0**-14
-F16_REBIAS = (127 - 15) << 10
+MANTISSA = 23
+
+
+class Minifloat(NamedTuple):
+    """A sign, an exponent and a mantissa, in fewer bits than float32's. Codes are stored patterns."""
+
+    sign: int
+    mantissa: int
+    tiny: float
+    largest: float
+    largest_code: int
+    overflow: float
+    """What too large a value becomes: infinity, or in a type without one NaN or the largest."""
+    overflow_code: int
+    nan_code: int
+    """The types whose only NaN is the sign alone have no negative zero."""
+
+    @property
+    def rebias(self) -> int:
+        """From its exponent to float32's, in the exponent's place."""
+        return (126 + round(math.log2(self.tiny))) << self.mantissa
+
+    @property
+    def least(self) -> float:
+        return self.tiny / (1 << self.mantissa)
+
+
+@functools.cache
+def _minifloat(dtype: DType) -> Minifloat:
+    info = float_info(dtype)
+    samples = np.array([info.max, np.inf, np.nan]).astype(dtype)
+    largest, overflow, _ = samples.astype(float).tolist()
+    largest_code, overflow_code, nan_code = samples.view(storage(dtype)).tolist()
+    layout = 1 << bits(dtype) - 1, int(info.nmant), float(info.tiny)
+    return Minifloat(*layout, largest, largest_code, overflow, overflow_code, nan_code)
 
 
 def storage(dtype: DType) -> DType:
-    return {BOOL: U8, F16: U16, BF16: U16}.get(dtype, dtype)
+    if dtype == BOOL or is_small(dtype):
+        return U8
+    return np.dtype(f"u{dtype.itemsize}") if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
 def magnitude_bits(x: Value) -> Value:
@@ -30,31 +83,46 @@ def with_sign_of(magnitude: Value, x: Value) -> Value:
 def decode(stored: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return stored.ne(0)
+    if dtype == storage(dtype):
+        return stored
+    if not is_float(dtype):
+        return narrowed(stored.bitcast(widened(dtype)), dtype)
     if dtype == BF16:
         return (stored << 16).bitcast(F32)
-    if dtype != F16:
-        return stored
-    size = stored & 0x7FFF
-    normal = (size >= 0x7C00).choose((size << 13) | INFINITY_BITS, (size + F16_REBIAS) << 13)
-    value = (size < 0x400).choose(size.astype(F32) * 2.0**-24, normal.bitcast(F32))
-    return with_sign_of(value, stored << 16)
+    if dtype == E8M0:
+        return stored.eq(0xFF).choose(math.nan, _power_of_two(stored))
+    form = _minifloat(dtype)
+    size = stored & form.sign - 1
+    value = ((size + form.rebias) << MANTISSA - form.mantissa).bitcast(F32)
+    value = (size < 1 << form.mantissa).choose(size.astype(F32) * form.least, value)
+    if form.overflow != form.largest:
+        special = stored.eq(form.sign) if form.nan_code == form.sign else size > form.largest_code
+        value = special.choose(math.nan, value)
+    if form.overflow == math.inf:
+        value = size.eq(form.overflow_code).choose(math.inf, value)
+    return with_sign_of(value, stored << 32 - bits(dtype))
 
 
 def encode(value: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return value.choose(value.k.literal(1, U32), 0)
+    if dtype == storage(dtype):
+        return value
+    if not is_float(dtype):
+        return value.bitcast(U32) & (1 << bits(dtype)) - 1
     if dtype == BF16:
         return value.bitcast(U32) >> 16
-    if dtype != F16:
-        return value
     pattern = magnitude_bits(value)
-    size = pattern.bitcast(F32)
-    denormal = (size < SMALLEST_NORMAL_F16).choose(size * 2.0**24, 0).astype(U32)
-    special = (pattern > INFINITY_BITS).choose(value.k.literal(0x7E00, U32), 0x7C00)
-    normal = (pattern >= INFINITY_BITS).choose(special, (pattern >> 13) - F16_REBIAS)
-    return (size < SMALLEST_NORMAL_F16).choose(denormal, normal) | (
-        (value.bitcast(U32) >> 16) & 0x8000
+    if dtype == E8M0:
+        return pattern >> MANTISSA
+    form, size = _minifloat(dtype), pattern.bitcast(F32)
+    denormal = (size < form.tiny).choose(size * (1 / form.least), 0).astype(U32)
+    special = (pattern > INFINITY_BITS).choose(
+        value.k.literal(form.nan_code, U32), form.overflow_code
     )
+    normal = (pattern >> MANTISSA - form.mantissa) - form.rebias
+    code = (size < form.tiny).choose(denormal, (pattern >= INFINITY_BITS).choose(special, normal))
+    return code | ((value.bitcast(U32) >> 32 - bits(dtype)) & form.sign)
 
 
 def narrowed(value: Value, dtype: DType) -> Value:
@@ -63,19 +131,35 @@ def narrowed(value: Value, dtype: DType) -> Value:
         return value
     if dtype == BF16:
         return value.ne(value).choose(math.nan, _rounded(value.bitcast(U32), 16))
-    if dtype == F16:
-        size = magnitude_bits(value).bitcast(F32)
-        # Denormals are multiples of 2^-24, and so are the floats just above one half.
-        rounded = (size < SMALLEST_NORMAL_F16).choose(
-            (size + 0.5) - 0.5, _rounded(size.bitcast(U32), 13)
-        )
-        return value.ne(value).choose(
-            value, with_sign_of((size >= 65520).choose(math.inf, rounded), value)
-        )
-    if dtype.kind == "u":
+    if dtype == E8M0:
+        exponent = (value.bitcast(U32) + (1 << MANTISSA - 1)) >> MANTISSA
+        return ((value > 0) & (exponent < 0xFF)).choose(_power_of_two(exponent), math.nan)
+    if is_float(dtype):
+        return _to_minifloat(value, _minifloat(dtype))
+    if not is_signed_integer(dtype):
         return value & (1 << bits(dtype)) - 1
     spare = 32 - bits(dtype)
     return (value.bitcast(U32) << spare).bitcast(value.dtype) >> spare
+
+
+def _to_minifloat(value: Value, form: Minifloat) -> Value:
+    size = magnitude_bits(value).bitcast(F32)
+    # Denormals are multiples of the least, and so are the floats just above this.
+    coarse = form.least * 2.0**MANTISSA
+    rounded = (size < form.tiny).choose(
+        (size + coarse) - coarse, _rounded(size.bitcast(U32), MANTISSA - form.mantissa)
+    )
+    result = with_sign_of((rounded > form.largest).choose(form.overflow, rounded), value)
+    if form.overflow == form.largest:
+        return value.ne(value).choose(-0.0, result)
+    if form.nan_code == form.sign:
+        result = rounded.eq(0).choose(0, result)
+    return value.ne(value).choose(value, result)
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """2^(exponent - 127), the least of which is denormal."""
+    return exponent.k.op("max", exponent << MANTISSA, 1 << MANTISSA - 1).bitcast(F32)
 
 
 def _rounded(pattern: Value, dropped: int) -> Value:

@@ -1,7 +1,7 @@
 """Assembles a fragment's kernel from its parts' templates."""
 
 from gingham.base.dtypes import F64, I32, I64, U32
-from gingham.base.target import Target, power_of_two_below
+from gingham.base.target import LARGEST_32_BIT, Target, power_of_two_below
 from gingham.graph.fragment import Fragment
 from gingham.graph.index import Var
 from gingham.graph.nodes import Node
@@ -16,8 +16,6 @@ from gingham.kernels.variant import SPARE_GROUP, Variant
 from gingham.passes.bundling import bindings, room_for_buffers
 
 PACKED_GROUP = 64
-LARGEST_32_BIT = 2**31 - 2**24
-"""Leaves room for the indices of items beyond an array's end."""
 
 
 def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool) -> ir.Kernel:
@@ -97,4 +95,4 @@ def obstacle(fragment: Fragment, target: Target) -> tuple[Node, str] | None:
 
 
 def _is_large(fragment: Fragment) -> bool:
-    return any(node.size > LARGEST_32_BIT for node in fragment.nodes)
+    return fragment.reach > LARGEST_32_BIT

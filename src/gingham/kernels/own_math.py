@@ -41,14 +41,14 @@ def _size(x: Value) -> Value:
     return magnitude_bits(x).bitcast(F32)
 
 
-def _upper_half(x: Value) -> Value:
+def upper_half(x: Value) -> Value:
     """Twelve significant bits, so that products of such halves are exact."""
     return (x.bitcast(U32) & 0xFFFFF000).bitcast(F32)
 
 
 def _exact_product(a: Value, b: Value) -> tuple[Value, Value]:
     """The rounded product, and what the rounding lost."""
-    a_high, b_high, product = _upper_half(a), _upper_half(b), a * b
+    a_high, b_high, product = upper_half(a), upper_half(b), a * b
     a_low, b_low = a - a_high, b - b_high
     return product, ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
 

@@ -1,5 +1,6 @@
 """Elementwise operations with XLA's meaning at every edge, in terms of what a device surely does."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -68,9 +69,27 @@ def _round_half_away(x: Value) -> Value:
     )
 
 
+def _extreme(beats: Callable[[Value, Value], Value], zero: float) -> Callable[..., Value]:
+    """A NaN wins, and so does `zero` over the zero of the other sign."""
+    winning_sign = math.copysign(1, zero)
+
+    def extreme(a: Value, b: Value) -> Value:
+        if a.known is not None and b.known is None:
+            a, b = b, a
+        wins = beats(a, b) | a.ne(a)
+        if b.known is None:
+            pattern = b.bitcast(signed(b.dtype))
+            wins |= a.eq(b) & (pattern < 0 if winning_sign > 0 else pattern >= 0)
+        elif b.known == 0 and math.copysign(1, b.known) != winning_sign:
+            wins |= a.eq(b)
+        return wins.choose(a, b)
+
+    return extreme
+
+
 _EXACT_FLOAT: dict[str, Callable[..., Value]] = {
-    "maximum": lambda a, b: ((a > b) | a.ne(a)).choose(a, b),
-    "minimum": lambda a, b: ((a < b) | a.ne(a)).choose(a, b),
+    "maximum": _extreme(Value.__gt__, 0.0),
+    "minimum": _extreme(Value.__lt__, -0.0),
     "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
     "round_nearest_afz": _round_half_away,
     "negate": lambda x: -x,

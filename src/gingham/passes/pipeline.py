@@ -39,8 +39,8 @@ class Schedule:
     steps: list[Task | Nested]
 
 
-def schedule_program(graph: Graph, target: Target, watch: bool) -> Schedule:
-    """With `watch`, the kernels that write the program's results look for NaN and infinity."""
+def schedule_program(graph: Graph, target: Target, watch: bool = True) -> Schedule:
+    """With `watch`, the outputs that are the program's results are marked for the sentinel."""
     graph = own_buffers(bundle_operands(shape_sums(simplify(graph), target), target))
     watched = set()
     for node in graph.results if watch else ():

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gingham.base.dtypes import BOOL, is_float
+from gingham.base.dtypes import BOOL, extremes, is_float
+from gingham.base.target import LARGEST_32_BIT
 from gingham.graph.index import ZERO, Index, rejoin_digits
 from gingham.graph.nodes import (
     Case,
@@ -202,8 +203,10 @@ def absorb_into_iota(node: Node) -> Node | None:
             result = b * a.offset if b.terms else a * b.offset
         case "shift_right_logical", [Index() as a, Index() as b] if not b.terms and b.offset < 64:
             result = a // (1 << b.offset)
-    if result is None or result.high > min(np.iinfo(node.dtype).max, 2**62):
+    if result is None or result.high > extremes(node.dtype)[1]:
         return None
+    if result.terms and result.high > max(node.size, LARGEST_32_BIT):
+        return None  # The kernel would need 64-bit addresses for its sake.
     if not result.terms:
         return _spread(constant(np.array(result.offset, node.dtype), node.location), node)
     return node.changed(Iota(result), [])
@@ -243,7 +246,9 @@ def _is_uniform_constant(node: Node) -> bool:
 
 
 def _trips(condition: Graph, body: Graph, initial: tuple[Node, ...]) -> int | None:
-    test = condition.results[0]
+    test, *effects = condition.results
+    if not set(effects) <= set(condition.parameters):
+        return None
     if (
         test.op != Elementwise("lt")
         or test.operands[0] not in condition.parameters[: len(body.results)]

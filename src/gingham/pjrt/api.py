@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib
-import time
+import threading
 import traceback
 from collections.abc import Callable
 from types import TracebackType
@@ -12,6 +12,7 @@ import jax
 
 from gingham.base import jax_private
 from gingham.base.errors import GinghamError, OutOfMemoryError, SettingError, UnsupportedError
+from gingham.base.interruptions import is_interruption
 from gingham.pjrt.functions import MAJOR, MINOR, NAMES
 
 _native = importlib.import_module("gingham.pjrt._native")
@@ -23,22 +24,24 @@ CODES = {
     OutOfMemoryError: RESOURCE_EXHAUSTED,
     UnsupportedError: UNIMPLEMENTED,
 }
-WORTH_FINISHING = 1.0
-"""A call that Ctrl-C stops within so many seconds is done again, and the interrupt follows it."""
 
-HANDLERS: dict[int, tuple[Any, Callable[[Any], None]]] = {}
+Handler = Callable[[Any], None]
+HANDLERS: dict[int, tuple[Any, Handler]] = {}
 """By function number: the type of its argument structure, and what fills that in."""
-_entered = 0.0
+WAYS_OUT: dict[int, Callable[[Any, BaseException], None]] = {}
+"""For the functions that may take long: what fills in the structure after an interruption."""
 
 
-def serves(
-    name: str, layout: str | None = None
-) -> Callable[[Callable[[Any], None]], Callable[[Any], None]]:
-    def register(handler: Callable[[Any], None]) -> Callable[[Any], None]:
+def serves(name: str, layout: str | None = None) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
         HANDLERS[NAMES.index(name)] = ffi.typeof(f"{layout or name}_Args *"), handler
         return handler
 
     return register
+
+
+def when_interrupted(name: str, way_out: Callable[[Any, BaseException], None]) -> None:
+    WAYS_OUT[NAMES.index(name)] = way_out
 
 
 def _error(code: int, text: str) -> Any:
@@ -46,39 +49,45 @@ def _error(code: int, text: str) -> Any:
     return lib.new_error(code, encoded, len(encoded))
 
 
-def _dispatch(number: int, arguments: Any) -> Any:
-    global _entered
-    _entered = time.monotonic()
+def _dispatch(number: int, arguments: Any, interruption: BaseException | None = None) -> Any:
     if number not in HANDLERS:
         return _error(UNIMPLEMENTED, f"gingham does not implement PJRT's {NAMES[number]}.")
     layout, handler = HANDLERS[number]
     try:
-        handler(ffi.cast(layout, arguments))
-    except GinghamError as error:
-        return _error(
-            next((code for kind, code in CODES.items() if isinstance(error, kind)), INTERNAL),
-            str(error),
-        )
-    except Exception:
+        if interruption and number in WAYS_OUT:
+            WAYS_OUT[number](ffi.cast(layout, arguments), interruption)
+        else:
+            handler(ffi.cast(layout, arguments))
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        if isinstance(error, GinghamError):
+            codes = (code for kind, code in CODES.items() if isinstance(error, kind))
+            return _error(next(codes, INTERNAL), str(error))
         return _error(
             INTERNAL, f"gingham has failed. Please report this:\n{traceback.format_exc()}"
         )
     return ffi.NULL
 
 
-def _on_interrupt(_kind: type, _error_: BaseException, trace: TracebackType | None) -> Any:
-    """JAX would turn an error into an exception of its own, which `except KeyboardInterrupt` misses."""
-    given = trace.tb_frame.f_locals if trace else {}
-    started = "layout" in given
-    if "number" in given and (not started or time.monotonic() - _entered < WORTH_FINISHING):
-        result = _dispatch(given["number"], given["arguments"])
-    else:
+def _on_interruption(_: type, interruption: BaseException, trace: TracebackType | None) -> Any:
+    """JAX would turn an error into an exception of its own, which the program's `except` misses.
+
+    So the function succeeds, by its way out or by being done again, and the interruption follows.
+    """
+    try:
+        given = trace.tb_frame.f_locals if trace else {}
+        result = _dispatch(given["number"], given["arguments"], interruption)
+    except BaseException:
         result = _error(CANCELLED, "Interrupted.")
-    lib.interrupted = True
+    if threading.current_thread() is threading.main_thread():
+        # Its frames would keep the call's buffers alive.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(interruption.with_traceback(None)))
+        lib.raise_later(ffi.cast("void *", id(interruption)))
     return result
 
 
-_entry = ffi.callback("Error *(int, void *)", _dispatch, onerror=_on_interrupt)
+_entry = ffi.callback("Error *(int, void *)", _dispatch, onerror=_on_interruption)
 _CAPSULE_NAME = b"pjrt_c_api"
 
 

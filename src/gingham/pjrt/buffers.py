@@ -10,11 +10,11 @@ from gingham.base.dtypes import U8, Array, DType
 from gingham.base.errors import UnsupportedError
 from gingham.engine import local
 from gingham.graph.location import current_location
-from gingham.pjrt.api import ffi, serves
+from gingham.pjrt.api import ffi, serves, when_interrupted
 from gingham.pjrt.handles import DEVICES, MEMORIES, READY, TYPE_CODES, handles, shapes_of_one
 
 DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
-OTHER_TYPES = {21: "int4", 22: "uint4", 24: "int2", 25: "uint2"}
+OTHER_TYPES = {30: "int1", 31: "uint1", 32: "float6", 33: "float6"}
 
 
 def _host_array(
@@ -36,7 +36,7 @@ def _host_array(
 @serves("Client_BufferFromHostBuffer")
 def _upload(a: Any) -> None:
     if a.type not in DTYPES:
-        name = OTHER_TYPES.get(a.type, "float8 and narrower")
+        name = OTHER_TYPES.get(a.type, f"type {a.type}")
         place = f" at {source}" if (source := current_location().source) else ""
         raise UnsupportedError(
             f"gingham cannot hold the {name} array{place}. Cast it to one of {', '.join(map(str, TYPE_CODES))}."
@@ -75,6 +75,14 @@ def _wait(a: Any) -> None:
     buffer = ffi.cast("Buffer *", a.self)
     local.engine_of(DEVICES.device_of(buffer.device)).wait(handles.of_buffer(buffer))
     a.value = READY
+
+
+def _give_up_waiting(a: Any, _: BaseException) -> None:
+    """Whatever uses the array next waits for it again."""
+    a.value = READY
+
+
+when_interrupted("Buffer_ReadyEvent", _give_up_waiting)
 
 
 def _copy(a: Any, target: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from gingham import __version__
 from gingham.base.errors import GinghamError
 from gingham.base.jax_private import PLATFORM
+from gingham.base.target import UNKNOWN_MEMORY
 from gingham.engine import local
 from gingham.graph.stablehlo import mlir
 from gingham.pjrt.api import ffi, lib, serves
@@ -125,7 +126,9 @@ def _memory_stats(a: Any) -> None:
     (engine := local.engine_of(_device(a))).settle()
     handles.collect()
     pool = engine.device.pool
+    # JAX hands over uninitialised memory, with more fields than gingham knows.
+    first = ffi.offsetof("Device_MemoryStats_Args", "bytes_in_use")
+    ffi.buffer(a, a.struct_size)[first:] = bytes(a.struct_size - first)
     a.bytes_in_use = pool.reserved - pool.idle
-    a.peak, a.limit, a.reserved = (
-        (x, True) for x in (pool.peak, pool.target.memory_bytes, pool.reserved)
-    )
+    a.peak, a.reserved = (pool.peak, True), (pool.reserved, True)
+    a.limit = pool.target.memory_bytes, pool.target.memory_bytes != UNKNOWN_MEMORY

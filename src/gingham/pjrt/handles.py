@@ -15,8 +15,12 @@ from gingham.base.errors import GinghamError
 from gingham.graph.stablehlo import mlir
 from gingham.pjrt.api import ffi, lib, serves
 
-_IN_PJRT_ORDER = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 bfloat16 c8 c16".split()
-TYPE_CODES: dict[DType, int] = {np.dtype(x): n for n, x in enumerate(_IN_PJRT_ORDER, start=1)}
+_IN_PJRT_ORDER = """
+    - bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 bfloat16 c8 c16
+    float8_e5m2 float8_e4m3fn float8_e4m3b11fnuz float8_e5m2fnuz float8_e4m3fnuz int4 uint4 -
+    int2 uint2 float8_e4m3 float8_e3m4 float8_e8m0fnu float4_e2m1fn
+""".split()
+TYPE_CODES: dict[DType, int] = {np.dtype(x): n for n, x in enumerate(_IN_PJRT_ORDER) if x != "-"}
 READY = ffi.addressof(lib, "ready_event")
 DELETED = "This array has been deleted or donated. Keep a copy of any array that you need after donating it."
 

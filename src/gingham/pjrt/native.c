@@ -7,7 +7,6 @@
 Api api;
 char ready_event; /* Python waits before it hands out an event, so this one serves for all. */
 Error *(*python_entry)(int function, void *arguments);
-bool interrupted;
 
 /* Errors */
 
@@ -116,10 +115,26 @@ void release_nothing(void *owner) {}
   }
 NATIVE_FUNCTIONS(DEFINE)
 
-/* Ctrl-C cannot be raised through JAX's C++, so Python notes it and it is sent again from here. */
+/* An interruption cannot be raised through JAX's C++. Python hands it over, and the interpreter
+ * raises it in the first Python code that runs once this call has returned. */
+static _Thread_local PyObject *interruption;
+
+void raise_later(void *exception) { interruption = exception; }
+
+static int raise_now(void *exception) {
+  PyErr_SetObject((PyObject *)Py_TYPE((PyObject *)exception), exception);
+  Py_DecRef(exception);
+  return -1;
+}
+
 static Error *enter_python(int function, void *arguments) {
   Error *error = python_entry(function, arguments);
-  if (interrupted) interrupted = false, PyErr_SetInterrupt();
+  if (interruption) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    Py_AddPendingCall(raise_now, interruption);
+    PyGILState_Release(state);
+    interruption = NULL;
+  }
   return error;
 }
 

@@ -54,7 +54,7 @@ typedef struct { HEAD Version version; void *functions[160]; } Api;
 extern Api api;
 extern char ready_event;
 extern Error *(*python_entry)(int function, void *arguments);
-extern bool interrupted;
+void raise_later(void *exception); /* Takes over a reference. */
 void *native_function(const char *name, int number);
 Error *new_error(int code, const char *text, size_t size);
 Executable *new_executable(int64_t handle);

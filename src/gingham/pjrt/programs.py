@@ -10,7 +10,7 @@ from gingham.base import jax_private
 from gingham.base.errors import GinghamError, UnsupportedError
 from gingham.engine import local
 from gingham.graph.stablehlo import mlir
-from gingham.pjrt.api import ffi, lib, serves
+from gingham.pjrt.api import ffi, lib, serves, when_interrupted
 from gingham.pjrt.handles import DELETED, DEVICES, READY, Shapes, answer, c_text, handles
 
 # JAX makes a client for every platform, used or not. The compiler is imported only once it is.
@@ -101,6 +101,25 @@ def _execute(a: Any) -> None:
         lib.delete_buffers(a.arguments[place], donated, len(donated))
         if a.done:
             a.done[place] = READY
+
+
+def _give_up_executing(a: Any, interruption: BaseException) -> None:
+    """Nothing is donated. The program never sees these results, unless the interruption gets lost."""
+    from gingham.runtime.memory import Allocation
+
+    program = _program(a)
+    for place, shapes in enumerate(program.results):
+        shapes.make([Allocation(None, 0, interruption)] * shapes.count, a.results[place])
+        if a.done:
+            a.done[place] = READY
+
+
+def _give_up_compiling(*_: object) -> None:
+    raise GinghamError("Interrupted.")
+
+
+when_interrupted("LoadedExecutable_Execute", _give_up_executing)
+when_interrupted("Client_Compile", _give_up_compiling)
 
 
 @serves("Executable_OptimizedProgram")

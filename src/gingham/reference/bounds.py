@@ -6,18 +6,34 @@ A bound of infinity accepts anything, NaN included. A truth value that could go 
 bound of 1, and such an integer one of infinity.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gingham.base.dtypes import BOOL, F64, Array, DType, float_info, is_float, widened
+from gingham.base.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    Array,
+    DType,
+    float_info,
+    is_float,
+    is_small,
+    widened,
+)
 from gingham.graph.tensor import COMPARISONS
 from gingham.reference.functions import FUNCTIONS, convert
 
 EXACT = frozenset(
     "negate abs sign maximum minimum floor ceil round_nearest_even round_nearest_afz".split()
 )
+SEES_THE_SIGN_OF_ZERO = {"divide": [1], "rsqrt": [0], "power": [0], "atan2": [0, 1], "bitcast": [0]}
+"""By operation, the operands for which it matters."""
+NUMPY_ULPS = 4
+"""In float64 the reference has no precision to spare, and its own functions are this far off."""
 
 
 class Estimate(NamedTuple):
@@ -85,6 +101,9 @@ def apply(
         return _select(*operands)
     if name == "convert":
         return _convert(operands[0], source, dtype)
+    if name in SEES_THE_SIGN_OF_ZERO and is_float(source):
+        places = SEES_THE_SIGN_OF_ZERO[name]
+        operands = [_either_zero(x, source) if n in places else x for n, x in enumerate(operands)]
     if name == "bitcast":
         return _bitcast(operands[0], source, dtype)
     value = np.asarray(FUNCTIONS[name](*(x.value for x in operands)))
@@ -94,7 +113,20 @@ def apply(
     inherited = 0.0 if certain else _INHERITED[name](name, value, *operands)
     if name in EXACT:
         return Estimate(value, None if certain else _unknown_as_infinite(inherited))
-    return rounded(value, inherited, dtype, ulps.get(name, 0))
+    if name == "fma":
+        inherited = inherited + _of_unfused(operands[0], operands[1], dtype)
+    own = ulps.get(name, 0)
+    if dtype == F64:  # An underflow here hides that the exact value is not 0.
+        inherited = inherited + (np.abs(value) < float_info(F64).tiny) * float_info(F64).tiny
+        own += NUMPY_ULPS * (own > 0)
+    return rounded(value, inherited, dtype, own)
+
+
+def _either_zero(x: Estimate, dtype: DType) -> Estimate:
+    """A zero that was computed, such as 0 times a small difference, may have either sign."""
+    if x.error is None:
+        return x
+    return Estimate(x.value, x.error + (x.value == 0) * float(float_info(widened(dtype)).tiny))
 
 
 def _unknown_as_infinite(error: Any) -> Array:
@@ -127,6 +159,8 @@ def _select(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
 
 
 def _convert(x: Estimate, source: DType, dtype: DType) -> Estimate:
+    if is_float(dtype) and is_small(dtype):
+        return _quantised(x, dtype)
     value = convert(x.value, dtype)
     if is_float(dtype):
         lossless = source == BOOL or source.itemsize < dtype.itemsize
@@ -141,6 +175,23 @@ def _convert(x: Estimate, source: DType, dtype: DType) -> Estimate:
         steps = (low <= 0) & (high >= 0) if dtype == BOOL else np.trunc(low) != np.trunc(high)
         doubtful = doubtful & (steps | (x.error == np.inf))
     return Estimate(value, _doubt_where(doubtful, dtype))
+
+
+def _quantised(x: Estimate, dtype: DType) -> Estimate:
+    """An ulp of a small float is too wide a bound, so both ends of the range are rounded instead."""
+    result = given(np.asarray(x.value).astype(dtype))
+    if x.error is None:
+        return result
+    ends = (np.asarray(x.value + way * x.error).astype(dtype).astype(F64) for way in (-1, 1))
+    gap = np.maximum(*(_gap(end, result.value) for end in ends))
+    # Both ends may be out of range, on either side of zero.
+    unsure = ~np.isfinite(result.value) & (x.error > 0) & (np.abs(x.value) <= x.error)
+    error = gap + result.bound + (gap > 0) * float(float_info(F32).tiny) + 0 * x.error
+    return Estimate(result.value, np.where(unsure, np.inf, _unknown_as_infinite(error)))
+
+
+def _gap(a: Array, b: Array) -> Any:
+    return np.where((a == b) | ((a != a) & (b != b)), 0.0, np.abs(a - b))
 
 
 def _bitcast(x: Estimate, source: DType, dtype: DType) -> Estimate:
@@ -160,7 +211,7 @@ def _scaled(error: Array | None, size: Any) -> Any:
     product = error * size
     if np.isfinite(product).all():
         return product
-    return np.where(error == np.inf, np.inf, np.where(np.isfinite(product), product, 0.0))
+    return np.where(error == np.inf, np.inf, np.where(np.isfinite(size), product, 0.0))
 
 
 def _of_sum(_name: str, _value: Array, *operands: Estimate) -> Any:
@@ -171,10 +222,7 @@ def _of_product(_name: str, value: Array, a: Estimate, b: Estimate) -> Any:
     error = _scaled(a.error, np.abs(b.value) + b.bound) + _scaled(b.error, np.abs(a.value))
     if np.isfinite(value).all():
         return error
-    may_be_zero = ((np.abs(a.value) <= a.bound) & (a.bound > 0)) | (
-        (np.abs(b.value) <= b.bound) & (b.bound > 0)
-    )
-    return np.where(may_be_zero & ~np.isfinite(value), np.inf, error)
+    return np.where((_spans_zero(a) | _spans_zero(b)) & ~np.isfinite(value), np.inf, error)
 
 
 def _of_fma(name: str, value: Array, a: Estimate, b: Estimate, c: Estimate) -> Any:
@@ -183,8 +231,17 @@ def _of_fma(name: str, value: Array, a: Estimate, b: Estimate, c: Estimate) -> A
 
 def _of_quotient(_name: str, value: Array, a: Estimate, b: Estimate) -> Any:
     least = np.abs(b.value) - b.bound
-    error = _scaled(a.error, 1 / least) + _scaled(b.error, np.abs(value) / least)
-    return np.where((least <= 0) & (a.bound + b.bound > 0), np.inf, error)
+    error = (a.bound + _scaled(b.error, np.abs(value))) / least
+    error = np.where(np.isfinite(b.value), error, 0 * (a.bound + b.bound))
+    return np.where(least <= 0, np.where(a.bound + b.bound > 0, np.inf, 0.0), error)
+
+
+def _of_unfused(a: Estimate, b: Estimate, dtype: DType) -> Any:
+    """Neither the reference's fma nor gingham's own has room for the whole product."""
+    info, size = float_info(widened(dtype)), np.abs(a.value * b.value)
+    near_overflow = (size > float(info.max) / 2) & np.isfinite(a.value) & np.isfinite(b.value)
+    lost = np.where(np.isfinite(size), size * max(float(info.eps) ** 2, float_info(F64).eps), 0)
+    return np.where(near_overflow, np.inf, lost + 4 * float(info.tiny))
 
 
 def _of_extreme(name: str, value: Array, a: Estimate, b: Estimate) -> Any:
@@ -194,25 +251,62 @@ def _of_extreme(name: str, value: Array, a: Estimate, b: Estimate) -> Any:
     return np.maximum(*reach) + 0 * (a.bound + b.bound)
 
 
-def _by_trial(name: str, value: Array, *operands: Estimate) -> Any:
-    """Moves each operand to both ends of its range."""
-    total: Any = 0.0
-    for number, x in enumerate(operands):
-        if x.error is not None:
-            values = [y.value for y in operands]
-            moves = []
-            for end in (x.value - x.error, x.value + x.error):
-                values[number] = end
-                moved = FUNCTIONS[name](*values)
-                same = (moved == value) | ((moved != moved) & (value != value))
-                moves.append(np.where(same, 0.0, np.abs(moved - value)))
-            total = total + np.maximum(*moves) + 0 * x.error
-    return total
+def _at_corners(name: str, value: Array, *operands: Estimate) -> Any:
+    """For a function that is monotonic in each operand, within their ranges."""
+    ranges = [
+        [x.value] if x.error is None else [x.value - x.error, x.value + x.error] for x in operands
+    ]
+    gaps = (_gap(FUNCTIONS[name](*corner), value) for corner in itertools.product(*ranges))
+    return functools.reduce(np.maximum, gaps) + 0 * sum(x.bound for x in operands)
+
+
+def _with_jumps(may_jump: Callable[..., Any]) -> Callable[..., Any]:
+    """For one that is so except at a pole, a cut or a turning point, where anything goes."""
+
+    def inherited(name: str, value: Array, *operands: Estimate) -> Any:
+        return np.where(may_jump(*operands), np.inf, _at_corners(name, value, *operands))
+
+    return inherited
+
+
+def _spans_zero(x: Estimate) -> Any:
+    return (np.abs(x.value) <= x.bound) & (x.bound > 0)
+
+
+def _tan_jumps(x: Estimate) -> Any:
+    return (np.abs(np.cos(x.value)) <= x.bound) & (x.bound > 0)
+
+
+def _remainder_jumps(a: Estimate, b: Estimate) -> Any:
+    rest = np.abs(np.fmod(a.value, b.value))
+    shift = a.bound + _scaled(b.error, np.abs(a.value / b.value) + 1)
+    return _spans_zero(b) | ((shift > 0) & (np.minimum(rest, np.abs(b.value) - rest) <= shift))
+
+
+def _power_jumps(base: Estimate, exponent: Estimate) -> Any:
+    """A negative base has a power only for whole exponents, and that of 0 or 1 is special."""
+    unsure = np.asarray(exponent.bound > 0)
+    near_one = (np.abs(np.abs(base.value) - 1) <= base.bound) & (base.bound > 0)
+    return (
+        (_spans_zero(base) & (unsure | (exponent.value < 0)))
+        | (unsure & (base.value < 0))
+        | (near_one & ~np.isfinite(exponent.value))
+    )
+
+
+def _of_power(name: str, value: Array, base: Estimate, exponent: Estimate) -> Any:
+    """An even power turns at zero."""
+    error = _with_jumps(_power_jumps)(name, value, base, exponent)
+    return error + np.where(_spans_zero(base), np.abs(value), 0)
 
 
 _INHERITED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(FUNCTIONS, _by_trial),
+    **dict.fromkeys(FUNCTIONS, _at_corners),
     **dict.fromkeys(("add", "subtract", "negate", "abs", "sine", "cosine"), _of_sum),
+    "tan": _with_jumps(_tan_jumps),
+    "remainder": _with_jumps(_remainder_jumps),
+    "atan2": _with_jumps(lambda y, x: _spans_zero(y) & (x.value <= x.bound)),
+    "power": _of_power,
     "multiply": _of_product,
     "fma": _of_fma,
     "divide": _of_quotient,

@@ -15,7 +15,7 @@ import numpy as np
 
 from gingham.base.dtypes import F64, Array, is_float
 from gingham.graph.access import elementwise_cone, operand_positions
-from gingham.graph.fragment import Axes, Fragment, Member, Output, Part, in_place
+from gingham.graph.fragment import Axes, Fragment, Member, Output, Part, in_place, written
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import (
     Constant,
@@ -51,6 +51,8 @@ class Expectation(NamedTuple):
 
     addresses: Array
     estimate: Estimate
+    astray: bool = False
+    """Rounding decides where an update in place goes, so it may change other elements instead."""
 
 
 def whole_grid(part: Part) -> Grid:
@@ -123,23 +125,36 @@ class Interpreter:
 
     def expect(self) -> list[Expectation]:
         with np.errstate(all="ignore"):
-            for node, position in self.part.members:
-                if not in_place(node):
-                    self.at(node, position)
+            self._evaluate_members()
             return [self._expect(node, position) for node, position, _ in self.part.outputs]
+
+    def _evaluate_members(self) -> None:
+        for node, position in self.part.members:
+            if not in_place(node):
+                self.at(node, position)
 
     def _expect(self, node: Node, position: Index) -> Expectation:
         if isinstance(node.op, Scatter):
             return self._scatter(node, node.op)
+        estimate, doubt = self.at(written(node), position), None
         if isinstance(node.op, Update):
-            estimate = self.at(node.operands[1], position)
-            address = node.op.address.substitute({element(node.operands[1].size): position})
-            position, doubt = self._moved(address, node.op.starts, node.operands[2:], position)
-            estimate = _doubted(estimate, doubt)
-        else:
-            estimate = self.at(node, position)
+            position, doubt = self._destination(node, node.op, position)
         addresses = self.positions(position)
-        return Expectation(addresses, estimate.map(lambda x: np.broadcast_to(x, addresses.shape)))
+        estimate = estimate.map(lambda x: np.broadcast_to(x, addresses.shape))
+        return Expectation(addresses, estimate, _any(doubt))
+
+    def _destination(self, node: Node, op: Update, position: Index) -> tuple[Index, Any]:
+        address = op.address.substitute({element(node.operands[1].size): position})
+        return self._moved(address, op.starts, node.operands[2:], position)
+
+    def destinations(self, node: Node, position: Index) -> Array:
+        """The address that an update or a scatter writes at each point."""
+        if isinstance(node.op, Update):
+            return self.positions(self._destination(node, node.op, position)[0])
+        assert isinstance(node.op, Scatter)
+        update, column = divmod(position, node.op.width)
+        rows = self.at(node.operands[1], node.operands[1].aligned(update)).value
+        return np.asarray(rows.astype(np.int64) * node.op.width + self.positions(column))
 
     def positions(self, index: Index) -> Array:
         found = np.asarray(index.evaluate(self.values))
@@ -258,6 +273,7 @@ class Interpreter:
                     op.combiner, [*initial, *_columns(terms, slice(number, number + 1))]
                 )
             return initial[op.which]
+        # The combiner does not round, and every order gives the same.
         while (count := terms[0].value.shape[-1]) > 1:
             halves = (
                 _columns(terms, slice(count // 2)),
@@ -266,10 +282,7 @@ class Interpreter:
             joined = self._combine(op.combiner, [*halves[0], *halves[1]])
             middle = _columns(terms, slice(count // 2, (count + 1) // 2))
             terms = list(map(_beside, joined, middle)) if count % 2 else joined
-        value, error = terms[op.which]
-        # Another order of a rounding combiner could stray further than this one.
-        stray = 1 if op.combiner.monoid in ("maximum", "minimum") else math.sqrt(op.chunk)
-        return Estimate(value, None if error is None else error * stray)
+        return self._combine(op.combiner, [*initial, *terms])[op.which]
 
     def _combine(self, combiner: Graph, arguments: Sequence[Estimate]) -> list[Estimate]:
         values = dict(zip(combiner.parameters, arguments, strict=True))
@@ -293,7 +306,8 @@ class Interpreter:
         def table(estimate: Estimate) -> Estimate:
             return estimate.map(lambda x: np.broadcast_to(x, shape).reshape(-1, op.width))
 
-        rows = table(self.at(row_numbers, point // op.width)).value[:, 0]
+        numbers = table(self.at(row_numbers, point // op.width))
+        rows, astray = numbers.value[:, 0], _any(numbers.error)
         heads = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
         lengths = np.diff(np.r_[heads, len(rows)])
         kept = (rows[heads] >= 0) & (rows[heads] < node.size // op.width)
@@ -309,13 +323,14 @@ class Interpreter:
             exact = result.value + summed(new.value)
             inherited = result.bound + (0.0 if new.error is None else summed(new.error))
             if not is_float(node.dtype):
-                return Expectation(addresses, Estimate(exact, np.asarray(inherited)))
-            squares = np.square(result.value) + summed(np.square(new.value))
-            count = lengths[kept, None] + 1
-            estimate = sums.bounded_sum(
-                exact, squares, inherited, count, node.dtype, self.tolerance.worst_case
-            )
-            return Expectation(addresses, estimate)
+                return Expectation(addresses, Estimate(exact, np.asarray(inherited)), astray)
+            squares = sums.squared(result.value, node.dtype)
+            squares = squares + summed(sums.squared(new.value, node.dtype))
+            whole = self.tolerance.worst_case and sums.is_whole(new.value).all()
+            whole = whole and sums.is_whole(result.value)
+            terms = sums.Terms(exact, squares, inherited, lengths[kept, None] + 1, whole)
+            estimate = sums.bounded_sum(terms, node.dtype, self.tolerance.worst_case)
+            return Expectation(addresses, estimate, astray)
         value, error = result.value.copy(), np.zeros(addresses.shape) + result.bound
         active, heads, lengths = np.arange(len(addresses)), heads[kept], lengths[kept]
         for step in range(lengths.max(initial=0)):
@@ -324,7 +339,11 @@ class Interpreter:
             arguments = [Estimate(value[active], error[active]), new.map(lambda x: x[taken])]  # noqa: B023
             (combined,) = self._combine(op.combiner, arguments)
             value[active], error[active] = combined.value, combined.bound
-        return Expectation(addresses, Estimate(value, error))
+        return Expectation(addresses, Estimate(value, error), astray)
+
+
+def _any(doubt: Any) -> bool:
+    return doubt is not None and bool(np.any(doubt))
 
 
 def _columns(estimates: Sequence[Estimate], kept: slice) -> list[Estimate]:

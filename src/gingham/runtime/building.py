@@ -51,6 +51,8 @@ class Foundry:
         )
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._workers: list[Worker] = []
+        self._files: set[str] = set()
+        """What each kernel so far is called when it is dumped."""
 
     def build(self, wanted: Sequence[tuple[Fragment, Variant]]) -> list[Kernel]:
         """Of a batch that fails, only the first culprit is found: its repair may mend the others."""
@@ -121,11 +123,13 @@ class Foundry:
         return False
 
     def _generated(self, fragment: Fragment, variant: Variant) -> Kernel:
+        checked = self.settings.check != "off"
+        fragment = fragment if checked else fragment.unwatched
         if kernel := self._kernels.get((fragment.key, variant)):
             return kernel
-        code = generate(fragment, self.driver.info.target, variant, self.settings.check != "off")
+        code = generate(fragment, self.driver.info.target, variant, checked)
         kernel = self._kernels[fragment.key, variant] = self.rendered(fragment, variant, code)
-        file = kernel.entry.name + self.driver.suffix
+        self._files.add(file := kernel.entry.name + self.driver.suffix)
         if self.settings.load and UNEDITED not in variant and (self.settings.load / file).exists():
             text = (self.settings.load / file).read_text(encoding="utf-8-sig", errors="replace")
             kernel.edited = text != _header(fragment, kernel) + kernel.source
@@ -210,6 +214,17 @@ class Foundry:
         while self._idle.qsize() > 1:
             self._idle.get().close()
         self._workers = [worker for worker in self._workers if worker.alive]
+
+    def mention_unused_edits(self) -> None:
+        if not self.settings.load:
+            return
+        given = {path.name for path in self.settings.load.glob(f"*{self.driver.suffix}")}
+        if unused := sorted(given - self._files):
+            others = f" and {len(unused) - 1} more" * (len(unused) > 1)
+            say_once(
+                f"no kernel of this run matched {unused[0]}{others} in {self.settings.load}. Names "
+                "change with the program, the checks and gingham's version: dump again with GINGHAM_DUMP."
+            )
 
     def close(self) -> None:
         if threads := self.__dict__.pop("_threads", None):

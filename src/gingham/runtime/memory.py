@@ -26,15 +26,18 @@ def capacity_for(size: int) -> int:
 class Allocation:
     """A buffer that goes back to its pool when the last reference to it does."""
 
-    __slots__ = ("__weakref__", "buffer", "capacity", "error", "shelf")
+    __slots__ = ("__weakref__", "buffer", "capacity", "error")
 
-    def __init__(self, buffer: Buffer, capacity: int, shelf: list[Buffer]) -> None:
-        self.buffer, self.capacity, self.shelf = buffer, capacity, shelf
-        self.error: Exception | None = None
-        """Why its contents cannot be trusted."""
+    def __init__(self, buffer: Buffer, capacity: int, error: BaseException | None = None) -> None:
+        self.buffer, self.capacity, self.error = buffer, capacity, error
+        """The error says why its contents cannot be trusted."""
 
-    def __del__(self) -> None:
-        self.shelf.append(self.buffer)
+
+class _Lease(weakref.ref[Allocation]):
+    """Shelves itself when its allocation dies. A `__del__` would swallow a Ctrl-C that landed in it."""
+
+    __slots__ = ("buffer",)
+    buffer: Buffer
 
 
 class Pool:
@@ -42,10 +45,10 @@ class Pool:
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.target = driver, driver.info.target
-        self._shelves: dict[int, list[Buffer]] = defaultdict(list)
+        self._shelves: dict[int, list[_Lease]] = defaultdict(list)
         self._scratch: weakref.WeakSet[Allocation] = weakref.WeakSet()
-        self._owned: dict[int, Buffer] = {}
-        """Else collecting a cycle that holds an allocation would free the buffer that it shelves."""
+        self._leases: dict[int, _Lease] = {}
+        """The latest for each buffer, by its identity."""
         self._lock = threading.RLock()
         self.reserved = self.peak = 0
         """Bytes taken from the driver, idle ones included."""
@@ -57,11 +60,15 @@ class Pool:
     def take(self, capacity: int) -> Allocation:
         shelf = self._shelves[capacity]
         try:
-            return Allocation(shelf.pop(), capacity, shelf)
+            buffer = shelf.pop().buffer
         except IndexError:
-            pass
-        with self._lock:
-            return Allocation(self._allocate(capacity), capacity, shelf)
+            with self._lock:
+                buffer = self._allocate(capacity)
+        allocation = Allocation(buffer, capacity)
+        lease = _Lease(allocation, shelf.append)
+        lease.buffer = buffer
+        self._leases[id(buffer)] = lease
+        return allocation
 
     def _allocate(self, capacity: int) -> Buffer:
         self.require_fits(capacity)
@@ -74,7 +81,6 @@ class Pool:
         if self.reserved + capacity > self.target.memory_bytes:
             raise MemoryError
         buffer = self.driver.allocate(capacity)
-        self._owned[id(buffer)] = buffer
         self.reserved += capacity
         self.peak = max(self.peak, self.reserved)
         return buffer
@@ -84,7 +90,7 @@ class Pool:
             for capacity, shelf in list(self._shelves.items()):
                 with contextlib.suppress(IndexError):  # Another thread may take the last one.
                     while True:
-                        del self._owned[id(shelf.pop())]
+                        del self._leases[id(shelf.pop().buffer)]
                         self.reserved -= capacity
 
     def borrow(self, capacities: Sequence[int]) -> list[Allocation]:

@@ -26,6 +26,10 @@ class Held:
     dtype: DType
     size: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
 
 @dataclass(frozen=True, eq=False)
 class Launch:
@@ -78,7 +82,7 @@ class Plan:
 
     steps: list[Step] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
-    arguments: int = 0
+    parameters: Sequence[Node] = ()
     fresh: list[int] = field(default_factory=list)
     """The capacity of each buffer that a call hands out."""
     results: list[Held] = field(default_factory=list)
@@ -90,6 +94,10 @@ class Plan:
     swapped: set[Slot] = field(default_factory=set)
     largest: Node | None = None
     calls_host: bool = False
+
+    @property
+    def arguments(self) -> int:
+        return len(self.parameters)
 
     def moves(self, slot: Slot) -> bool:
         """It is a different buffer from one launch to the next."""
@@ -117,7 +125,7 @@ class _Planner:
     def plan(self, schedule: Schedule) -> Plan:
         plan, graph = self.result, schedule.graph
         slots = {node: number for number, node in enumerate(graph.parameters)}
-        plan.arguments = len(slots)
+        plan.parameters = graph.parameters
         for node in map(origin, graph.results):
             if node not in slots and not isinstance(node.op, Constant):
                 slots[node] = len(slots)

@@ -126,5 +126,5 @@ class Runner:
         outputs = (output for part in launch.fragment.parts for output in part.outputs)
         for output, held, values in zip(outputs, launch.outputs, results, strict=True):
             self.device.copier.write(self.table[held.slot], values)
-            if output.watched and not np.isfinite(values).all():
+            if output.watched and self.device.checked and not np.isfinite(values).all():
                 self.peak = max(self.peak, INFINITY_BITS + int(np.isnan(values).any()))

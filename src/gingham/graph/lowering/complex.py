@@ -209,6 +209,7 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "exponential_minus_one": expm1,
     "exp2": lambda z: exp(z.map(lambda part: part * math.log(2))),
     "log": log,
+    "log2": lambda z: log(z).map(lambda part: part * (1 / math.log(2))),
     "log_plus_one": log1p,
     "sqrt": sqrt,
     "rsqrt": lambda z: _constant(1, z) / sqrt(z),

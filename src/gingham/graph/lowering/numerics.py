@@ -1,10 +1,20 @@
 """Elementwise operations that are made of simpler ones."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from gingham.base.dtypes import DType, bits, float_info, is_float, signed, unsigned, widened
+from gingham.base.dtypes import (
+    DType,
+    bits,
+    extremes,
+    float_info,
+    is_float,
+    signed,
+    unsigned,
+    widened,
+)
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.tensor import Tensor, apply, full, iota, where
 
@@ -19,8 +29,17 @@ def logistic(x: Tensor) -> Tensor:
     return 1 / (1 + apply("exponential", -x))
 
 
+@in_wide_type
+def log2(x: Tensor) -> Tensor:
+    """Exact at powers of two, where a user may round it up or down."""
+    info, rough = float_info(x.dtype), apply("log", x) * (1 / math.log(2))
+    whole = apply("round_nearest_even", rough)
+    exponent = whole.astype(signed(x.dtype)) + (int(info.maxexp) - 1)
+    return where((exponent << int(info.nmant)).bitcast(x.dtype).eq(x), whole, rough)
+
+
 def is_finite(x: Tensor) -> Tensor:
-    return abs(x) < np.inf
+    return abs(x.astype(widened(x.dtype))) < np.inf
 
 
 def clamp(low: Tensor, x: Tensor, high: Tensor) -> Tensor:
@@ -41,16 +60,16 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 def total_order_key(x: Tensor) -> Tensor:
     """Integers that order as -NaN < -inf < -0 < +0 < inf < NaN."""
     pattern = x.bitcast(signed(x.dtype))
-    return where(pattern < 0, pattern ^ int(np.iinfo(pattern.dtype).max), pattern)
+    return where(pattern < 0, pattern ^ extremes(pattern.dtype)[1], pattern)
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
     """Between types of different widths, the last axis holds the narrow parts, lowest first."""
-    if dtype.itemsize == x.dtype.itemsize:
+    if bits(dtype) == bits(x.dtype):
         return x.bitcast(dtype)
     pattern = x.bitcast(unsigned(x.dtype))
-    if dtype.itemsize < x.dtype.itemsize:
-        shape = (*x.shape, x.dtype.itemsize // dtype.itemsize)
+    if bits(dtype) < bits(x.dtype):
+        shape = (*x.shape, bits(x.dtype) // bits(dtype))
         parts = pattern.reshape(*x.shape, 1) >> iota(shape, -1, pattern.dtype) * bits(dtype)
         return parts.astype(unsigned(dtype)).bitcast(dtype)
     shifted = pattern.astype(unsigned(dtype)) << iota(x.shape, -1, unsigned(dtype)) * bits(x.dtype)

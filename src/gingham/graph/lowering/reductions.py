@@ -1,18 +1,26 @@
-"""Reductions over axes, and running totals."""
+"""Reductions over axes, and running totals.
+
+A device is fastest when it may take a row's terms in any order. That is left to it only where the
+order hardly matters: sums, extremes, bitwise operations and argmax. A product can overflow in one
+order and not in another, and nothing is known of a user's own combiner. Those become a tree of short
+runs of neighbours, each taken first to last, so that they have one right answer on every device.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gingham.base.dtypes import DType, extremes, is_float, widened
 from gingham.base.errors import UnsupportedError
 from gingham.base.target import ceil_div
 from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce, ancestors
-from gingham.graph.tensor import Function, Tensor, apply, coordinates, scalar
+from gingham.graph.tensor import Function, Tensor, apply, coordinates, scalar, where
 
+Comparison = Callable[[Tensor, Tensor], Tensor]
 SCAN_BLOCK = 16
 ORDERED_UP_TO = 64
-"""Arbitrary combiners over so few terms keep their order, as pooling's tie-breaking expects."""
+"""So few terms are one run, as pooling's tie-breaking expects."""
+TREE_RADIX = 32
 
 
 def trace_combiner(function: Function, dtypes: Sequence[DType]) -> Graph:
@@ -59,6 +67,8 @@ def reduce_with(name: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """A reduction by one associative operation. Narrow floats accumulate in float32."""
     wide = x.astype(widened(x.dtype)) if is_float(x.dtype) else x
     start = scalar(identity(name, wide.dtype), wide.dtype)
+    if name == "multiply" and is_float(x.dtype):
+        return _in_order([wide], [start], axes, monoid(name))[0].astype(x.dtype)
     return _reduce([wide], [start], axes, monoid(name), ordered=False)[0].astype(x.dtype)
 
 
@@ -74,10 +84,49 @@ def reduce(
     if len(operands) > 1 and (functions := separated(function, dtypes)):
         singles = zip(operands, initial, functions, strict=True)
         return [reduce([x], [start], axes, alone, ordered)[0] for x, start, alone in singles]
-    if name := trace_combiner(function, dtypes).monoid:
+    combiner = trace_combiner(function, dtypes)
+    if name := combiner.monoid:
         return [with_initial(name, reduce_with(name, first, axes), initial[0])]
-    short = math.prod(first.extents(axes)) <= ORDERED_UP_TO
-    return _reduce(operands, initial, axes, function, ordered or short)
+    if ordered or math.prod(first.extents(axes)) <= ORDERED_UP_TO:
+        return _reduce(operands, initial, axes, function, ordered=True)
+    for beats in (Tensor.__gt__, Tensor.__lt__) if len(operands) == 2 else ():
+        if combiner == trace_combiner(functools.partial(_argmax_of_jax, beats), dtypes):
+            either_way = functools.partial(_commutative_argmax, beats)
+            return _reduce(operands, initial, axes, either_way, ordered=False)
+    return _in_order(operands, initial, axes, function)
+
+
+def _argmax_of_jax(beats: Comparison, a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> list[Tensor]:
+    """Of two NaNs it keeps the left one, so it finds the first only if terms come in order."""
+    wins = beats(a, b) | a.ne(a)
+    return [where(wins, a, b), where(wins | (a.eq(b) & (i < j)), i, j)]
+
+
+def _commutative_argmax(
+    beats: Comparison, a: Tensor, i: Tensor, b: Tensor, j: Tensor
+) -> list[Tensor]:
+    earlier, b_is_number = i < j, b.eq(b)
+    wins = beats(a, b) | (a.eq(b) & earlier) | (a.ne(a) & (b_is_number | earlier))
+    return [where(wins, a, b), where(wins, i, j)]
+
+
+def _in_order(
+    operands: Sequence[Tensor], initial: Sequence[Tensor], axes: Sequence[int], function: Function
+) -> list[Tensor]:
+    first = operands[0]
+    kept = first.other_axes(*axes)
+    shape, length = first.extents(kept), math.prod(first.extents(axes))
+    if length <= ORDERED_UP_TO or not first.size:
+        return _reduce(operands, initial, axes, function, ordered=True)
+    runs = [
+        x.transpose(*kept, *sorted(axes))
+        .reshape(*shape, length)
+        .pad_axis(-1, 0, -length % TREE_RADIX, fill)
+        .reshape(*shape, ceil_div(length, TREE_RADIX), TREE_RADIX)
+        for x, fill in zip(operands, initial, strict=True)
+    ]
+    totals = _reduce(runs, initial, [len(shape) + 1], function, ordered=True)
+    return _in_order(totals, initial, [len(shape)], function)
 
 
 def with_initial(name: str, total: Tensor, initial: Tensor) -> Tensor:

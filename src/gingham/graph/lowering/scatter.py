@@ -1,16 +1,21 @@
-"""Scatter without atomics: updates are sorted by destination, so every run gives the same bits."""
+"""Scatter without atomics: updates are sorted by destination, so every run gives the same bits.
+
+The sort is left out only where no two updates can meet, as in `x.at[::2]`. That is proved from the
+indices. A program's own `unique_indices` is not believed, since a false one would be a race.
+"""
 
 import math
 from collections.abc import Sequence
 
-from gingham.base.dtypes import BOOL, I32, I64
-from gingham.graph.index import flatten
+from gingham.base.dtypes import BOOL, I32, I64, extremes, is_integer
+from gingham.graph.access import operand_positions
+from gingham.graph.index import ZERO, Index, flatten, is_injective
 from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import Indexing, take_along
 from gingham.graph.lowering.reductions import separated, trace_combiner
 from gingham.graph.lowering.sorting import argsort
-from gingham.graph.nodes import Node, Scatter
-from gingham.graph.tensor import Function, Tensor, from_index, full, iota, scalar, where
+from gingham.graph.nodes import Constant, Elementwise, Iota, Node, Scatter, View, element
+from gingham.graph.tensor import Function, Shape, Tensor, from_index, full, iota, scalar, where
 
 
 def scatter(
@@ -19,7 +24,6 @@ def scatter(
     all_updates: Sequence[Tensor],
     indexing: Indexing,
     function: Function,
-    unique: bool,
 ) -> list[Tensor]:
     operand, updates = operands[0], all_updates[0]
     if not operand.size or not updates.size:
@@ -43,7 +47,7 @@ def scatter(
         x.astype(into.dtype).transpose(*x.other_axes(*row_axes), *row_axes).reshape(count, width)
         for x, into in zip(all_updates, operands, strict=True)
     ]
-    unique = unique or math.prod(_batch_extents(shape, indexing)) == 1
+    unique = _never_meet(operand, indices, indexing, shape)
     if not unique:
         order = argsort([rows], lambda a, b: [a < b])
         rows, tables = take_along(rows, order, 0), [_take_rows(x, order) for x in tables]
@@ -84,15 +88,58 @@ def _final_values(
     return where(is_last, rows, -1), list(function(*present, *totals))
 
 
-def _batch_extents(shape: tuple[int, ...], indexing: Indexing) -> list[int]:
-    return [n for axis, n in enumerate(shape) if axis not in indexing.window_axes]
+def _never_meet(operand: Tensor, indices: Tensor, indexing: Indexing, shape: Shape) -> bool:
+    """Whether the coordinates that do not depend on data already tell all updates apart."""
+    if all(n == 1 or axis in indexing.window_axes for axis, n in enumerate(shape)):
+        return True
+    here, known = element(math.prod(shape)), []
+    starts = indexing.starts(indices, shape)
+    for axis, offset in enumerate(indexing.offsets(operand, shape)):
+        start = _as_index(starts[axis].node, here.index) if axis in starts else ZERO
+        if start is not None:
+            known.append(offset + start)
+    # Gaps between the axes keep their digits from being joined.
+    return is_injective(flatten(known, [2 * (x.high - x.low + 1) for x in known]), here)
+
+
+def _as_index(node: Node, position: Index, depth: int = 16) -> Index | None:
+    """The integer at `position`, if it is made of iotas and constants, and nothing wraps."""
+    if not depth or not is_integer(node.dtype):
+        return None
+
+    def operand(number: int) -> Index | None:
+        at = operand_positions(node, position)[number]
+        return _as_index(node.operands[number], at, depth - 1)
+
+    value = None
+    match node.op:
+        case Constant() if not position.terms and 0 <= position.offset < node.size:
+            value = ZERO + int(node.values[position.offset])
+        case Iota(index):
+            value = node.at(index, position)
+        case View(pieces):
+            for number, piece in enumerate(pieces):
+                conditions = [node.at(x, position) for x in piece.conditions]
+                if all(x.high >= 0 for x in conditions):
+                    return operand(number) if all(x.low >= 0 for x in conditions) else None
+        case Elementwise("convert"):
+            value = operand(0)
+        case Elementwise("add" | "multiply" as name):
+            if (a := operand(0)) is None or (b := operand(1)) is None:
+                return None
+            if name == "add":
+                value = a + b
+            elif not (a.terms and b.terms):
+                value = b * a.offset if b.terms else a * b.offset
+    lowest, highest = extremes(node.dtype)
+    return value if value is not None and lowest <= value.low and value.high <= highest else None
 
 
 def _destinations(
     operand: Tensor,
     indices: Tensor,
     indexing: Indexing,
-    shape: tuple[int, ...],
+    shape: Shape,
     sizes: list[int],
     row_rank: int,
 ) -> Tensor:

@@ -1,7 +1,7 @@
 """Operations that run on the host: Python callbacks, and whatever only JAX's CPU can do."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gingham.base.dtypes import Array
 from gingham.base.errors import UnsupportedError
 from gingham.graph.lowering.complex import Number, from_stored, is_complex, stored_type, to_stored
 from gingham.graph.lowering.control import on_host
-from gingham.graph.stablehlo import mlir
+from gingham.graph.stablehlo import mlir, rehearsal
 
 LINEAR_ALGEBRA = ("lapack_", "Qr", "ProductOfElementaryHouseholderReflectors", "Eigh")
 HostFunction = Callable[..., Sequence[Array]]
@@ -36,7 +36,8 @@ def is_expected(op: Any) -> bool:
     return target_of(op).startswith((jax_private.CALLBACK, *LINEAR_ALGEBRA))
 
 
-def function_for(op: Any) -> HostFunction:
+def function_for(op: Any, functions: Mapping[str, Any]) -> HostFunction:
+    """`functions` are those of its module."""
     if is_callback(op):
         return jax_private.callbacks[op.attributes["backend_config"].value]
     with op.context, op.location:
@@ -48,6 +49,8 @@ def function_for(op: Any) -> HostFunction:
                 "function_type": ir.TypeAttr.get(signature),
             }
             main = ir.Operation.create("func.func", attributes=attributes, regions=1)
+            for name in mlir.needed_functions(op, functions):
+                functions[name].clone()
         block = main.regions[0].blocks.append(*signature.inputs)
         with ir.InsertionPoint(block):
             if mlir.gives_tuple(op):
@@ -61,10 +64,12 @@ def function_for(op: Any) -> HostFunction:
         if is_expected(op):  # XLA crashes on some LAPACK calls of empty arrays, which never run.
             compiled = functools.cache(functools.partial(jax_private.compile_for_cpu, module))
             return lambda *arrays: compiled()(*arrays)
+        what = f"the custom call {target_of(op)!r}" if target_of(op) else "this operation"
         try:
+            if target_of(op) and rehearsal.crashes(str(module)):
+                raise RuntimeError("it crashes there")
             return jax_private.compile_for_cpu(module)
         except RuntimeError as error:
-            what = f"the custom call {target_of(op)!r}" if target_of(op) else "this operation"
             raise UnsupportedError(
                 f"neither gingham nor JAX's cpu back end has {what} ({str(error).splitlines()[0]}). "
                 "Write that part with standard JAX operations"

@@ -11,7 +11,7 @@ import numpy as np
 from gingham.base.dtypes import BOOL, U32, Array
 from gingham.base.errors import UnsupportedError
 from gingham.base.messages import say_once
-from gingham.graph.location import Location, current_location
+from gingham.graph.location import Location, argument_of, current_location
 from gingham.graph.lowering.complex import (
     Complex,
     Number,
@@ -65,7 +65,8 @@ def import_module(
     parameters, arguments = [], []
     for number, (shape, dtype) in enumerate(types):
         stored_shape, stored = stored_type(shape, dtype)
-        parameters.append(Node(Parameter(number), (), stored, math.prod(stored_shape), here))
+        named = argument_of(here, number, entry.arguments[number].location, stored_shape)
+        parameters.append(Node(Parameter(number), (), stored, math.prod(stored_shape), named))
         arguments.append(from_stored(Tensor(parameters[-1], stored_shape), dtype))
     device_number = scalar(0, U32)
     if devices > 1:
@@ -127,7 +128,10 @@ class _Importer:
         return [values[operand] for operand in terminator.operands]
 
     def _callee(self, op: Any) -> Any:
-        return self.functions[op.attributes[CALLEES[op.name]].value].regions[0].blocks[0]
+        return self._body(op.attributes[CALLEES[op.name]].value)
+
+    def _body(self, function: str) -> Any:
+        return self.functions[function].regions[0].blocks[0]
 
     def _lower(
         self, op: Any, operands: list[Number], values: Values, caller: Location
@@ -138,6 +142,7 @@ class _Importer:
             )
         location = self.locate(op.name.removeprefix("stablehlo."), op.location, caller)
         regions = [self._region(region.blocks[0], values, caller) for region in op.regions]
+        regions += [self._region(self._body(x), {}, caller) for x in mlir.called_computations(op)]
         try:
             try:
                 rule = _rule_for(location.op, op, operands)
@@ -186,7 +191,7 @@ class _Importer:
         return from_parts(results, (dtype for _, dtype in op.types))
 
     def _on_host(self, op: Any, operands: list[Number], location: Location) -> list[Number]:
-        function, types = host_calls.function_for(op), Operation(op, []).types
+        function, types = host_calls.function_for(op, self.functions), Operation(op, []).types
         if not host_calls.is_expected(op):
             if not self.allow_host:
                 raise UnsupportedError(

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ ELEMENT_TYPES: dict[str, DType] = {
     "ui8": dtypes.U8, "ui16": dtypes.U16, "ui32": dtypes.U32, "ui64": dtypes.U64,
     "f16": dtypes.F16, "bf16": dtypes.BF16, "f32": dtypes.F32, "f64": dtypes.F64,
     "complex<f32>": dtypes.C64, "complex<f64>": dtypes.C128,
+    **{x.name.replace("int", "i"): x for x in sorted(dtypes.SMALL_INTEGERS, key=str)},
+    **{"f" + x.name[5:].replace("_", "").upper(): x for x in sorted(dtypes.SMALL_FLOATS, key=str)},
 }  # fmt: skip
 TensorType = tuple[Shape, DType]
 
@@ -42,6 +45,30 @@ def functions(module: Any) -> dict[str, Any]:
         for op in module.body.operations
         if op.operation.name == "func.func"
     }
+
+
+def called_computations(op: Any) -> list[str]:
+    """The functions that a custom call names."""
+    named = op.name == "stablehlo.custom_call" and "called_computations" in op.attributes
+    return [x.value for x in op.attributes["called_computations"]] if named else []
+
+
+def needed_functions(op: Any, functions: Mapping[str, Any]) -> list[str]:
+    """Those that the operation names, and that they name in turn."""
+    needed: dict[str, None] = {}
+    pending = [op]
+
+    def note(inner: Any) -> Any:
+        direct = [x for x in ("callee", "decomposition") if x in inner.attributes]
+        for name in (*called_computations(inner), *(inner.attributes[x].value for x in direct)):
+            if name not in needed:
+                needed[name] = None
+                pending.append(functions[name])
+        return ir.WalkResult.ADVANCE
+
+    while pending:
+        pending.pop().walk(note)
+    return list(needed)
 
 
 def argument_types(module: Any) -> list[TensorType]:
@@ -90,7 +117,8 @@ def constant_values(op: Any, shape: Shape, dtype: DType) -> Array:
     """The elements, or just one if all are equal."""
     if 0 in shape:
         return np.empty(shape, dtype)
-    if dtype == dtypes.BF16 or dtype.kind == "c":  # MLIR's bindings cannot hand these over.
+    # MLIR's bindings cannot hand these over.
+    if dtype == dtypes.BF16 or dtype.kind == "c" or dtypes.is_small(dtype):
         values = _parse_values(op.get_asm(use_local_scope=True), dtype)
         return values.reshape(shape if values.size > 1 else ())
     dense: Any = ir.DenseElementsAttr(op.attributes["value"])
@@ -103,7 +131,7 @@ def _parse_values(text: str, dtype: DType) -> Array:
     if body.startswith('"'):
         return np.frombuffer(bytes.fromhex(body[3:-1]), dtype)
     part = part_type(dtype)
-    pattern = dtypes.unsigned(part)
+    pattern = np.dtype(f"u{part.itemsize}")
     words = re.findall(r"[^][(), ]+", body)
     bits = (int(x, 16) if "x" in x else np.array(float(x), part).view(pattern) for x in words)
     return np.fromiter(bits, pattern).view(dtype)

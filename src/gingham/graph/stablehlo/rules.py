@@ -115,6 +115,7 @@ RULES: dict[str, Rule] = {
     },
     "power": lambda _, base, exponent: numerics.power(base, exponent),
     "exp2": lambda _, x: apply("power", 2.0, x),
+    "log2": lambda _, x: numerics.log2(x),
     "logistic": lambda _, x: numerics.logistic(x),
     "is_finite": lambda _, x: numerics.is_finite(x),
     "clamp": lambda _, *operands: numerics.clamp(*operands),
@@ -280,9 +281,7 @@ def scatter_(op: Operation, *operands: Tensor) -> list[Tensor]:
     )
     count = len(operands) // 2
     arrays, indices, updates = operands[:count], operands[count], operands[count + 1 :]
-    return scatter.scatter(
-        arrays, indices, updates, layout, op.regions[0], bool(op.integer("unique_indices"))
-    )
+    return scatter.scatter(arrays, indices, updates, layout, op.regions[0])
 
 
 @rule
@@ -295,7 +294,10 @@ def rng_bit_generator(op: Operation, state: Tensor) -> Sequence[Tensor]:
 
 @rule
 def sort(op: Operation, *operands: Tensor) -> list[Tensor]:
-    axis = op.integer("dimension", -1)
+    return _sorted(op, operands, op.integer("dimension", -1))
+
+
+def _sorted(op: Operation, operands: Sequence[Tensor], axis: int) -> list[Tensor]:
     ordered = sorting.sort([x.move_axis(axis, -1) for x in operands], op.regions[0])
     return [x.move_axis(-1, axis) for x in ordered]
 
@@ -328,6 +330,15 @@ def while_(op: Operation, *initial: Tensor) -> list[Tensor]:
 
 @rule
 def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
-    if op["call_target_name"].value not in ANNOTATIONS:
+    target = op["call_target_name"].value
+    if target == "ApproxTopK":
+        return _top_k(op, _halves(operands)[0])
+    if target not in ANNOTATIONS:
         raise NotOnDeviceError
     return operands
+
+
+def _top_k(op: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The exact answer meets any target for recall."""
+    axis = int(op["mhlo.backend_config"]["reduction_dim"].value)
+    return [x.slice_axis(axis, range(op.shape[axis])) for x in _sorted(op, operands, axis)]

@@ -6,6 +6,7 @@ would rewrite: each result's bits pass through an exclusive-or with a zero that 
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 
@@ -16,9 +17,12 @@ from gingham.graph.tensor import COMPARISONS
 from gingham.kernels import ir
 from gingham.kernels.builder import Value
 from gingham.kernels.legalise.rewriter import Rewriter
+from gingham.kernels.own_math import upper_half
 
 HUGE = 2.0**126
 """The reciprocal of anything larger is denormal, and may be flushed."""
+SMALL = 2.0**-78
+"""The rounding errors of a smaller product may be flushed."""
 
 
 class StrictFloats(Rewriter):
@@ -84,16 +88,27 @@ class StrictFloats(Rewriter):
         return self._hidden(a * b)
 
     def _divide(self, a: Value, b: Value) -> Value:
-        """A GPU multiplies by the reciprocal. One step of Newton's makes 21 / 7 exactly 3."""
+        """A GPU multiplies by the reciprocal. One step of Newton's makes 21 / 7 exactly 3.
+
+        That needs a - rough * b without rounding. `multiply_add` need not be fused, so both factors
+        are cut in halves, whose products are exact either way.
+        """
         if a.dtype != F32:
             return self._hidden(a / self._negate(self._negate(b)))
         scale = (_magnitude(b) > _pattern(HUGE, F32)).choose(self.k.literal(0.25, F32), 1)
         a, b = self._hidden(a * scale), self._hidden(b * scale)
         inverse = self._hidden(1 / b)
         rough = self._hidden(a * inverse)
-        excess = self._hidden(self.k.op("multiply_add", self._negate(rough), b, a))
+        excess = a
+        for x, y in itertools.product(self._halves(self._negate(rough)), self._halves(b)):
+            excess = self._hidden(self.k.op("multiply_add", x, y, excess))
         refined = self._hidden(self.k.op("multiply_add", excess, inverse, rough))
-        return _is_ordinary(refined).choose(refined, rough)
+        least = self.k.op("min", self.k.op("min", _magnitude(a), _magnitude(b)), _magnitude(rough))
+        return (_is_ordinary(refined) & (least > _pattern(SMALL, F32))).choose(refined, rough)
+
+    def _halves(self, x: Value) -> tuple[Value, Value]:
+        high = upper_half(x)
+        return high, self._subtract(x, high)
 
     def _sqrt(self, x: Value) -> Value:
         return self._root(x, self.k.op("sqrt", x), x)

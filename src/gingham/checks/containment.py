@@ -1,0 +1,26 @@
+"""A bug in a check is gingham's own. It costs one notice, and never a result or the run."""
+
+import traceback
+from pathlib import Path
+
+from gingham.base.errors import GinghamError
+from gingham.base.interruptions import is_interruption
+from gingham.base.messages import say
+from gingham.checks.report import FAILED_CHECKS, Report
+from gingham.runtime.runner import LostLaunchError
+
+
+def is_a_bug(error: Exception) -> bool:
+    """All but what the checks raise on purpose, and what a signal's handler raises in their midst."""
+    return not (isinstance(error, GinghamError | LostLaunchError) or is_interruption(error))
+
+
+def note_failed_check(error: Exception, report: Report) -> None:
+    report.counts[FAILED_CHECKS] += 1
+    if report.counts[FAILED_CHECKS] == 1:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        gist = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        say(
+            f"a check could not be made ({gist}, at {Path(place.filename).name}:{place.lineno}). "
+            "The run goes on without it, and its results are unaffected. Please report this."
+        )
