@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import os
 import re
+import sys
 import tempfile
 import traceback
 import weakref
@@ -12,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, checkify, debugging, distributed, dtypes, xla_bridge
+from jax._src import callback, checkify, compiler, debugging, distributed, dtypes, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib import _jax, xla_client
@@ -20,6 +22,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from gingham.base.errors import GinghamError, UnsupportedError
+from gingham.base.forks import USE_SPAWN, is_forked
 from gingham.base.interruptions import is_interruption
 
 PLATFORM = "gingham"
@@ -53,6 +56,24 @@ def prepare_lowerings() -> None:
     rules[PLATFORM].update({x: rules["cpu"][x] for x in primitives if x in rules["cpu"]})
     module: Any = callback
     module.emit_python_callback = functools.partial(_emit_callback, callback.emit_python_callback)
+
+
+def refuse_to_compile_after_a_fork() -> None:
+    """Some releases compile on a thread, which a child lacks, so it would hang before reaching gingham."""
+
+    def refusing(
+        original: Callable[..., Any], backend: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        if backend.platform == PLATFORM and is_forked():
+            raise jax.errors.JaxRuntimeError(USE_SPAWN)
+        return original(backend, *arguments, **options)
+
+    def patch() -> None:
+        module: Any = compiler
+        module.compile_or_get_cached = functools.partial(refusing, compiler.compile_or_get_cached)
+
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=patch)
 
 
 def _emit_callback(

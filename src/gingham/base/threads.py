@@ -22,6 +22,9 @@ def in_shares(function: Callable[[slice], T], size: int) -> list[T]:
     if count <= 1:
         return [function(slice(0, size))]
     step = (-(-size // count) + 63) & ~63
-    return _pool().map(
-        function, [slice(start, min(start + step, size)) for start in range(0, size, step)]
-    )
+    shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
+    pending = _pool().map_async(function, shares)
+    try:
+        return pending.get()
+    finally:
+        pending.wait()  # Even after Ctrl-C, no thread may go on writing once this has returned.

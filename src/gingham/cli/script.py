@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gingham.base.errors import GinghamError
+from gingham.base.forks import is_forked
 from gingham.base.messages import say
 from gingham.base.settings import read_settings
 from gingham.checks.report import FAILED_CHECKS
 from gingham.devices.discovery import chosen
-from gingham.devices.forks import is_forked
 from gingham.engine import local
 from gingham.frontends.tensorflow import version1
 

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gingham.base.errors import SettingError
+from gingham.base.forks import claim_drivers
 from gingham.base.messages import say_once
 from gingham.base.settings import Settings
 from gingham.devices import saved_choice
 from gingham.devices.driver import DeviceInfo, Driver, Kind
-from gingham.devices.forks import claim_drivers
 from gingham.devices.host import HOST, HostDriver
 
 DRIVERS = {"opencl": "OpenCL", "webgpu": "WebGPU"}

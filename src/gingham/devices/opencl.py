@@ -133,8 +133,10 @@ class OpenCL(KernelDriver):
         self, queue: Any, buffer: Buffer, flags: int, offset: int, size: int
     ) -> Iterator[Array]:
         mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, offset, size, U8)
-        yield mapped
-        mapped.base.release(queue).wait()
+        try:
+            yield mapped
+        finally:
+            mapped.base.release(queue).wait()
 
     @_translated
     def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:

@@ -14,13 +14,13 @@ import numpy as np
 
 from gingham.base.dtypes import Array, DType
 from gingham.base.errors import DeviceError, GinghamError
+from gingham.base.forks import claim_drivers, is_forked
 from gingham.base.messages import say
 from gingham.base.settings import Settings
 from gingham.checks.report import Report
 from gingham.checks.supervisor import Supervisor, Unsupervised
 from gingham.devices import discovery
 from gingham.devices.driver import DeviceInfo, Driver
-from gingham.devices.forks import claim_drivers, is_forked
 from gingham.devices.host import HOST
 from gingham.engine.watcher import Watcher
 from gingham.graph.nodes import Graph

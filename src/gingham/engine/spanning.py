@@ -12,7 +12,7 @@ from multiprocessing.pool import ThreadPool
 import numpy as np
 
 from gingham.base.dtypes import U8, U32, Array
-from gingham.devices.forks import claim_drivers
+from gingham.base.forks import claim_drivers
 from gingham.engine import local, replicas
 from gingham.engine.engine import Engine
 from gingham.engine.job import AbandonedError, Post

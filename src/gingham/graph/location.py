@@ -19,7 +19,9 @@ _QUOTED = r'"((?:[^"\\]|\\.)*)"'
 _FRAME = re.compile(rf"(?:{_QUOTED}\()?{_QUOTED}:(\d+)")
 _NAME = re.compile(rf"loc\((?:fused\[)?(?:\"[\w.]+:\"\()?{_QUOTED}(?!:)")
 _TRANSFORM = re.compile(r"(?:jvp|transpose|vmap|remat|checkpoint)\((.*)\)", re.DOTALL)
-_PLUMBING = re.compile(r"p?jit\(.*\)|while|body|cond|branch_\d+_fun|closed_call|checkpoint|")
+_PLUMBING = re.compile(
+    r"p?jit\(.*\)|while|body|cond|branch_\d+_fun|closed_call|eval_jaxpr|checkpoint|"
+)
 
 
 class Frame(NamedTuple):

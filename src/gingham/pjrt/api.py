@@ -49,6 +49,17 @@ def _error(code: int, text: str) -> Any:
     return lib.new_error(code, encoded, len(encoded))
 
 
+def as_error(error: Exception) -> Any:
+    """What JAX is told. An interruption is raised again instead."""
+    if is_interruption(error):
+        raise error
+    if isinstance(error, GinghamError):
+        codes = (code for kind, code in CODES.items() if isinstance(error, kind))
+        return _error(next(codes, INTERNAL), str(error))
+    trace = "".join(traceback.format_exception(error))
+    return _error(INTERNAL, f"gingham has failed. Please report this:\n{trace}")
+
+
 def _dispatch(number: int, arguments: Any, interruption: BaseException | None = None) -> Any:
     if number not in HANDLERS:
         return _error(UNIMPLEMENTED, f"gingham does not implement PJRT's {NAMES[number]}.")
@@ -59,14 +70,7 @@ def _dispatch(number: int, arguments: Any, interruption: BaseException | None = 
         else:
             handler(ffi.cast(layout, arguments))
     except Exception as error:
-        if is_interruption(error):
-            raise
-        if isinstance(error, GinghamError):
-            codes = (code for kind, code in CODES.items() if isinstance(error, kind))
-            return _error(next(codes, INTERNAL), str(error))
-        return _error(
-            INTERNAL, f"gingham has failed. Please report this:\n{traceback.format_exc()}"
-        )
+        return as_error(error)
     return ffi.NULL
 
 
@@ -81,8 +85,7 @@ def _on_interruption(_: type, interruption: BaseException, trace: TracebackType 
     except BaseException:
         result = _error(CANCELLED, "Interrupted.")
     if threading.current_thread() is threading.main_thread():
-        # Its frames would keep the call's buffers alive.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(interruption.with_traceback(None)))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(interruption.with_traceback(trace)))
         lib.raise_later(ffi.cast("void *", id(interruption)))
     return result
 
@@ -105,6 +108,7 @@ def _make_client() -> Any:
         for device in local.job.own:
             local.engine_of(device)
     jax_private.prepare_lowerings()
+    jax_private.refuse_to_compile_after_a_fork()
     return jax_private.make_client()
 
 

@@ -10,7 +10,7 @@ from gingham.base.dtypes import U8, Array, DType
 from gingham.base.errors import UnsupportedError
 from gingham.engine import local
 from gingham.graph.location import current_location
-from gingham.pjrt.api import ffi, serves, when_interrupted
+from gingham.pjrt.api import as_error, ffi, serves, when_interrupted
 from gingham.pjrt.handles import DEVICES, MEMORIES, READY, TYPE_CODES, handles, shapes_of_one
 
 DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
@@ -72,9 +72,13 @@ def _download(a: Any) -> None:
 
 @serves("Buffer_ReadyEvent", "Pointer")
 def _wait(a: Any) -> None:
+    """JAX aborts if this function fails, so an error is given as the event."""
     buffer = ffi.cast("Buffer *", a.self)
-    local.engine_of(DEVICES.device_of(buffer.device)).wait(handles.of_buffer(buffer))
-    a.value = READY
+    try:
+        local.engine_of(DEVICES.device_of(buffer.device)).wait(handles.of_buffer(buffer))
+        a.value = READY
+    except Exception as error:
+        a.value = as_error(error)
 
 
 def _give_up_waiting(a: Any, _: BaseException) -> None:

@@ -5,7 +5,7 @@
 #include <string.h>
 
 Api api;
-char ready_event; /* Python waits before it hands out an event, so this one serves for all. */
+char ready_event; /* Python waits before it hands out an event, so any other is just an Error. */
 Error *(*python_entry)(int function, void *arguments);
 
 /* Errors */
@@ -21,6 +21,10 @@ Error *new_error(int code, const char *text, size_t size) {
   Error *error = malloc(sizeof(Error) + size);
   *error = (Error){&error_table, code, size, memcpy(error + 1, text, size)};
   return error;
+}
+
+static Error *error_of(Error *event) {
+  return (char *)event == &ready_event ? NULL : new_error(event->code, event->text, event->size);
 }
 
 /* Handles that JAX is done with wait on this stack, until Python next looks. */
@@ -85,11 +89,11 @@ void release_nothing(void *owner) {}
   F(Error_GetCode, Int, Error, a->value = self->code)                                              \
   F(Error_ForEachPayload, Self, void, )                                                            \
   F(Client_Destroy, Self, void, )                                                                  \
-  F(Event_Destroy, Self, void, )                                                                   \
-  F(Event_Error, Self, void, )                                                                     \
-  F(Event_Await, Self, void, )                                                                     \
+  F(Event_Destroy, Self, char, if (self != &ready_event) free(self))                               \
+  F(Event_Error, Self, Error, return error_of(self))                                               \
+  F(Event_Await, Self, Error, return error_of(self))                                               \
   F(Event_IsReady, Bool, void, a->value = true)                                                    \
-  F(Event_OnReady, Event_OnReady, void, a->callback(NULL, a->argument))                            \
+  F(Event_OnReady, Event_OnReady, Error, a->callback(error_of(self), a->argument))                 \
   F(Executable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))              \
   F(LoadedExecutable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))        \
   F(Buffer_Destroy, Self, Buffer, if (self) delete_buffer(self); free(self))                       \

@@ -8,6 +8,7 @@ bound of 1, and such an integer one of infinity.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -83,7 +84,8 @@ def rounded(exact: Array, inherited: Any, dtype: DType, ulps: float = 0) -> Esti
     info = float_info(dtype)
     value = exact if dtype == F64 else exact.astype(dtype).astype(F64)
     size = np.abs(exact)
-    error = size * (float(info.eps) + ulps * float(float_info(widened(dtype)).eps)) + inherited
+    relative = float(info.eps) + ulps * float(float_info(widened(dtype)).eps)
+    error = size * relative + inherited * (1 + 4 * relative)
     error = error + (error > 0) * float(info.tiny)
     if not np.max(size + error, initial=0) < float(info.max):
         surely_over = size - error > float(info.max)
@@ -116,10 +118,21 @@ def apply(
     if name == "fma":
         inherited = inherited + _of_unfused(operands[0], operands[1], dtype)
     own = ulps.get(name, 0)
-    if dtype == F64:  # An underflow here hides that the exact value is not 0.
-        inherited = inherited + (np.abs(value) < float_info(F64).tiny) * float_info(F64).tiny
+    if dtype == F64:
+        inherited = inherited + _of_float64_range(value, operands)
         own += NUMPY_ULPS * (own > 0)
     return rounded(value, inherited, dtype, own)
+
+
+def _of_float64_range(value: Array, operands: Sequence[Estimate]) -> Any:
+    """The reference underflows and overflows with the device, which hides how near a miss it was."""
+    error = (np.abs(value) < float_info(F64).tiny) * float_info(F64).tiny
+    if np.isfinite(value).all():
+        return error
+    finite = math.prod(np.isfinite(x.value) for x in operands)
+    return np.where(
+        ~np.isfinite(value) * finite * (sum(x.bound for x in operands) > 0), np.inf, error
+    )
 
 
 def _either_zero(x: Estimate, dtype: DType) -> Estimate:
@@ -247,7 +260,8 @@ def _of_unfused(a: Estimate, b: Estimate, dtype: DType) -> Any:
 def _of_extreme(name: str, value: Array, a: Estimate, b: Estimate) -> Any:
     """A loser that cannot catch up leaves no error: relu of a negative number is exactly 0."""
     sign = 1 if name == "maximum" else -1
-    reach = [np.fmax(x.bound - sign * (value - x.value), 0) for x in (a, b)]
+    slack = 1 + 4 * float_info(F64).eps  # For the rounding in the next line.
+    reach = [np.fmax(x.bound * slack - sign * (value - x.value), 0) for x in (a, b)]
     return np.maximum(*reach) + 0 * (a.bound + b.bound)
 
 
@@ -279,7 +293,7 @@ def _tan_jumps(x: Estimate) -> Any:
 
 def _remainder_jumps(a: Estimate, b: Estimate) -> Any:
     rest = np.abs(np.fmod(a.value, b.value))
-    shift = a.bound + _scaled(b.error, np.abs(a.value / b.value) + 1)
+    shift = a.bound + np.where(b.bound > 0, b.bound * (np.abs(a.value / b.value) + 1), 0)
     return _spans_zero(b) | ((shift > 0) & (np.minimum(rest, np.abs(b.value) - rest) <= shift))
 
 

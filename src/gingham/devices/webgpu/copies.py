@@ -31,7 +31,7 @@ class _Staging:
         usage = mode | (COPY_TO if mode == MAP_READ else COPY_FROM)
         self.buffer = session.buffer(size, usage, mapped=mode == MAP_WRITE)
         self.submission, self.status = 0, lib.WGPUMapAsyncStatus_Success
-        self._callback = ffi.callback("WGPUBufferMapCallback", self._on_mapped)
+        self._callback = session.callback("WGPUBufferMapCallback", self._on_mapped)
 
     def _on_mapped(self, status: int, *_: Any) -> None:
         self.status = status
@@ -42,7 +42,7 @@ class _Staging:
         lib.wgpuBufferMapAsync(self.buffer.handle, self.mode, 0, self.buffer.size, info)
 
     def transfer(self, data: Array) -> None:
-        """Waits for the mapping, copies to or from it, and gives the buffer back to the device."""
+        """Waits for the mapping, and copies to or from it."""
         while self.status is None:
             self.session.poll(self.submission)
         if self.status != lib.WGPUMapAsyncStatus_Success:
@@ -51,6 +51,8 @@ class _Staging:
         mapped = np.frombuffer(ffi.buffer(address, data.size), U8)
         target, source = (data, mapped) if self.mode == MAP_READ else (mapped, data)
         in_shares(lambda share: np.copyto(target[share], source[share]), data.size)
+
+    def unmap(self) -> None:
         lib.wgpuBufferUnmap(self.buffer.handle)
 
 
@@ -65,7 +67,8 @@ class Reading:
         with self._lock:
             if staging := self._staging:
                 staging.transfer(self._data)
-                self._staging = None
+                self._staging = None  # First, since a wait that is interrupted is made again.
+                staging.unmap()
                 self._spares.append(staging)
 
 
@@ -100,6 +103,7 @@ class Copies:
             piece = data[start : start + STAGING_BYTES]
             staging, spares = self._staging(piece.size, MAP_WRITE)
             staging.transfer(piece)
+            staging.unmap()
             _copy(
                 encoder := session.new_encoder(),
                 staging.buffer,

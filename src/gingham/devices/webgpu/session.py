@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any
 
 from gingham.base.errors import DeviceError
@@ -33,6 +34,8 @@ class Session:
         self._lost, self._errors = "", threading.local()
         self._recording: Any = None
         self._pass: Any = None
+        self._torn = False
+        """An interruption has come between a change to the recording and the note of it."""
         adapter, target = adapters()[info.number], info.target
         self.timestamps = timestamps and bool(
             lib.wgpuAdapterHasFeature(adapter, lib.WGPUFeatureName_TimestampQuery)
@@ -50,8 +53,8 @@ class Session:
         limits.maxStorageBufferBindingSize = target.dialect.binding_bytes
         limits.maxBufferSize = target.buffer_bytes
         self._callbacks = (
-            ffi.callback("WGPUDeviceLostCallback", self._on_loss),
-            ffi.callback("WGPUUncapturedErrorCallback", self._on_error),
+            self.callback("WGPUDeviceLostCallback", self._on_loss),
+            self.callback("WGPUUncapturedErrorCallback", self._on_error),
         )
         descriptor = ffi.new("WGPUDeviceDescriptor *")
         descriptor.requiredFeatureCount, descriptor.requiredFeatures = len(features), features
@@ -81,6 +84,18 @@ class Session:
 
     # Errors arrive through callbacks, on the thread whose call caused them.
 
+    def callback(self, kind: str, function: Callable[..., None]) -> Any:
+        """Ctrl-C during a wait lands in a callback, which cannot raise. The next `check` does."""
+
+        def entry(*arguments: Any) -> None:
+            function(*arguments)
+
+        def interrupted(_: type, error: BaseException, trace: TracebackType) -> None:
+            self._errors.interruption = error.with_traceback(trace)
+            function(*trace.tb_frame.f_locals["arguments"])
+
+        return ffi.callback(kind, entry, onerror=interrupted)
+
     def _on_loss(self, _device: Any, _reason: int, message: Any, *_: Any) -> None:
         self._lost = text_of(message) or "no reason given"
 
@@ -89,6 +104,8 @@ class Session:
 
     def check(self, failure: type[Exception] | None = None) -> None:
         """Raises what has gone wrong on this thread. `failure` gets wgpu's own text."""
+        if interruption := vars(self._errors).pop("interruption", None):
+            raise interruption
         kind, text = vars(self._errors).pop("first", (None, ""))
         if self._lost:
             raise DeviceError(_loss(self.name))
@@ -118,16 +135,21 @@ class Session:
 
     def encoder(self) -> Any:
         """Takes the next commands in the queue's order."""
+        if self._torn:  # What has not been submitted belongs to the call that was interrupted.
+            self._pass = self._recording = None
+        self._torn = True
         if self._pass:
             lib.wgpuComputePassEncoderEnd(self._pass)
             lib.wgpuComputePassEncoderRelease(self._pass)
             self._pass = None
-        self._recording = self._recording or self.new_encoder()
+        self._recording, self._torn = self._recording or self.new_encoder(), False
         return self._recording
 
     def compute_pass(self, descriptor: Any = ffi.NULL) -> Any:
-        if descriptor or not self._pass:
-            self._pass = lib.wgpuCommandEncoderBeginComputePass(self.encoder(), descriptor)
+        if descriptor or self._torn or not self._pass:
+            encoder, self._torn = self.encoder(), True
+            self._pass = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
+            self._torn = False
         return self._pass
 
     def flush(self) -> int:
@@ -141,7 +163,9 @@ class Session:
         try:
             self.check()
             with _explaining_aborts(self.name):
-                return int(lib.wgpuQueueSubmitForIndex(self.queue, 1, commands))
+                submission = int(lib.wgpuQueueSubmitForIndex(self.queue, 1, commands))
+            self.check()
+            return submission
         finally:
             lib.wgpuCommandBufferRelease(commands[0])
             lib.wgpuCommandEncoderRelease(encoder)
