@@ -8,6 +8,7 @@ Odd seeds add extremes, denormals and every kind of function, where no two back 
 """
 
 import math
+import os
 import random
 import sys
 
@@ -206,6 +207,8 @@ def try_programs(engine, seeds):
 
 
 if __name__ == "__main__":
+    # With that library, some releases of JAX lose NaNs in a large maximum.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     target = "".join(sys.argv[3:]) or "cpu"
     with using_engine(target, host="allow" if "webgpu" in target else "never") as engine:
         sys.exit(

@@ -9,6 +9,9 @@ import pytest
 from harness import assert_agrees, normal, on, using_engine
 from jax import lax
 
+from gingham.devices.opencl_c import SPELLINGS
+from gingham.devices.spelling import Spelling
+
 
 @pytest.fixture
 def findings():
@@ -103,3 +106,64 @@ def test_strict_audits_every_call():
         for seed in range(3):
             assert_agrees(engine, jnp.matmul, normal(8, 9, seed=seed), normal(9, 8))
         assert engine.report.counts["calls audited"] == engine.report.counts["calls"] == 3
+
+
+def test_the_origin_is_found_around_indexing(findings):
+    for function, ops, result in [
+        (lambda x, at: jnp.zeros((5, 4)).at[at].add(jnp.log(x - 1)), ["log", "scatter"], "-inf"),
+        (lambda x, at: jnp.zeros((5, 4)).at[at].add(x * 2e38), ["scatter"], "inf"),
+        (lambda x, at: jnp.zeros((5, 4)).at[at[1]].set(jnp.sqrt(-x[0])), ["sqrt"], "nan"),
+        (lambda x, at: jnp.take(x, at + 1, 0).sum(), ["select", "reduce"], "nan"),
+    ]:
+        on("gingham", function, np.ones((3, 4), np.float32), np.int32([0, 2, 2]))
+        assert [(x.blame, x.ops[: len(ops)], x.details["result"]) for x in findings] == [
+            ("model", ops, result)
+        ]
+        findings.clear()
+
+
+def test_a_nan_in_the_data_names_its_argument_and_call_once(findings, capsys):
+    @jax.jit
+    def step(unused, weights, batch):
+        return weights - 0.1 * jax.grad(lambda w: jnp.square(batch["x"] @ w).mean())(weights)
+
+    weights, batches = np.ones(6, np.float32), normal(30, 16, 6)
+    batches[22, 8, 2] = batches[25, 0, 0] = np.nan
+    with jax.default_device(jax.devices("gingham")[0]):
+        for n in range(30):
+            weights = step(0, weights, {"x": jnp.asarray(batches)[n]})  # Moving it is no finding.
+        assert np.isnan(weights * 2).all()
+    (finding,) = findings
+    assert finding.blame == "model" and capsys.readouterr().err.count("gingham:") == 1
+    assert finding.message.startswith(
+        "argument batch['x'] (float32[16, 6]) held nan at [8, 2] in call 23 of jit_step"
+    )
+    assert finding.message.endswith("and not the device.")
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x - x.max(), "argument x (float32[2]) held inf at [1]"),
+        (lambda x: x[0] * np.float32([1, 2, np.nan]), "array of 3 elements held nan at [2]"),
+    ],
+)
+def test_an_infinite_argument_or_a_captured_array_is_named(findings, function, words):
+    on("gingham", function, np.float32([1, np.inf]))
+    assert [words in x.message for x in findings] == [True]
+
+
+def test_a_nan_that_a_flushed_denormal_makes(findings, monkeypatch):
+    """Many GPUs flush them. This driver is made to, in products."""
+    flushing = Spelling("fabs({0} * {1}) < FLT_MIN ? 0 : {0} * {1}")
+    monkeypatch.setitem(SPELLINGS, "multiply", flushing)
+    on("gingham", lambda x: (x * 1e-20) / (x * 2e-20), np.float32([1e-20]))
+    (finding,) = findings
+    assert "made nan from 0 and 0" in finding.message and "denormal" in finding.message
+
+
+def test_an_overflow_that_only_some_orders_have(findings):
+    on("gingham", jnp.sum, np.repeat(np.float32([3e38, -3e38]), 500))
+    (finding,) = findings
+    assert finding.ops[0] == "reduce" and "from 3e+38" in finding.message
+    assert "order of evaluation" in finding.message

@@ -4,12 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_agrees, on, slow, using_engine
+from harness import assert_agrees, assert_no_alarm, on, slow, using_engine, whole
 from jax import lax
 
+from gingham.base.dtypes import SMALL_FLOATS, SMALL_INTEGERS, bits, extremes, is_float
 from gingham.checks.probes import spread
 from gingham.devices.opencl_c import SPELLINGS
-from gingham.graph.stablehlo.rules import ELEMENTWISE
+from gingham.graph.nodes import Graph, Node, Parameter
+from gingham.graph.stablehlo.rules import ELEMENTWISE, RULES
+from gingham.graph.tensor import Tensor
 from gingham.kernels import own_math
 from gingham.kernels.variant import OWN_BUILT_IN
 from gingham.reference.functions import FUNCTIONS
@@ -186,3 +189,98 @@ def test_own_built_ins_are_accurate_over_the_whole_range(target):
                 *(v.astype(float) for v in (x, y)[: 1 + (name in binary)])
             ).astype(np.float32)
             np.testing.assert_allclose(got, want, own_math.ULPS * info.eps, info.tiny, err_msg=name)
+
+
+def test_the_greater_zero_is_the_positive_one(engine):
+    def signs(a, b):
+        pairs = [(a, b), (a, 0.0), (a, -0.0), (0.0, b), (-0.0, b)]
+        pairs += [(np.float32([0.0, -0.0] * 2), np.float32([0.0] * 2 + [-0.0] * 2))]  # Folded.
+        rows = jnp.stack([a, b])
+        found = [f(*map(jnp.float32, pair)) for f in (lax.max, lax.min) for pair in pairs]
+        return [jnp.signbit(x) for x in (*found, rows.max(0), rows.min(0))]
+
+    a, b = every_pair([0.0, -0.0], np.float32)
+    left, right = np.signbit(a), np.signbit(b)
+    pairs = [
+        (left, right),
+        (left, False),
+        (left, True),
+        (False, right),
+        (True, right),
+        (right, left),
+    ]
+    expected = [f(*pair) for f in (np.logical_and, np.logical_or) for pair in pairs]
+    with assert_no_alarm(engine):
+        actual = on("gingham", signs, a, b)
+    np.testing.assert_array_equal(actual, [*expected, left & right, left | right])
+
+
+def test_exact_quotients_and_logarithms_are_exact(engine):
+    quotient, divisor = np.mgrid[1:200, 1:200].astype(np.float32)
+    scale = np.exp2(np.arange(199) % 120 - 60).astype(np.float32)
+    got = on("gingham", jnp.divide, quotient * divisor * scale, divisor)
+    np.testing.assert_array_equal(got, quotient * scale)
+
+    x = Tensor(Node(Parameter(0), (), scale.dtype, 2 * scale.size), (2 * scale.size,))
+    values = np.r_[scale, scale * 3]
+    program = engine.compile(Graph([x.node], [RULES["log2"](None, x).node]), "log2")
+    got = engine.fetch(*engine.call(program, [engine.upload(values)]), x.dtype, x.size)
+    np.testing.assert_array_equal(got[: scale.size], np.log2(scale))
+    np.testing.assert_allclose(got, np.log2(values), 1e-6)
+
+
+def test_counting_past_32_bits(engine):
+    def count(start):
+        wide = jnp.arange(5) * 10**10
+        unsigned = jnp.arange(5, dtype=np.uint32) * 10**9
+        return start + wide, (wide >> 33) + start, unsigned.astype(np.float32) + start
+
+    assert_agrees(engine, count, np.int64(1), tolerance=0)
+    far = on("gingham", lambda start: start + lax.iota(np.int64, 2**33)[-3:], np.int64(1))
+    assert far.tolist() == [2**33 - 2, 2**33 - 1, 2**33]
+
+
+SMALL = sorted(SMALL_FLOATS | SMALL_INTEGERS, key=str)
+USUAL = [np.dtype(x) for x in (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int4)]
+
+
+@pytest.mark.parametrize("dtypes", [USUAL, *(slow([x]) for x in SMALL if x not in USUAL)], ids=str)
+def test_every_value_of_a_small_type_converts_exactly(engine, dtypes):
+    codes = [np.arange(1 << bits(x), dtype=np.uint8).view(x) for x in dtypes]
+    singles = np.r_[spread(4000, np.random.default_rng(0)), np.arange(-600, 600) / 32]
+    singles = np.where(np.abs(singles) < 1e-37, 0, singles).astype(np.float32)
+    with assert_no_alarm(engine):
+        results = on(
+            "gingham",
+            lambda xs, y: [(x.astype(np.float32), x[::-1], y.astype(x.dtype)) for x in xs],
+            codes,
+            singles,
+        )
+    with np.errstate(all="ignore"):
+        for x, (wide, same, narrow) in zip(codes, results, strict=True):
+            inside = (
+                singles if is_float(x.dtype) else np.nan_to_num(singles).clip(*extremes(x.dtype))
+            )
+            for got, want in ((wide, x), (same, x[::-1]), (narrow, inside.astype(x.dtype))):
+                np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "dtype", [jnp.int4, slow(jnp.uint4), jnp.float8_e4m3fn, slow(jnp.float8_e5m2)]
+)
+def test_arithmetic_on_a_small_type(engine, dtype):
+    def everything(a, b):
+        functions = (
+            COMMON if is_float(a.dtype) else [*COMMON, lax.shift_left, lax.shift_right_logical]
+        )
+        return (
+            [f(a, b).astype(np.float32) for f in functions],
+            lax.bitcast_convert_type(a if is_float(a.dtype) else a.reshape(-1, 2), np.uint8),
+            jnp.where(a < b, np.resize(np.array([3, 1, 2], dtype), 256), np.array(2, dtype)),
+        )
+
+    assert_agrees(engine, everything, *every_pair(np.arange(-8, 8), dtype), tolerance=0)
+
+    x, wide = whole(9, 9, dtype=dtype), np.float32 if is_float(np.dtype(dtype)) else np.int32
+    product = on("gingham", lambda x: lax.dot(x, x, preferred_element_type=wide), x)
+    np.testing.assert_array_equal(product, x.astype(wide) @ x.astype(wide))

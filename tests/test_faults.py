@@ -124,6 +124,10 @@ def test_the_host_is_the_last_resort_and_can_be_refused(run):
     assert_right(allowed)
     assert summary(allowed) == {("wrong-result", "the host")}
 
+    unchecked = run(BAD_FABS, host="allow", GINGHAM_CHECK="off")
+    assert_right(unchecked)
+    assert allowed.report["on_host"] == unchecked.report["on_host"] != []
+
 
 def test_the_run_after_a_crash_avoids_the_kernel(run):
     assert run({"FAULT_CRASH_AT_LAUNCH": "1"}, GPU).status == -9

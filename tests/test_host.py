@@ -10,6 +10,7 @@ from harness import assert_agrees, normal, on, using_engine
 from jax import lax
 from jax.experimental import io_callback
 
+from gingham.graph.stablehlo import mlir
 from gingham.graph.stablehlo.rules import RULES
 
 
@@ -52,6 +53,37 @@ def test_callbacks_fire_once_and_in_order_although_calls_are_replayed(check, cap
     assert capsys.readouterr().out == "trip 1\n"
 
 
+def test_a_callback_in_the_condition_of_a_counted_loop(cpu_engine):
+    seen = []
+
+    def more(i):
+        jax.debug.callback(lambda i: seen.append(int(i)), i)
+        return i < 3
+
+    assert on("gingham", lambda: lax.while_loop(more, lambda i: i + 1, 0)) == 3
+    assert seen == [0, 1, 2, 3]
+
+
+def test_approximate_top_k_runs_on_the_device(cpu_engine):
+    def top(x):
+        return lax.approx_max_k(x, 3), lax.approx_min_k(x, 2, 0, aggregate_to_topk=False)
+
+    assert_agrees(cpu_engine, top, normal(5, 9))
+
+
+@pytest.mark.slow
+def test_no_custom_call_crashes_the_process(monkeypatch):
+    def top(x):
+        return lax.approx_max_k(x, 3)
+
+    monkeypatch.delitem(RULES, "custom_call")  # So that the CPU gets one that names a function.
+    with using_engine("cpu", host="allow") as engine:
+        assert_agrees(engine, top, normal(9))
+        monkeypatch.setattr(mlir, "needed_functions", lambda *_: [])
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"'ApproxTopK' \(it crashes there"):
+            on("gingham", top, normal(8))
+
+
 def test_a_failing_callback_shows_its_own_error(cpu_engine):
     with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
         on("gingham", lambda x: jax.pure_callback(lambda _: 1 / 0, x, x), normal(2))
@@ -73,6 +105,8 @@ def test_arrays_move_pickle_and_are_counted(cpu_engine):
     before = device.memory_stats()["bytes_in_use"]
     x = jax.device_put(jax.device_put(values, cpu), device)
     assert device.memory_stats()["bytes_in_use"] - before >= values.nbytes
+    known = {"bytes_in_use", "peak_bytes_in_use", "bytes_reserved", "bytes_limit"}
+    assert {name for name, size in device.memory_stats().items() if size not in (0, -1)} == known
     assert np.array_equal(jax.device_put(x, cpu), values)
     assert np.array_equal(pickle.loads(pickle.dumps(x)), values)
 

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from gingham.graph.index import ZERO, Var, flatten, invert, unflatten
+from gingham.graph.index import ZERO, Var, flatten, invert, is_injective, unflatten
 
 
 def random_expression(rng, variables, grid, depth):
@@ -65,3 +65,15 @@ def test_other_addresses_do_not_invert():
     i = Var("i", 12)
     for address in (i.index // 2, i.index % 4, i.index * 2, i.index + 1, 11 - i.index, ZERO):
         assert invert(address, i) is None
+
+
+def test_no_index_that_repeats_a_value_is_called_injective():
+    rng, proved = random.Random(0), 0
+    for _ in range(2000):
+        shape = [rng.choice([1, 2, 3, 4]) for _ in range(3)]
+        here = Var("i", math.prod(shape))
+        index = sum((x * rng.randint(-9, 9) for x in unflatten(here.index, shape)), ZERO)
+        if is_injective(index, here):
+            proved += 1
+            assert np.unique(index.evaluate({here: np.arange(here.extent)})).size == here.extent
+    assert proved > 500

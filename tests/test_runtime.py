@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES
-from harness import assert_agrees, normal, on, run_python, using_engine
+from harness import assert_agrees, normal, on, require_webgpu, run_python, slow, using_engine
 
 from gingham.base.errors import SettingError
 from gingham.base.settings import read_settings
 from gingham.base.target import Target
 from gingham.devices.discovery import choose
 from gingham.devices.driver import DeviceInfo, Kind
+from gingham.graph.stablehlo import mlir
+from gingham.runtime.building import Foundry
 
 DOUBLE = "import jax, numpy; print(jax.jit(lambda x: x * 2)(numpy.arange(3.0)).tolist())"
 
@@ -68,9 +70,10 @@ def test_an_unknown_operation_names_itself_and_the_line(cpu_engine):
         on("gingham", lambda x: call(x), normal(3))
 
 
-def test_an_unknown_type_names_itself_and_the_line(cpu_engine):
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"test_runtime.py:\d+.*f8E5M2.*Cast"):
-        on("gingham", lambda x: x.astype(jnp.float8_e5m2), normal(3))
+def test_an_unknown_type_names_itself_and_the_line(cpu_engine, monkeypatch):
+    monkeypatch.delitem(mlir.ELEMENT_TYPES, "f8E3M4")  # As if a newer JAX had brought it.
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"test_runtime.py:\d+.*f8E3M4.*Cast"):
+        on("gingham", lambda x: x.astype(jnp.float8_e3m4), normal(3))
 
 
 def test_float64_without_device_support_is_never_downcast(capsys):
@@ -143,7 +146,7 @@ def test_processes_share_a_cache(tmp_path):
     assert [json.loads(process.communicate()[0]) for process in running] == [[0, 2, 4]] * 3
 
 
-def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path):
+def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path, capsys):
     def scale(x):
         with jax.named_scope("my\nlayer \\"):
             return x * 3
@@ -164,6 +167,10 @@ def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path):
     file.write_text(file.read_text().replace("3.0f", "4.0f"))
     with using_engine("cpu", load=file.parent, check="off"):
         assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 4)
+    assert "matched" not in capsys.readouterr().err
+    with using_engine("cpu", load=file.parent):
+        on("gingham", scale, normal(5))
+    assert f"no kernel of this run matched {file.name}" in capsys.readouterr().err
 
 
 def test_installing_changes_no_other_program_and_loads_no_driver_until_used(tmp_path):
@@ -186,18 +193,37 @@ def test_the_host_can_be_the_device(tmp_path):
     assert outcome.numbers.tolist() == [0, 2, 4] and outcome.report["devices"][0]["api"] == "host"
 
 
-def test_threads_exceptions_and_interrupts(tmp_path):
-    outcome = run_python(tmp_path, Path(__file__).with_name("turbulence.py"))
+@pytest.mark.parametrize("api", ["opencl", "webgpu"])
+def test_threads_exceptions_signals_and_forks(tmp_path, api):
+    if api == "webgpu":
+        require_webgpu()
+    outcome = run_python(tmp_path, Path(__file__).with_name("turbulence.py"), GINGHAM_DEVICE=api)
     assert outcome.status == 0, outcome.stderr
     assert outcome.findings == []
 
 
-def test_the_tuner_audits_its_winner_and_remembers_it(tmp_path):
-    case = (jnp.matmul, normal(70, 40), normal(40, 50))
-    with using_engine("gpu", cache_dir=tmp_path, tune=60.0) as engine:
+@pytest.mark.parametrize("check", ["on", slow("off")])
+def test_the_tuner_audits_its_winner_and_remembers_it(tmp_path, monkeypatch, check):
+    """The fastest candidate is made to add where it should multiply."""
+    case, rendered, tiles = (jnp.matmul, normal(70, 40), normal(40, 50)), Foundry.rendered, []
+
+    def damaged(foundry, fragment, variant, code):
+        kernel = rendered(foundry, fragment, variant, code)
+        tiles.extend(filter(None, [variant.tile]))
+        if variant.tile and variant.tile == tiles[0]:
+            kernel.source = "#define mad(a, b, c) (a + b + c)\n" + kernel.source + "#undef mad\n"
+        return kernel
+
+    monkeypatch.setattr(Foundry, "rendered", damaged)
+    monkeypatch.setattr("gingham.tuning.tuner.CANDIDATES", 2)
+    monkeypatch.setattr(
+        "gingham.tuning.tuner.seconds_of", lambda *timed: 1 + tiles.index(timed[2].variant.tile)
+    )
+    with using_engine("gpu", cache_dir=tmp_path, tune=60.0, check=check) as engine:
         assert_agrees(engine, *case)
         chosen = dict(engine.supervisor.mechanic.tiles)
-    with using_engine("gpu", cache_dir=tmp_path) as engine:
+    assert list(chosen.values()) == [tiles[1]]
+    with using_engine("gpu", cache_dir=tmp_path, check=check) as engine:
         assert_agrees(engine, *case)
         assert len(chosen) == 1 and dict(engine.supervisor.mechanic.tiles) == chosen
         assert not engine.device.foundry._workers

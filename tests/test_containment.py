@@ -1,0 +1,119 @@
+"""A check that breaks or is interrupted leaves the arguments, the results and the process intact."""
+
+import itertools
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import using_engine
+
+from gingham.checks.report import FAILED_CHECKS
+from gingham.checks.trial import Failure
+from gingham.diagnosis.page import verdict_of
+
+# Its sums lean one way, so that a trial makes up numbers, and its logarithm needs a replay.
+X = np.full((2, 1023), 2.0**-12 * 0.99, np.float32)
+X[:, 0] = 1
+WEIGHTS = np.float32([0, 2])
+
+
+def program(x, y):
+    return jnp.log((x * y).sum(1) * WEIGHTS)
+
+
+def assert_right(result):
+    np.testing.assert_allclose(result, [-np.inf, np.log(2)], 1e-3)
+
+
+@pytest.fixture
+def engine():
+    with using_engine("cpu") as engine, jax.default_device(jax.devices("gingham")[0]):
+        yield engine
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "trial.Trial._compare",
+        "trial.Trial._stray_writes",
+        "trial.Staging.carve",
+        "blame.explain",
+        "supervisor.model_finding",
+        "supervisor.same_bytes",
+        "transfers.same_bytes",
+    ],
+)
+def test_a_check_that_breaks_costs_one_notice(engine, part, monkeypatch, capsys):
+    def broken(*_, **__):
+        raise MemoryError("on purpose") if "carve" in part else IndexError("on purpose")
+
+    monkeypatch.setattr(f"gingham.checks.{part}", broken)
+    for _ in range(5):
+        assert_right(jax.jit(program)(X, X))
+    assert capsys.readouterr().err.count("on purpose") == 1
+    assert [x for x in engine.report.findings if x.blame == "device"] == []
+    assert "could not be made" in verdict_of({"findings": [], "counts": engine.report.counts}).text
+
+
+def test_a_convicted_kernel_is_not_used_because_its_repair_breaks(engine, monkeypatch):
+    def wrong(trial, kernel, again=False):
+        trial.run(kernel)
+        trial.device.copier.write(trial.table[trial.launch.outputs[0].slot], np.float32([7, 7]))
+        return Failure("is wrong")
+
+    monkeypatch.setattr("gingham.checks.trial.Trial.attempt", wrong)
+    monkeypatch.setattr("gingham.checks.audit.Auditor._mend", None)
+    for _ in range(20):
+        assert jax.jit(jnp.negative)(WEIGHTS).tolist() == [0, -2]
+    assert engine.report.counts[FAILED_CHECKS] == 20
+
+
+class Alarm(Exception):
+    """What a signal's handler raises need not be a KeyboardInterrupt."""
+
+
+def ring(*_):
+    raise Alarm
+
+
+def test_an_interruption_at_any_point_of_the_checks(engine, monkeypatch):
+    """It comes after each use of the driver in turn: in probes, audits, patrols, reruns and replays."""
+    x, y, driver, left = jnp.asarray(X), jnp.asarray(X.copy()), engine.device.driver, [0]
+
+    def interrupting(method):
+        def counted(*arguments, **options):
+            result = method(*arguments, **options)
+            left[0] -= 1
+            if left[0] == 0:
+                signal.raise_signal(signal.SIGUSR1)
+            return result
+
+        return counted
+
+    for name in ("write", "read", "read_later", "fill", "finish", "bind"):
+        monkeypatch.setattr(driver, name, interrupting(getattr(driver, name)))
+    monkeypatch.setattr(type(engine.supervisor.mechanic.passed), "__contains__", lambda *_: False)
+    earlier = signal.signal(signal.SIGUSR1, ring)
+    try:
+        for point in itertools.count(1):
+            step, results = jax.jit(lambda x, y: program(x, y)), []
+            try:
+                left[0] = point
+                for _ in range(2):
+                    results.append(step(x, y))
+                    results[-1].block_until_ready()
+                break
+            except Alarm:
+                assert left[0] <= 0
+            finally:
+                unspent, left[0] = left[0], 0
+            for result in (*results, step(x, y)):
+                assert_right(result)
+            assert np.array_equal(x + 0, X) and np.array_equal(y + 0, X)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert unspent > 0 and point > 100
+    assert [x.blame for x in engine.report.findings] == ["model"]
+    assert not engine.report.counts[FAILED_CHECKS]
