@@ -55,6 +55,8 @@ WIDE_SPELLINGS = {  # Vulkan counts bits only in words.
         f"countLeadingZeros({_LOW}))"
     ),
 }
+CARRYING = ("add", "subtract", "multiply", "divide", "modulo", "negate")
+"""NVIDIA's Vulkan compiler is off by one where it joins these in 64 bits, so each result is hidden."""
 LACKING = frozenset(own_math.OWN.keys() - SPELLINGS.keys())
 """WGSL has some of these, but allows them thousands of ulps, or any result outside a small range."""
 ULPS = {name: x.ulps for name, x in SPELLINGS.items()} | dict.fromkeys(LACKING, own_math.ULPS)
@@ -148,7 +150,10 @@ def _expression(let: ir.Let) -> str:
         # wgpu would widen by the result's sign, and Mesa 22 miscompares what it knows was widened.
         wide = I64 if operands[0].dtype == I32 else U64
         texts[0] = f"{_type(wide, lanes)}({texts[0]}) + {_type(wide)}(workgroup.z)"
-    return spelling.source.format(*texts, type=_type(dtype, lanes), word=_type(U32, lanes))
+    text = spelling.source.format(*texts, type=_type(dtype, lanes), word=_type(U32, lanes))
+    if name in CARRYING and dtype in (I64, U64):
+        return f"({text}) ^ {_type(dtype, lanes)}({_type(dtype)}(workgroup.z))"
+    return text
 
 
 class _Renderer:

@@ -1,7 +1,8 @@
 """Operations that run on the host: Python callbacks, and whatever only JAX's CPU can do."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxlib.mlir import ir
 from gingham.base import jax_private
 from gingham.base.dtypes import Array
 from gingham.base.errors import UnsupportedError
+from gingham.base.interruptions import is_interruption
 from gingham.graph.lowering.complex import Number, from_stored, is_complex, stored_type, to_stored
 from gingham.graph.lowering.control import on_host
 from gingham.graph.stablehlo import mlir, rehearsal
@@ -39,7 +41,10 @@ def is_expected(op: Any) -> bool:
 def function_for(op: Any, functions: Mapping[str, Any]) -> HostFunction:
     """`functions` are those of its module."""
     if is_callback(op):
-        return jax_private.callbacks[op.attributes["backend_config"].value]
+        name = op.attributes["backend_config"].value if "backend_config" in op.attributes else ""
+        if name not in jax_private.callbacks:
+            raise UnsupportedError("its callback is not one of this process's. Trace it again here")
+        return jax_private.callbacks[name]
     with op.context, op.location:
         signature = ir.FunctionType.get([x.type for x in op.operands], mlir.flat_results(op))
         module = ir.Module.create()
@@ -61,19 +66,34 @@ def function_for(op: Any, functions: Mapping[str, Any]) -> HostFunction:
             for number, argument in enumerate(block.arguments):
                 alone.operands[number] = argument
             ir.Operation.create("func.return", operands=list(alone.results))
-        if is_expected(op):  # XLA crashes on some LAPACK calls of empty arrays, which never run.
-            compiled = functools.cache(functools.partial(jax_private.compile_for_cpu, module))
-            return lambda *arrays: compiled()(*arrays)
         what = f"the custom call {target_of(op)!r}" if target_of(op) else "this operation"
-        try:
-            if target_of(op) and rehearsal.crashes(str(module)):
-                raise RuntimeError("it crashes there")
-            return jax_private.compile_for_cpu(module)
-        except RuntimeError as error:
-            raise UnsupportedError(
-                f"neither gingham nor JAX's cpu back end has {what} ({str(error).splitlines()[0]}). "
-                "Write that part with standard JAX operations"
-            ) from None
+        compiled = functools.cache(functools.partial(jax_private.compile_for_cpu, module))
+        if not is_expected(
+            op
+        ):  # XLA crashes on some LAPACK calls of empty arrays, which never run.
+            with _refusing(what):
+                if target_of(op) and rehearsal.crashes(str(module)):
+                    raise RuntimeError("it crashes there")
+                compiled()
+
+    def run(*arrays: Array) -> Sequence[Array]:
+        with _refusing(what):
+            return compiled()(*arrays)
+
+    return run
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if is_interruption(error):
+            raise
+        raise UnsupportedError(
+            f"neither gingham nor JAX's cpu back end can run {what} ({str(error).splitlines()[0]}). "
+            "Write that part with standard JAX operations"
+        ) from None
 
 
 def call(

@@ -331,7 +331,7 @@ def while_(op: Operation, *initial: Tensor) -> list[Tensor]:
 @rule
 def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
     target = op["call_target_name"].value
-    if target == "ApproxTopK":
+    if target == "ApproxTopK" and op.regions:
         return _top_k(op, _halves(operands)[0])
     if target not in ANNOTATIONS:
         raise NotOnDeviceError
