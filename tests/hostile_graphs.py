@@ -178,12 +178,16 @@ def hostile_program(seed):
 
 def on(platform, function, calls):
     """An array that is given twice is one buffer."""
-    device, results = jax.devices(platform)[0], []
-    for groups in calls:
-        placed = {id(x): jax.device_put(x, device) for group in groups for x in group}
-        given = [[placed[id(x)] for x in group] for group in groups]
-        results.append(jax.tree.map(np.asarray, function(given)))
-    return results
+    device = jax.devices(platform)[0]
+
+    def placed(groups):
+        buffers = {id(x): jax.device_put(x, device) for group in groups for x in group}
+        return [[buffers[id(x)] for x in group] for group in groups]
+
+    lowered = function.lower(placed(calls[0]))
+    with np.errstate(all="raise"):  # As a user may have set it.
+        compiled = lowered.compile()
+        return [jax.tree.map(np.asarray, compiled(placed(groups))) for groups in calls]
 
 
 def try_programs(engine, seeds):
@@ -202,7 +206,8 @@ def try_programs(engine, seeds):
     with jax.enable_x64():
         with assert_no_alarm(engine):
             actual = run("gingham", range(len(seeds)))
-        for n, expected in run("cpu", [n for n, x in enumerate(seeds) if x % 2 == 0]).items():
+        exact = [n for n, seed in enumerate(seeds) if seed % 2 == 0]
+        for n, expected in run("cpu", exact).items():
             jax.tree.map(np.testing.assert_array_equal, actual[n], expected)
 
 

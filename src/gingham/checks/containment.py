@@ -1,13 +1,17 @@
 """A bug in a check is gingham's own. It costs one notice, and never a result or the run."""
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from gingham.base.errors import GinghamError
 from gingham.base.interruptions import is_interruption
 from gingham.base.messages import say
 from gingham.checks.report import FAILED_CHECKS, Report
 from gingham.runtime.runner import LostLaunchError
+
+T = TypeVar("T")
 
 
 def is_a_bug(error: Exception) -> bool:
@@ -24,3 +28,14 @@ def note_failed_check(error: Exception, report: Report) -> None:
             f"a check could not be made ({gist}, at {Path(place.filename).name}:{place.lineno}). "
             "The run goes on without it, and its results are unaffected. Please report this."
         )
+
+
+def contained(check: Callable[[], T], report: Report) -> T | None:
+    """None if it breaks. For checks that leave nothing to undo."""
+    try:
+        return check()
+    except Exception as error:
+        if not is_a_bug(error):
+            raise
+        note_failed_check(error, report)
+        return None

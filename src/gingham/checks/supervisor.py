@@ -21,7 +21,7 @@ from gingham.checks import probes
 from gingham.checks.audit import LATE, Auditor, History, Inquest, Patrol
 from gingham.checks.blame import Cause, Origin
 from gingham.checks.budget import Budget
-from gingham.checks.containment import is_a_bug, note_failed_check
+from gingham.checks.containment import contained, is_a_bug, note_failed_check
 from gingham.checks.explanation import model_finding
 from gingham.checks.mechanic import Mechanic
 from gingham.checks.report import FAILED_CHECKS, Report, finding
@@ -59,12 +59,7 @@ class Unsupervised:
     def aside(self, errand: Callable[[], None]) -> None:
         """Does something with the device that no result depends on, such as tuning."""
         self.settle()
-        try:
-            errand()
-        except Exception as error:
-            if not is_a_bug(error):
-                raise
-            note_failed_check(error, self.report)
+        contained(errand, self.report)
 
     def submit(self, call: Call) -> None:
         while len(self._in_flight) > 1:

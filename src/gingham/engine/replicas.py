@@ -11,6 +11,7 @@ import numpy as np
 
 from gingham.base.dtypes import U8, Array, float_info, is_float
 from gingham.base.messages import say_once
+from gingham.checks.containment import contained
 from gingham.checks.report import finding
 from gingham.engine.engine import Engine
 from gingham.engine.job import Post
@@ -82,19 +83,25 @@ class Replicas:
         self, member: Member, call: int, arguments: list[Allocation], results: list[Allocation]
     ) -> list[Allocation]:
         """The results, made equal on all devices. Each device comes to the same verdict."""
-        checked = member.engine.device.checked
+        checked, report = member.engine.device.checked, member.engine.report
         nodes, results = self.graph.results, list(results)
-        own = {n: _digest(member.fetch(results[n], nodes[n])) for n in self.results if checked}
+
+        def digest_all() -> dict[int, bytes]:
+            return {n: _digest(member.fetch(results[n], nodes[n])) for n in self.results if checked}
+
+        own = contained(digest_all, report) or {}
         digests = member.tell_all(f"the comparison of {self.name}", own)
         last, self._last_compared[member.place] = self._last_compared.get(member.place, 0), call
         unequal = [n for n in own if all(digests) and any(x[n] != own[n] for x in digests)]
         if not unequal:
             return results
-        member.engine.report.counts["replicas made equal"] += 1
+        report.counts["replicas made equal"] += 1
         copies = member.tell_all(
             "its copies", [member.fetch(results[n], nodes[n]) for n in unequal]
         )
-        agree = [[all(map(_near, mine, theirs)) for theirs in copies] for mine in copies]
+        agree = contained(lambda: [[all(map(_near, a, b)) for b in copies] for a in copies], report)
+        if agree is None:
+            return results
         trusted = 0
         if not all(agree[0]):
             if call == 1 and self._arguments_differ(member, arguments):

@@ -16,6 +16,7 @@ import numpy as np
 
 from gingham.base.dtypes import (
     BOOL,
+    F16,
     F32,
     F64,
     Array,
@@ -23,6 +24,7 @@ from gingham.base.dtypes import (
     float_info,
     is_float,
     is_small,
+    unsigned,
     widened,
 )
 from gingham.graph.tensor import COMPARISONS
@@ -67,10 +69,15 @@ def given(values: Array) -> Estimate:
     """Stored values. A device may read the denormal ones as zero."""
     if not is_float(values.dtype):
         return Estimate(values)
-    wide = values.astype(F64)
-    size = np.abs(values if values.itemsize >= 4 else wide)
-    denormal = (size < float_info(widened(values.dtype)).tiny) & (size > 0)
-    return Estimate(wide, np.abs(np.where(denormal, wide, 0)) if denormal.any() else None)
+    wide, tiny = values.astype(F64), float_info(widened(values.dtype)).tiny
+    if values.itemsize == 1 or values.dtype == F16:
+        denormal = (np.abs(wide) < tiny) & (wide != 0)
+    else:  # By their bits, since some libraries set the host's own arithmetic to flush them.
+        doubled = values.view(unsigned(values.dtype)) << 1
+        denormal = (doubled != 0) & (doubled < 2 << int(float_info(values.dtype).nmant))
+    if not denormal.any():
+        return Estimate(wide)
+    return Estimate(wide, np.where(denormal, np.where(wide == 0, tiny, np.abs(wide)), 0))
 
 
 def choose(condition: Array, a: Estimate, b: Estimate) -> Estimate:
