@@ -43,6 +43,8 @@ class Sweep:
     """Rows that each team does in turn."""
     lengthwise: bool = False
     """Team mates are neighbouring items."""
+    unroll: int = 0
+    """Terms in flight at once. A CPU gains nothing, and PoCL may then compile for a minute."""
 
     @property
     def group_size(self) -> int:
@@ -109,7 +111,7 @@ def schedule_sweep(
         team = min(missing, power_of_two_below(terms // 4), max(group // fewest_slots, 1))
         team = 1 if terms <= SHORT_ROW and missing <= 4 else team
     slots = group // team if group_size else min(group // team, power_of_two_above(vectors))
-    return Sweep(part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise)
+    return Sweep(part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise, unroll=4)
 
 
 def _best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
@@ -230,7 +232,7 @@ class _Row:
         def looped() -> Iterator[Index]:
             start = self.split * chunk
             with self.k.loop(
-                "term", vectors, start + self.mate, start + chunk, sweep.team, unroll=4
+                "term", vectors, start + self.mate, start + chunk, sweep.team, sweep.unroll
             ) as vector:
                 yield vector * lanes + lane(lanes).index
 
