@@ -208,7 +208,13 @@ def try_programs(engine, seeds):
             actual = run("gingham", range(len(seeds)))
         exact = [n for n, seed in enumerate(seeds) if seed % 2 == 0]
         for n, expected in run("cpu", exact).items():
-            jax.tree.map(np.testing.assert_array_equal, actual[n], expected)
+            try:
+                jax.tree.map(np.testing.assert_array_equal, actual[n], expected)
+            except (
+                AssertionError
+            ):  # XLA's own rewrites can lose a NaN, but not one operation alone.
+                stepwise = tuple(programs[n](*map(jnp.asarray, x)) for x in calls[n])
+                jax.tree.map(np.testing.assert_array_equal, actual[n], stepwise)
 
 
 if __name__ == "__main__":

@@ -83,3 +83,9 @@ def test_a_sum_in_the_worst_order(dtype):
     for order in (terms, terms[:, ::-1], np.sort(terms)):
         assert estimate.admits(order.cumsum(1)[:, -1:]).all()
     assert not estimate.admits(terms[:, 1:].sum(1, keepdims=True))[3]
+
+
+def test_a_denormal_may_win_a_tie_with_zero():
+    denormal, zero = np.float32([3e-39]), np.float32([0])
+    least = bounds.apply("minimum", [bounds.given(denormal), bounds.given(zero)], F32, F32, {})
+    assert least.admits(np.float32([3e-39, 0, 1e-36])).tolist() == [True, True, False]

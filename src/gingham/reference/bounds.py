@@ -119,6 +119,8 @@ def apply(
     certain = all(x.error is None for x in operands)
     if not is_float(dtype):
         return Estimate(value, None if certain else _doubt(name, operands, dtype))
+    if name in ("maximum", "minimum"):
+        operands = [_may_tie_with_zero(x, dtype) for x in operands]
     inherited = 0.0 if certain else _INHERITED[name](name, value, *operands)
     if name in EXACT:
         return Estimate(value, None if certain else _unknown_as_infinite(inherited))
@@ -140,6 +142,13 @@ def _of_float64_range(value: Array, operands: Sequence[Estimate]) -> Any:
     return np.where(
         ~np.isfinite(value) * finite * (sum(x.bound for x in operands) > 0), np.inf, error
     )
+
+
+def _may_tie_with_zero(x: Estimate, dtype: DType) -> Estimate:
+    """A device that compares a denormal as zero may pick it in a zero's place, and keep its bits."""
+    if x.error is None:
+        return x
+    return Estimate(x.value, x.error + (x.error > 0) * 2 * float(float_info(widened(dtype)).tiny))
 
 
 def _either_zero(x: Estimate, dtype: DType) -> Estimate:
