@@ -93,13 +93,15 @@ def decode(stored: Value, dtype: DType) -> Value:
         return stored.eq(0xFF).choose(math.nan, _power_of_two(stored))
     form = _minifloat(dtype)
     size = stored & form.sign - 1
-    value = ((size + form.rebias) << MANTISSA - form.mantissa).bitcast(F32)
-    value = (size < 1 << form.mantissa).choose(size.astype(F32) * form.least, value)
-    if form.overflow != form.largest:
-        special = stored.eq(form.sign) if form.nan_code == form.sign else size > form.largest_code
-        value = special.choose(math.nan, value)
+    shift = MANTISSA - form.mantissa
+    normal = (size + form.rebias) << shift
     if form.overflow == math.inf:
-        value = size.eq(form.overflow_code).choose(math.inf, value)
+        normal = (size > form.largest_code).choose((size << shift) | INFINITY_BITS, normal)
+    denormal = size.astype(F32) * form.least
+    value = (size < 1 << form.mantissa).choose(denormal, normal.bitcast(F32))
+    if math.isnan(form.overflow):
+        is_nan = stored.eq(form.sign) if form.nan_code == form.sign else size > form.largest_code
+        value = is_nan.choose(math.nan, value)
     return with_sign_of(value, stored << 32 - bits(dtype))
 
 
