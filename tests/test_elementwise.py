@@ -284,3 +284,13 @@ def test_arithmetic_on_a_small_type(engine, dtype):
     x, wide = whole(9, 9, dtype=dtype), np.float32 if is_float(np.dtype(dtype)) else np.int32
     product = on("gingham", lambda x: lax.dot(x, x, preferred_element_type=wide), x)
     np.testing.assert_array_equal(product, x.astype(wide) @ x.astype(wide))
+
+
+def test_padding_converts_between_wide_types(engine):
+    """Such a kernel converts a literal, which wgpu would try to do itself."""
+    types = [np.int32, np.int64, np.uint64, np.float32, np.float64]
+
+    def totals(*xs):
+        return [jnp.pad(x, (0, 1), constant_values=3).astype(t).max() for x in xs for t in types]
+
+    assert_agrees(engine, totals, *(np.array([1, 2], t) for t in types), tolerance=0)

@@ -146,6 +146,8 @@ def _expression(let: ir.Let) -> str:
     if name.startswith("shift") and isinstance(operands[1], Literal):
         operands = operands[0], Literal(operands[1].value, U32)  # wgpu cannot narrow a literal.
     texts = [_operand(x, lanes) for x in operands]
+    if name == "convert" and isinstance(operands[0], Literal):  # wgpu cannot fold all of these.
+        texts[0] = f"{texts[0]} + {_type(operands[0].dtype)}(workgroup.z)"
     if name == "convert" and dtype in (I64, U64) and operands[0].dtype in (I32, U32):
         # wgpu would widen by the result's sign, and Mesa 22 miscompares what it knows was widened.
         wide = I64 if operands[0].dtype == I32 else U64
