@@ -1,5 +1,6 @@
 """A check that breaks or is interrupted leaves the arguments, the results and the process intact."""
 
+import functools
 import itertools
 import signal
 
@@ -10,16 +11,15 @@ import pytest
 from harness import using_engine
 
 from gingham.checks.report import FAILED_CHECKS
-from gingham.checks.trial import Failure
+from gingham.checks.trial import Failure, Trial
 from gingham.diagnosis.page import verdict_of
 
-# Its sums lean one way, so that a trial makes up numbers, and its logarithm needs a replay.
-X = np.full((2, 1023), 2.0**-12 * 0.99, np.float32)
-X[:, 0] = 1
+X = np.full((2, 64), 1 / 8, np.float32)
 WEIGHTS = np.float32([0, 2])
 
 
 def program(x, y):
+    """Its logarithm needs a probe, and its infinity a replay."""
     return jnp.log((x * y).sum(1) * WEIGHTS)
 
 
@@ -95,6 +95,8 @@ def test_an_interruption_at_any_point_of_the_checks(engine, monkeypatch):
     for name in ("write", "read", "read_later", "fill", "finish", "bind"):
         monkeypatch.setattr(driver, name, interrupting(getattr(driver, name)))
     monkeypatch.setattr(type(engine.supervisor.mechanic.passed), "__contains__", lambda *_: False)
+    # So that every trial makes up numbers first.
+    monkeypatch.setattr(Trial, "attempt", functools.partialmethod(Trial.attempt, again=True))
     earlier = signal.signal(signal.SIGUSR1, ring)
     try:
         for point in itertools.count(1):
