@@ -293,10 +293,11 @@ class Inquest(Auditor):
     @property
     def origin(self) -> Origin | None:
         """The earliest of those that reached a result."""
+        executable = self.call.executable
         found = (
             x
-            for result in self.call.fresh
+            for slot, result in enumerate(self.call.fresh, executable.plan.arguments)
             for x in self._origins.get(id(result.buffer), {}).values()
-            if x and x.is_news
+            if x and x.is_news and (x.result == "nan" or slot not in executable.intermediates)
         )
         return min(found, key=lambda origin: origin.age, default=None)

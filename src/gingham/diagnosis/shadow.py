@@ -1,6 +1,7 @@
 """Repeats each of a script's calls on JAX's CPU, from the same arguments, and compares the results.
 
-Two runs that are left to themselves drift apart through rounding alone. These cannot.
+Two runs that are left to themselves drift apart through rounding alone. These cannot. A front end
+whose framework has CPU kernels of its own repeats its calls itself, and hands in the verdicts.
 """
 
 from __future__ import annotations
@@ -12,22 +13,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from gingham.base import jax_private
-from gingham.base.dtypes import BOOL, Array, float_info, is_float, is_integer
+from gingham.base.dtypes import Array
 from gingham.base.messages import say
+from gingham.checks.baseline import Baseline, Divergence, distance_of, norm, tolerance, worst_pair
 from gingham.engine.engine import Engine
 from gingham.engine.watcher import Watcher
-from gingham.graph.location import Location
 from gingham.graph.nodes import Graph, ancestors
 from gingham.graph.stablehlo import mlir
 from gingham.runtime.executable import Executable
 from gingham.runtime.memory import Allocation
-
-TOLERANCE = 1e-3
-ROUNDING_ALLOWANCE = 10
-"""A result may be so many times further off than the last bits of its arguments move it on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +50,17 @@ class Shadow(Watcher):
         self.skipped: set[str] = set()
         self.largest = 0.0
         """The largest difference that rounding does not explain, for a result's size."""
-        self._twins: weakref.WeakKeyDictionary[Executable, _Twin] = weakref.WeakKeyDictionary()
+        self._twins: weakref.WeakKeyDictionary[Executable, _Twin | None] = (
+            weakref.WeakKeyDictionary()
+        )
         self._busy = False
 
     def compiled(
         self, executable: Executable, graph: Graph, source: Any, kept: Sequence[int]
     ) -> None:
-        if self.parting is None and jax_private.CALLBACK not in str(source):
+        if source is None:
+            self._twins[executable] = None
+        elif self.parting is None and jax_private.CALLBACK not in str(source):
             run = jax_private.compile_for_cpu(source)
             self._twins[executable] = _Twin(run, graph, mlir.argument_types(source), kept)
 
@@ -72,27 +71,35 @@ class Shadow(Watcher):
         arguments: Sequence[Allocation],
         results: Sequence[Allocation],
     ) -> None:
+        if self._busy or not self.wants_verdict(executable):
+            return
+        if executable not in self._twins:
+            self.skipped.add(executable.name)
+        elif twin := self._twins[executable]:
+            self._busy = True
+            try:
+                distance, divergence = self._difference(engine, twin, arguments, results)
+                if divergence:  # An audit can tell the very kernel.
+                    engine.stands_audit(executable, arguments, results)
+            finally:
+                self._busy = False
+            self.take_verdict(engine, executable, distance, divergence)
+            if divergence and self.parting and self.parting.message == divergence.message:
+                say(divergence.message)
+
+    def wants_verdict(self, executable: Executable) -> bool:
+        return not self.parting and self.compared[executable.name] < self.most_steps
+
+    def take_verdict(
+        self, engine: Engine, executable: Executable, distance: float, divergence: Divergence | None
+    ) -> None:
         name = executable.name
-        if self.parting or self._busy or self.compared[name] >= self.most_steps:
-            return
-        if (twin := self._twins.get(executable)) is None:
-            self.skipped.add(name)
-            return
         self.compared[name] += 1
-        self._busy = True
-        try:
-            difference = self._difference(engine, twin, arguments, results)
-            if difference:  # An audit can tell the very kernel.
-                engine.stands_audit(executable, arguments, results)
-        finally:
-            self._busy = False
-        step = self.compared[name]
+        self.largest = max(self.largest, distance)
         if finding := next((x for x in engine.report.findings if x.blame == "device"), None):
-            self.parting = Parting(name, step, finding.layer, finding.source, finding.message)
-        elif difference:
-            location, text = difference
-            self.parting = Parting(name, step, location.layer, location.source, text)
-            say(text)
+            divergence = Divergence(finding.layer, finding.source, finding.message)
+        if divergence:
+            self.parting = Parting(name, self.compared[name], *divergence)
 
     def _difference(
         self,
@@ -100,53 +107,22 @@ class Shadow(Watcher):
         twin: _Twin,
         arguments: Sequence[Allocation],
         results: Sequence[Allocation],
-    ) -> tuple[Location, str] | None:
+    ) -> tuple[float, Divergence | None]:
         given = [
             engine.fetch(x, dtype, math.prod(shape)).reshape(shape)
             for x, (shape, dtype) in zip(arguments, twin.arguments, strict=True)
         ]
-        wanted, nudged = twin.run(*given), None
+        baseline, largest = Baseline(twin.run, given), 0.0
         for number, node, allocation in zip(twin.kept, twin.graph.results, results, strict=False):
-            want = wanted[number].ravel()
-            got = engine.fetch(allocation, want.dtype, want.size)
-            if (distance := _distance(got, want)) > _tolerance(want):
-                nudged = nudged or [
-                    twin.run(*(_nudge(x, seed) for x in given)) for seed in range(3)
-                ]
-                spread = max(_distance(other[number].ravel(), want) for other in nudged)
-                if distance <= ROUNDING_ALLOWANCE * spread:
-                    continue
+            want = baseline.results[number]
+            got = engine.fetch(allocation, want.dtype, want.size).reshape(want.shape)
+            distance, size = distance_of(got, want), norm(want) or 1e-30
+            if distance <= tolerance(want.dtype) * size:
+                largest = max(largest, distance / size)
+            elif not baseline.explains(number, distance):
                 places = [x.location for x in ancestors([node])[::-1] if x.location]
                 location = next((x for x in places if x.layer), places[0])
-                worst = int(np.argmax(np.nan_to_num(_gaps(got, want), nan=np.inf)))
-                text = f"after {location}, the device has {got[worst]} where the CPU has {want[worst]}."
-                return location, text
-            self.largest = max(self.largest, distance)
-        return None
-
-
-def _tolerance(values: Array) -> float:
-    exact = values.dtype == BOOL or is_integer(values.dtype)
-    return 0 if exact else max(TOLERANCE, 8 * float(float_info(values.dtype).eps))
-
-
-def _gaps(a: Array, b: Array) -> Array:
-    with np.errstate(all="ignore"):
-        same = (a == b) | (np.isnan(a) & np.isnan(b))
-        wide = np.complex128 if a.dtype.kind == "c" else np.float64
-        return np.where(same, 0, np.maximum(np.abs(a.astype(wide) - b.astype(wide)), 1e-100))
-
-
-def _distance(a: Array, b: Array) -> float:
-    """For the size of `b`. A NaN or an infinity on one side alone is the furthest that there is."""
-    gaps, sizes = _gaps(a, b), np.abs(b[np.isfinite(b)]).astype(np.float64)
-    if not np.isfinite(gaps).all():
-        return 1e30
-    return float(np.linalg.norm(gaps)) / (float(np.linalg.norm(sizes)) or 1e-30)
-
-
-def _nudge(values: Array, seed: int) -> Array:
-    if not is_float(values.dtype):
-        return values
-    steps = np.random.default_rng(seed).integers(-2, 3, values.shape)
-    return np.asarray(values * (1 + steps * float(float_info(values.dtype).eps)), values.dtype)
+                ours, theirs = worst_pair(got, want)
+                text = f"after {location}, the device has {ours} where the CPU has {theirs}."
+                return largest, Divergence(location.layer, location.source, text)
+        return largest, None

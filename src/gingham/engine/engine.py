@@ -116,13 +116,18 @@ class Engine:
         return results
 
     @_exclusive
+    def distrust(self, executable: Executable) -> None:
+        """Has every kernel audited in its next call."""
+        self.supervisor.distrust(executable)
+
+    @_exclusive
     def stands_audit(
         self, executable: Executable, arguments: Sequence[Allocation], results: Sequence[Allocation]
     ) -> bool:
         """Whether an earlier call gives the same results under audit. Callbacks are not repeated."""
         if executable.plan.calls_host:
             return True
-        self.supervisor.distrust(executable)
+        self.distrust(executable)
         again = self.call(executable, arguments)
         return all(
             self.fetch(old, x.dtype, x.size).tobytes() == self.fetch(new, x.dtype, x.size).tobytes()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gingham.checks.baseline import Divergence
     from gingham.checks.trial import Failure
     from gingham.engine.engine import Engine
     from gingham.graph.fragment import Fragment
@@ -21,7 +22,10 @@ class Watcher:
     def compiled(
         self, executable: Executable, graph: Graph, source: Any, kept: Sequence[int]
     ) -> None:
-        """`kept` says which results of the StableHLO module `source` the executable returns."""
+        """`kept` says which results of the StableHLO module `source` the executable returns.
+
+        There is no source if the front end compares the calls with its framework's CPU itself.
+        """
 
     def called(
         self,
@@ -31,6 +35,15 @@ class Watcher:
         results: Sequence[Allocation],
     ) -> None:
         """The results are not judged yet."""
+
+    def wants_verdict(self, executable: Executable) -> bool:
+        """Whether the next call is to be compared with the CPU, whatever that costs."""
+        return False
+
+    def take_verdict(
+        self, engine: Engine, executable: Executable, distance: float, divergence: Divergence | None
+    ) -> None:
+        """`distance` is the largest among the results that agree, for their size."""
 
     def found_fault(self, fragment: Fragment, kernel: Kernel, failure: Failure) -> None:
         """Before the kernel is repaired."""

@@ -51,7 +51,7 @@ class Location:
         """Innermost first."""
         own = [Frame(f, _unescape(path), int(n)) for f, path, n in _FRAME.findall(self._text)]
         # JAX traces a jitted library function once, so its frames may be another caller's.
-        if self.caller and self.caller.caller and own and _is_framework(own[0].file):
+        if self.caller and self.caller.caller and own and is_framework(own[0].file):
             own = []
         return own + (self.caller.frames if self.caller else list(self.stack))
 
@@ -72,7 +72,7 @@ class Location:
     @property
     def source(self) -> str:
         """The innermost line outside the frameworks."""
-        frame = next((f for f in self.frames if not _is_framework(f.file)), None)
+        frame = next((f for f in self.frames if not is_framework(f.file)), None)
         return f"{frame.file}:{frame.line}" if frame else ""
 
     def __str__(self) -> str:
@@ -132,7 +132,7 @@ def _without_transforms(scope: str) -> str:
 
 
 @functools.cache
-def _is_framework(file: str) -> bool:
+def is_framework(file: str) -> bool:
     path = Path(file)
     for folder in ("site-packages", "dist-packages"):
         if folder in path.parts[:-1]:

@@ -10,7 +10,7 @@ from gingham.devices.driver import Buffer, Start
 from gingham.runtime.building import Kernel
 from gingham.runtime.device import Device
 from gingham.runtime.memory import Allocation, capacity_for
-from gingham.runtime.plan import Launch, Plan
+from gingham.runtime.plan import Launch, Plan, Slot
 
 OPERATIONS_PER_BYTE = 16
 """About what a GPU could have computed while it moves one."""
@@ -26,6 +26,8 @@ class Executable:
         self.kernels: list[Kernel | None] = [None] * len(plan.launches)
         """None where the host does the work."""
         self.starts: list[Start | None] = [None] * len(plan.launches)
+        self.intermediates: set[Slot] = set()
+        """Results that only the next part of the user's program sees. An infinity there is no news."""
         self._constants = {slot: device.upload(values) for slot, values in plan.constants.items()}
         self.scratch: list[Allocation] = []
         self._resident: list[Buffer] | None = None

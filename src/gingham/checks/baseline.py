@@ -1,0 +1,92 @@
+"""Judges a whole program's results against a framework's own CPU.
+
+No error bound exists for a whole program: Adam turns the last bit of a tiny gradient into a full
+step. So the bound is measured. The CPU runs again on arguments whose last bits are perturbed, and a
+difference counts only if it is far beyond what that does to the same result.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gingham.base.dtypes import Array, DType, float_info, is_float
+
+TOLERANCE = 1e-3
+ROUNDING_ALLOWANCE = 10
+"""A result may be so many times further off than perturbed arguments move it on the CPU."""
+
+
+class Divergence(NamedTuple):
+    layer: str
+    source: str
+    message: str
+
+
+class Baseline:
+    def __init__(
+        self,
+        run: Callable[..., Sequence[Array]],
+        arguments: Sequence[Array],
+        perturbations: Sequence[float] = (0, 0, 0),
+    ) -> None:
+        """Each perturbation is a relative size. None is less than an argument's own last bit."""
+        self._run, self._arguments, self._untried = run, arguments, list(perturbations)
+        self.results = run(*arguments)
+        self._spreads = [0.0] * len(self.results)
+
+    def explains(self, number: int, distance: float) -> bool:
+        """Whether rounding can move that result so far. Runs the CPU only as often as needed."""
+        while distance > ROUNDING_ALLOWANCE * self._spreads[number] and self._untried:
+            size, seed = self._untried.pop(0), len(self._untried)
+            random = np.random.default_rng(seed)
+            moved = self._run(*(_perturbed(x, size, random) for x in self._arguments))
+            self._spreads = list(map(max, self._spreads, map(distance_of, moved, self.results)))
+        return distance <= ROUNDING_ALLOWANCE * self._spreads[number]
+
+
+def epsilon(dtype: DType) -> float:
+    """Zero for the exact types."""
+    return float(float_info(dtype).eps) if is_float(dtype) or dtype.kind == "c" else 0.0
+
+
+def tolerance(dtype: DType) -> float:
+    """For a result's norm."""
+    return epsilon(dtype) and max(TOLERANCE, 8 * epsilon(dtype))
+
+
+def norm(values: Array) -> float:
+    return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))
+
+
+def _gaps(a: Array, b: Array) -> Array:
+    with np.errstate(all="ignore"):
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        wide = np.complex128 if a.dtype.kind == "c" else np.float64
+        return np.where(same, 0, np.maximum(np.abs(a.astype(wide) - b.astype(wide)), 1e-100))
+
+
+def distance_of(a: Array, b: Array) -> float:
+    """Infinite for another shape, and for a NaN or an infinity on one side alone."""
+    if a.shape != b.shape or not np.isfinite(gaps := _gaps(a, b)).all():
+        return math.inf
+    return float(np.linalg.norm(gaps.ravel()))
+
+
+def worst_pair(got: Array, want: Array) -> tuple[str, str]:
+    """What shows their difference best."""
+    if got.shape != want.shape:
+        return f"shape {got.shape}", f"shape {want.shape}"
+    worst = int(np.argmax(np.nan_to_num(_gaps(got, want), nan=np.inf)))
+    return str(got.flat[worst]), str(want.flat[worst])
+
+
+def _perturbed(values: Array, size: float, random: np.random.Generator) -> Array:
+    if not (least := epsilon(values.dtype)):
+        return values
+    # Whole numbers may be labels, which a cast would turn into others if they shrank.
+    lowest = 0 if np.array_equal(values, np.trunc(values.real)) else -2
+    steps = random.integers(lowest, 3, values.shape)
+    with np.errstate(all="ignore"):
+        return np.asarray(values * (1 + steps * max(size, least)), values.dtype)
