@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gingham.frontends.tensorflow import private
 from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
@@ -34,8 +34,12 @@ def regions(op: Operation) -> list[Graph]:
     elif op.type in BRANCHES:
         names = ["else_branch", "then_branch"] if op.type.endswith("If") else ["branches"]
     else:
-        return []
+        return private.called_by_name(op)
     return [graph for name in names for graph in private.graphs_of(op, name)]
+
+
+def is_call(op: Operation) -> bool:
+    return op.type in CALLS or bool(private.called_by_name(op))
 
 
 def is_snapshot(tensor: Tensor) -> bool:
@@ -62,7 +66,7 @@ def _passed_from(tensor: Tensor) -> Tensor | None:
     op, number = tensor.op, tensor.value_index
     if op.type in ("IdentityN", *LOOPS):
         return op.inputs[number]
-    if op.type in (*CALLS, *BRANCHES):
+    if is_call(op) or op.type in BRANCHES:
         inner = regions(op)[0]
         source = origin(inner.outputs[number])
         arguments = zip(inner.inputs, op.inputs[op.type in BRANCHES :], strict=True)
@@ -139,6 +143,14 @@ class Flow:
         if op.type in SWITCHES:
             return own | {(op.inputs[1].name, tensor.value_index): op.inputs[1]}
         return own
+
+
+def within(op: Operation) -> Iterator[Operation]:
+    """It, and whatever runs inside of it."""
+    yield op
+    for graph in regions(op):
+        for inner in flow_of(graph).ops:
+            yield from within(inner)
 
 
 def flow_of(function: Graph, outputs: Sequence[Tensor] | None = None) -> Flow:

@@ -5,12 +5,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from gingham.frontends.tensorflow import private, variables
+from gingham.checks.containment import is_a_bug
+from gingham.frontends.tensorflow import notices, private, variables
 from gingham.frontends.tensorflow.flow import flow_of
 from gingham.frontends.tensorflow.placement import is_work
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
-from gingham.frontends.tensorflow.program import Function, Values, tell_what_stays
-from gingham.frontends.tensorflow.segments import OWN
+from gingham.frontends.tensorflow.program import Function
+from gingham.frontends.tensorflow.replay import Context
+from gingham.frontends.tensorflow.segments import OWN, Values
 from gingham.frontends.tensorflow.sessions import RunOnCPU, Session
 
 HEAVY = frozenset({"MatMul", "BatchMatMulV2", "Conv2D", "Einsum"})
@@ -18,18 +20,32 @@ HEAVY = frozenset({"MatMul", "BatchMatMulV2", "Conv2D", "Einsum"})
 _functions: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
+def _plan(function: Any, arguments: int) -> Function | None:
+    """None leaves it to TensorFlow."""
+    graph, outputs = private.signature_of(function)
+    if len(graph.inputs) != arguments or graph.name == private.INITIALISER:
+        return None
+    try:
+        if not any(map(is_work, flow_of(graph, outputs).ops)):
+            return None
+        notices.tell_what_stays()
+        planned = Function(
+            graph, outputs, Context(graph.name, {}, private.is_jit_function(function))
+        )
+    except Exception as error:
+        if not is_a_bug(error):
+            raise
+        notices.stays_on_cpu(notices.title_of(graph.name), notices.gingham_failed(error))
+        return None
+    _functions.add(planned)
+    return planned
+
+
 def _call_function(original: Any, function: Any, arguments: Any, options: Any) -> Any:
     if not tf.executing_eagerly() or hasattr(function, OWN):
         return original(*arguments, **options)
     if not hasattr(function, "_gingham"):
-        graph, outputs = private.signature_of(function)
-        worthwhile = len(graph.inputs) == len(arguments) and any(
-            map(is_work, flow_of(graph, outputs).ops)
-        )
-        function._gingham = Function(graph, outputs, {}) if worthwhile else None
-        if worthwhile:
-            _functions.add(function._gingham)
-            tell_what_stays()
+        function._gingham = _plan(function, len(arguments))
     if function._gingham is None:
         return original(*arguments, **options)
     with private.eagerly():
@@ -38,7 +54,7 @@ def _call_function(original: Any, function: Any, arguments: Any, options: Any) -
 
 def _eager_operation(original: Any, _: Any, arguments: Any, options: Any) -> Any:
     if arguments[1] in HEAVY:
-        tell_what_stays()
+        notices.tell_what_stays()
     variables.before_operation(arguments[1], arguments[3:])
     return original(*arguments, **options)
 
@@ -52,7 +68,7 @@ def _new_seed(original: Any, _: Any, arguments: Any, options: Any) -> Any:
     """TensorFlow forgets its kernels, and so every stream starts again."""
     with private.eagerly():
         for function in list(_functions):
-            for stream in function.streams.values():
+            for stream in function.context.streams.values():
                 stream.rewind()
     return original(*arguments, **options)
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from gingham.frontends.tensorflow.flow import origin
-from gingham.frontends.tensorflow.private import Graph, Tensor, tf
+from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
+
+GROWTH = {"TensorListPushBack": 1, "TensorListPopBack": -1}
 
 
 def _source(tensor: Tensor) -> Tensor:
@@ -15,6 +17,27 @@ def _source(tensor: Tensor) -> Tensor:
 def carried_by(body: Graph) -> list[int]:
     """The others are only passed on."""
     return [n for n, x in enumerate(body.outputs) if _source(x) is not body.inputs[n]]
+
+
+def growth_in(body: Graph) -> dict[int, int]:
+    """The lists that each trip makes one longer or one shorter, as a gradient's loops do."""
+    ends = {n: _source(x) for n, x in enumerate(body.outputs[: len(body.inputs)])}
+    return {
+        n: GROWTH[x.op.type]
+        for n, x in ends.items()
+        if x.op.type in GROWTH and not x.value_index and _source(x.op.inputs[0]) is body.inputs[n]
+    }
+
+
+def is_once_a_trip(op: Operation) -> bool:
+    """Of a push or a pop."""
+    outputs = getattr(op.graph, "outputs", [])
+    places = [n for n, x in enumerate(outputs) if _source(x) is op.outputs[0]]
+    return (
+        len(places) == 1
+        and places[0] < len(op.graph.inputs)
+        and (op.graph.inputs[places[0]] is _source(op.inputs[0]))
+    )
 
 
 def _conjuncts(test: Tensor) -> Iterator[Tensor]:
@@ -44,27 +67,7 @@ def most_trips(test: Graph, body: Graph, inputs: Sequence[Tensor]) -> Tensor | N
             continue
         add = _source(body.outputs[counter]).op
         if add.type in ("Add", "AddV2") and number(add.inputs[0], body) == counter:
-            if (step := fixed(add.inputs[1], body)) is not None:
+            step = fixed(add.inputs[1], body)
+            if step is not None and (tf.get_static_value(step) or 0) > 0:
                 return tf.cast((limit - inputs[counter] + step - 1) // step, tf.int32)
     return None
-
-
-def with_bounded_lists(test: Graph, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """A gradient keeps each trip's values in lists, and XLA must know how long these get."""
-
-    def is_unbounded(x: Tensor) -> bool:
-        is_list = x is not None and x.op.type == "EmptyTensorList"
-        return bool(is_list and tf.get_static_value(x.op.inputs[1]) == -1)
-
-    if not any(map(is_unbounded, inputs)) or (trips := most_trips(test, body, inputs)) is None:
-        return list(inputs)
-    return [
-        tf.raw_ops.EmptyTensorList(
-            element_shape=x.op.inputs[0],
-            max_num_elements=tf.maximum(trips, 1),
-            element_dtype=x.op.get_attr("element_dtype"),
-        )
-        if is_unbounded(x)
-        else x
-        for x in inputs
-    ]

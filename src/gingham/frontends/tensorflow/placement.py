@@ -4,17 +4,19 @@ import enum
 from collections import defaultdict
 from typing import NamedTuple
 
-from gingham.frontends.tensorflow import private, random, rewrites
+from gingham.frontends.tensorflow import lists, private, random, references, rewrites
 from gingham.frontends.tensorflow.flow import (
     READERS,
     REF_VARIABLES,
     SWITCHES,
     Flow,
     flow_of,
+    is_call,
     is_reference,
     is_snapshot,
     origin,
     regions,
+    within,
     writes,
 )
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
@@ -22,13 +24,19 @@ from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 ASSIGNMENTS = ("Assign", "AssignVariableOp")
 TRIVIAL = READERS - {"ResourceGather", "ResourceGatherNd"} | {
     *ASSIGNMENTS,
-    *"Assert Cast Const Merge NoOp Pack Reshape Shape StridedSlice".split(),
+    *"Assert Cast Const Merge NoOp Pack Range Reshape Shape StridedSlice".split(),
+    *lists.CREATORS,
 }
 """On their own, these are not worth a copy to the device."""
 SHAPED_BY_DATA = frozenset(
-    "Where Unique UniqueV2 DynamicPartition ListDiff NonMaxSuppressionV3 NonMaxSuppressionV4 "
-    "SegmentSum SegmentProd SegmentMin SegmentMax DenseBincount Bincount".split()
+    """Where Unique UniqueV2 UniqueWithCounts DynamicPartition ListDiff NonMaxSuppressionV3
+    NonMaxSuppressionV4 SegmentSum SegmentProd SegmentMin SegmentMax SegmentMean DenseBincount
+    Bincount""".split()
 )
+DECOMPOSITIONS = frozenset("Svd SelfAdjointEigV2".split())
+"""Their vectors' signs are a matter of choice. Like LAPACK's work, they may always use the host."""
+OTHERWISE_IN_XLA = frozenset("""SymbolicGradient""".split())
+"""XLA has these, but not with the CPU's answers."""
 ON_VARIABLES = ("Assign", "Resource", "Rng")
 PASSING = ("Const", "Identity", "IdentityN", "Merge", *SWITCHES)
 
@@ -49,34 +57,55 @@ def is_numeric(tensor: Tensor) -> bool:
     return bool(tensor.dtype.is_numeric or tensor.dtype.is_bool) and not tensor.dtype.is_quantized
 
 
-def _fits_device(op: Operation) -> bool:
-    """Text may pass through, on its way to an assertion."""
+def why_on_host(op: Operation) -> str | None:
+    """None if the device can run it. Text may pass through, on its way to an assertion."""
     if op.type in PASSING or op.type.startswith("Placeholder"):
-        return True
+        return None
     if any(x.dtype == tf.string for x in op.outputs):
-        return False
-    if op.type in READERS or rewrites.rule_for(op):
-        return True
+        return "it makes text"
+    if (
+        op.type in READERS
+        or random.can_draw(op)
+        or rewrites.rule_for(op)
+        or references.can_move(op)
+    ):
+        return None
     if inner := regions(op):
-        return all(_fits_device(x) for graph in inner for x in flow_of(graph).ops)
-    if op.type in SHAPED_BY_DATA or random.is_random(op):
-        return False
-    if op.op_def.is_stateful and not op.type.startswith(ON_VARIABLES):
-        return False
-    return all(x.dtype != tf.string for x in op.inputs) and private.xla_can_compile(op.type)
+        return next(filter(None, (why_on_host(x) for g in inner for x in flow_of(g).ops)), None)
+    if op.type in SHAPED_BY_DATA:
+        return "the size of its result depends on the data"
+    if random.is_random(op):
+        return "gingham cannot draw the same random numbers as TensorFlow for it"
+    if op.type in DECOMPOSITIONS or op.type in OTHERWISE_IN_XLA or lists.grows_freely(op):
+        return "the device's version of it would not give TensorFlow's answers"
+    takes_text = any(x.dtype == tf.string for x in op.inputs)
+    if takes_text or not _is_compiled(op.type, op.op_def.is_stateful):
+        return "gingham has no version of it for the device"
+    return None
+
+
+def _is_compiled(op_type: str, is_stateful: bool) -> bool:
+    return (not is_stateful or op_type.startswith(ON_VARIABLES)) and private.xla_can_compile(
+        op_type
+    )
+
+
+def _is_counting(op: Operation) -> bool:
+    """It deals in single integers and truths, as a loop's test does."""
+    tensors = (*op.inputs, *op.outputs)
+    return all(x.shape.rank == 0 and (x.dtype.is_integer or x.dtype.is_bool) for x in tensors)
 
 
 def is_work(op: Operation) -> bool:
     """It is, or has inside, something that the device is good for."""
-    if inner := regions(op):
-        return any(is_work(x) for graph in inner for x in flow_of(graph).ops)
-    return op.type not in TRIVIAL and not op.type.startswith("Placeholder") and _fits_device(op)
+    if regions(op):
+        return any(is_work(x) for x in within(op) if not regions(x))
+    is_slight = op.type in TRIVIAL or op.type.startswith("Placeholder") or _is_counting(op)
+    return not is_slight and not why_on_host(op)
 
 
 def is_plumbing(op: Operation) -> bool:
-    """Input, output, text or Python: nobody would want it on the device."""
-    if inner := regions(op):
-        return all(_fits_device(x) or is_plumbing(x) for graph in inner for x in flow_of(graph).ops)
+    """Input, output, text, lists or Python: nobody would want it on the device."""
     tensors = (*op.inputs, *op.outputs)
     return (
         "PyFunc" in op.type
@@ -96,41 +125,73 @@ def _needs_no_place(op: Operation, flow: Flow) -> bool:
     return passes_reference or op.type in ("Const", "NoOp", *REF_VARIABLES)
 
 
+def _side_of(op: Operation, flow: Flow, stage_of: dict[Operation, int]) -> Side:
+    if why_on_host(op):
+        return Side.BOTH if regions(op) and is_work(op) else Side.HOST
+    if regions(op) or op.type in ("Assert", *SWITCHES) or op in flow.conditions:
+        return Side.DEVICE
+    # Text and datasets cannot cross over, and a whole list should not for the sake of one item.
+    opaque = next((x for x in op.inputs if x.dtype in (tf.string, tf.variant)), None)
+    if opaque is None or opaque.op.type in lists.CREATORS:
+        return Side.DEVICE
+    return Side.DEVICE if stage_of.get(opaque.op, 0) % 2 else Side.HOST
+
+
 def cut_into_runs(flow: Flow) -> list[Run]:
     """Each operation comes as early as it can, so that few runs remain. Even stages are the host's."""
     stage_of: dict[Operation, int] = {}
     touched: dict[str, int] = defaultdict(int)
     written: dict[str, int] = defaultdict(int)
-    stages: dict[int, list[Operation]] = defaultdict(list)
+    stages: dict[int, list[tuple[Side, Operation]]] = defaultdict(list)
+    unused_lists: dict[Operation, None] = {}
+
+    def place(op: Operation, stage: int, side: Side) -> None:
+        for creator in dict.fromkeys(x.op for x in op.inputs if x.op in unused_lists):
+            del unused_lists[creator]
+            place(creator, stage, Side.HOST if side == Side.BOTH else side)
+        stages[stage].append((side, op))
+        stage_of[op] = stage
+
     for op in flow.ops:
-        stage = max((stage_of[x] for x in flow.before[op]), default=0)
-        if not _needs_no_place(op, flow):
+        stage_of[op] = stage = max((stage_of[x] for x in flow.before[op]), default=0)
+        if op.type in lists.CREATORS and not why_on_host(op):
+            unused_lists[op] = None
+        elif not _needs_no_place(op, flow):
             resources = [origin(x).name for x in op.inputs if is_reference(x)]
             conflicts = touched if writes(op) else written
             stage = max([stage, *(conflicts[name] for name in resources)])
-            on_device = _fits_device(op)
-            if on_device and not regions(op) and not op.type.startswith(("TensorList", "Assert")):
-                # Text, datasets and lists cannot cross over, and stay on the side that made them.
-                opaque = [x for x in op.inputs if x.dtype in (tf.string, tf.variant)]
-                if opaque and op not in flow.conditions and op.type not in SWITCHES:
-                    on_device = bool(stage_of.get(opaque[0].op, 0) % 2)
-            stage += stage % 2 != on_device
-            stages[stage].append(op)
+            side = _side_of(op, flow, stage_of)
+            place(op, stage := stage + (stage % 2 != (side == Side.DEVICE)), side)
             for name in resources:
                 touched[name] = max(touched[name], stage)
                 written[name] = max(written[name], stage * writes(op))
-        stage_of[op] = stage
+    while unused_lists:
+        op, _ = unused_lists.popitem()
+        place(op, (max(stages, default=0) + 1) // 2 * 2, Side.HOST)
     runs: list[Run] = []
-    for stage, ops in sorted(stages.items()):
-        for op in ops:
-            side = (
-                Side.DEVICE
-                if stage % 2
-                else Side.BOTH
-                if is_work(op) and regions(op)
-                else Side.HOST
-            )
-            if not runs or runs[-1].side != side or side == Side.BOTH:
-                runs.append(Run(side, []))
-            runs[-1].ops.append(op)
+    for side, op in (x for _, placed in sorted(stages.items()) for x in placed):
+        if not runs or runs[-1].side != side or side == Side.BOTH:
+            runs.append(Run(side, []))
+        runs[-1].ops.append(op)
     return runs
+
+
+def cut_around(ops: list[Operation], culprit: Operation) -> list[Run]:
+    """The device's run, with an operation that it cannot compile set apart.
+
+    What that operation takes is then known when it runs, as are its results' shapes afterwards, and
+    often nothing more is needed. If it is alone already, the host steers it, or else nothing helps.
+    """
+    start = end = ops.index(culprit)
+    while ops[end].type in lists.CREATORS and end + 1 < len(ops):
+        end += 1
+    while start and ops[start - 1].type in lists.CREATORS:
+        start -= 1
+    before, creators, last, after = ops[:start], ops[start:end], ops[end], ops[end + 1 :]
+    if is_call(last) or (regions(last) and not before and not after):
+        middle = [Run(Side.HOST, creators), Run(Side.BOTH, [last])]
+    elif before or after:
+        middle = [Run(Side.DEVICE, [*creators, last])]
+    else:
+        return []
+    return [x for x in (Run(Side.DEVICE, before), *middle, Run(Side.DEVICE, after)) if x.ops]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +22,11 @@ Wrapper: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 """Takes the original, the instance, the arguments and the keyword arguments."""
 
 TESTED = "2.22"
+INITIALISER = "initialize_variables"
+"""The function that sets the variables which a tf.function has made."""
+FORWARD, BACKWARD = "__forward_", "__backward_"
+"""How the names of a function's two halves begin, under a tape."""
+JIT, LOWERED = "_XlaMustCompile", "_lower_using_switch_merge"
 _FUNCTIONS = "eager.polymorphic_function.atomic_function"
 HOOKS = {
     "function call": [(_FUNCTIONS, "AtomicFunction.call_flat")],
@@ -52,6 +58,9 @@ _anonymous_name = _find("eager.context", "anonymous_name")
 _stop_recording = _find("eager.record", "stop_recording")
 _kernels_for = _find("framework.kernels", "get_registered_kernels_for_op")
 _loops = _find("autograph.operators.control_flow", "for_loop_registry")
+_handle_data = _find("ops.handle_data_util", "get_resource_handle_data")
+_cancellable = _find("eager.cancellation", "CancellationManagerContext")
+_Cancellation = _find("eager.cancellation", "CancellationManager")
 EagerTensor = _find("framework.ops", "EagerTensor")
 ResourceVariable = _find("ops.resource_variable_ops", "ResourceVariable")
 
@@ -81,6 +90,18 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """A function that is called inside raises CancelledError at its loops' next trip."""
+    timer = threading.Timer(seconds, (manager := _Cancellation()).start_cancel)
+    timer.start()
+    try:
+        with _cancellable(manager):
+            yield
+    finally:
+        timer.cancel()
+
+
 # Functions and graphs
 
 
@@ -91,6 +112,14 @@ def signature_of(function: Any) -> tuple[Graph, list[Tensor]]:
 
 def atomic_function(concrete: Any) -> Any:
     return concrete._inference_function
+
+
+def is_jit_function(function: Any) -> bool:
+    return JIT in function.attributes and bool(function.cached_definition.attr[JIT].b)
+
+
+def is_jit_call(op: Operation) -> bool:
+    return JIT in op.node_def.attr and bool(op.get_attr(JIT))
 
 
 def _function_named(graph: Graph, name: str) -> Any:
@@ -106,14 +135,31 @@ def _function_names(op: Operation, attribute: str) -> list[str]:
     return [x.name for x in (value.func, *value.list.func) if x.name]
 
 
+def called_by_name(op: Operation) -> list[Graph]:
+    """A function of TensorFlow 1's kind is called as an operation of that type."""
+    return [_graph_of(op.graph, op.type)] if op.graph._is_function(op.type) else []
+
+
 def graphs_of(op: Operation, attribute: str) -> list[Graph]:
-    return [_function_named(op.graph, name).graph for name in _function_names(op, attribute)]
+    return [_graph_of(op.graph, name) for name in _function_names(op, attribute)]
+
+
+def _graph_of(outer: Graph, name: str) -> Graph:
+    """A function of TensorFlow 1's kind keeps only its definition."""
+    if not hasattr(function := _function_named(outer, name), "graph"):
+        with outer.as_default():
+            read = _find("framework.function_def_to_graph", "function_def_to_graph")
+            function.graph = read(function.definition)
+    return function.graph
 
 
 def copy(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The same operation in the graph that is being traced, with no device and no references."""
     graph = tf.compat.v1.get_default_graph()
-    attributes = {name: x for name, x in op.node_def.attr.items() if not name.startswith("_")}
+    given = op.node_def.attr.items()
+    attributes = {name: x for name, x in given if name[0] != "_" or name in (JIT, LOWERED)}
+    if op.graph._is_function(op.type):
+        graph._add_function_recursive(_function_named(op.graph, op.type))
     for attribute in op.op_def.attr:
         for name in _function_names(op, attribute.name) if "func" in attribute.type else ():
             graph._add_function_recursive(_function_named(op.graph, name))
@@ -128,6 +174,20 @@ def create_in_place(graph: Graph, arguments: Any, options: Any) -> Operation:
 
 def is_ref(tensor: Tensor) -> bool:
     return bool(tensor.dtype._is_ref_dtype)
+
+
+def item_spec(tensor: Tensor) -> Any:
+    """If it is a list of arrays of numbers, what the graph knows of them. Or else None."""
+    found = _handle_data(tensor).shape_and_type if tensor.dtype == tf.variant else []
+    if len(found) != 1 or "TFT_ARRAY" not in str(found[0].type):
+        return None
+    dtype = tf.as_dtype(found[0].dtype)
+    return tf.TensorSpec(found[0].shape, dtype) if dtype.is_numeric or dtype.is_bool else None
+
+
+def copy_handle_data(old: Tensor, new: Tensor) -> None:
+    """What a graph knows of a variable's or a list's contents."""
+    _find("ops.handle_data_util", "copy_handle_data")(old, new)
 
 
 def export(concrete: Any, specs: Sequence[Any], handles: Sequence[Tensor]) -> bytes:

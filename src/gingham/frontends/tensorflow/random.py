@@ -16,6 +16,7 @@ from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 
 MULTIPLIERS, KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 SCRAMBLING_KEY = 0x02461E29_3EC8F720
+PHILOX = 1
 RESERVED = 256
 """A stream skips so many blocks for each number that it gives, and a truncated draw for each four."""
 TRIES = 4
@@ -65,9 +66,14 @@ def _words(blocks: Blocks, size: Tensor) -> Tensor:
     return tf.reshape(blocks(tf.range((size + 3) // 4)), [-1])
 
 
-def _unit(words: Tensor) -> Tensor:
-    mantissas = tf.bitwise.bitwise_and(words, np.uint32(0x7FFFFF))
-    return tf.bitcast(tf.bitwise.bitwise_or(mantissas, np.uint32(127 << 23)), tf.float32) - 1
+def _unit(words: Tensor, dtype: Any = tf.float32) -> Tensor:
+    """Their lowest bits become the mantissa of a number from 1 to 2."""
+    unsigned = tf.as_dtype(f"uint{8 * dtype.size}")
+    one, two = (np.array([1, 2], dtype.as_numpy_dtype).view(unsigned.as_numpy_dtype)).tolist()
+    mantissas = tf.bitwise.bitwise_and(
+        tf.cast(words, unsigned), tf.constant(two - one - 1, unsigned)
+    )
+    return tf.bitcast(mantissas + tf.constant(one, unsigned), dtype) - 1
 
 
 def _box_muller(words: Tensor) -> Tensor:
@@ -76,29 +82,41 @@ def _box_muller(words: Tensor) -> Tensor:
     return tf.stack([tf.sin(angle) * radius, tf.cos(angle) * radius], -1)
 
 
-def _truncated_normal(blocks: Blocks, size: Tensor) -> Tensor:
+def _uniform(blocks: Blocks, size: Tensor, dtype: Any) -> Tensor:
+    if dtype.size < 8:
+        return _unit(_words(blocks, size), dtype)
+    words = _words(blocks, 2 * size)
+    return _unit(_joined(words[1::2], words[::2]), dtype)
+
+
+def _normal(blocks: Blocks, size: Tensor, dtype: Any) -> Tensor:
+    return tf.cast(_box_muller(_words(blocks, size)), dtype)
+
+
+def _truncated_normal(blocks: Blocks, size: Tensor, dtype: Any) -> Tensor:
     distances = _u64(tf.range((size + 3) // 4))[:, None] * _u64(RESERVED) + _u64(list(range(TRIES)))
     draws = tf.reshape(_box_muller(blocks(tf.reshape(distances, [-1]))), [-1, 1, 4 * TRIES])
     inside = tf.abs(draws) < 2
     rank = tf.cumsum(tf.cast(inside, tf.int32), axis=-1)
-    return tf.reduce_sum(tf.where(inside & tf.equal(rank, [[1], [2], [3], [4]]), draws, 0.0), -1)
+    chosen = inside & tf.equal(rank, [[1], [2], [3], [4]])
+    return tf.cast(tf.reduce_sum(tf.where(chosen, draws, 0.0), -1), dtype)
 
 
 def _bits(blocks: Blocks, size: Tensor, dtype: Any) -> Tensor:
     words = _words(blocks, size * (dtype.size // 4))
-    return _joined(words[::2], words[1::2]) if dtype.size == 8 else words
+    return tf.bitcast(_joined(words[::2], words[1::2]) if dtype.size == 8 else words, dtype)
 
 
-def _integers(blocks: Blocks, size: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    bits = _bits(blocks, size, low.dtype)
+def _integers(blocks: Blocks, size: Tensor, dtype: Any, low: Tensor, high: Tensor) -> Tensor:
+    bits = _bits(blocks, size, tf.as_dtype(f"u{dtype.name}"))
     low_bits, span = (tf.bitcast(x, bits.dtype) for x in (low, high - low))
-    return tf.bitcast(low_bits + tf.math.floormod(bits, span), low.dtype)
+    return tf.bitcast(low_bits + tf.math.floormod(bits, span), dtype)
 
 
-FLOATS, INTEGERS = ["float32"], ["int32", "int64"]
+FLOATS, INTEGERS = ["float16", "bfloat16", "float32"], ["int32", "int64"]
 DRAWS: dict[str, tuple[Callable[..., Tensor], list[str]]] = {
-    "RandomUniform": (lambda *where: _unit(_words(*where)), FLOATS),
-    "RandomNormal": (lambda *where: _box_muller(_words(*where)), FLOATS),
+    "RandomUniform": (_uniform, [*FLOATS, "float64"]),
+    "RandomNormal": (_normal, FLOATS),
     "TruncatedNormal": (_truncated_normal, FLOATS),
     "RandomUniformInt": (_integers, INTEGERS),
     "RandomUniformFullInt": (_bits, [*INTEGERS, "uint32", "uint64"]),
@@ -140,20 +158,37 @@ class Stream:
             tf.raw_ops.AssignVariableOp(resource=self.position, value=_u64(0))
 
 
-def draw(op: Operation, inputs: Sequence[Tensor], stream: Callable[[], Stream]) -> Tensor:
+def has_stream(op: Operation) -> bool:
+    return can_draw(op) and not op.type.startswith("Stateless")
+
+
+def _advance(stream: Stream, shape: Tensor) -> list[Tensor]:
+    """The key and the counter for this draw."""
+    start = tf.raw_ops.ReadVariableOp(resource=stream.position, dtype=tf.uint64)
+    start.set_shape([])
+    size = _u64(tf.reduce_prod(shape))
+    tf.raw_ops.AssignVariableOp(resource=stream.position, value=start + size * RESERVED)
+    return [_u64(stream.seeds[:1]), tf.stack([start, _u64(stream.seeds[1])])]
+
+
+def draw_on_cpu(op: Operation, inputs: Sequence[Tensor], stream: Stream) -> Tensor:
+    """By TensorFlow's stateless kernel, so that the device and the CPU go on with one stream."""
+    shape, *limits = inputs
+    key, counter = _advance(stream, shape)
+    rest = dict(zip(("minval", "maxval"), limits, strict=False)) or {"dtype": op.outputs[0].dtype}
+    kernel = getattr(tf.raw_ops, f"Stateless{_kind(op)}V2")
+    return kernel(shape=shape, key=key, counter=counter, alg=PHILOX, **rest)
+
+
+def draw(op: Operation, inputs: Sequence[Tensor], stream: Stream | None) -> Tensor:
     shape, *rest = inputs
-    size = tf.reduce_prod(tf.cast(shape, tf.int32))
-    if not op.type.startswith("Stateless"):
-        state = stream()
-        start = tf.raw_ops.ReadVariableOp(resource=state.position, dtype=tf.uint64)
-        start.set_shape([])
-        tf.raw_ops.AssignVariableOp(resource=state.position, value=start + _u64(size) * RESERVED)
-        blocks = _blocks(_u64(state.seeds[0]), start, _u64(state.seeds[1]))
+    if stream:
+        key, counter = _advance(stream, shape)
+    elif op.type.endswith("V2"):
+        key, counter, _, *rest = rest  # CPUs have only one algorithm.
     else:
-        # A key, a counter and the algorithm, of which CPUs have only one. Or else a seed.
-        given = 3 if op.type.endswith("V2") else 1
-        (key, counter), rest = rest[:2] if given > 1 else key_and_counter(rest[0]), rest[given:]
-        blocks = _blocks(key[0], counter[0], counter[1])
+        key, counter = key_and_counter(rest.pop(0))
+    blocks, size = _blocks(key[0], counter[0], counter[1]), tf.reduce_prod(tf.cast(shape, tf.int32))
     dtype = op.outputs[0].dtype
-    drawn = DRAWS[_kind(op)][0](blocks, size, *([dtype] if "FullInt" in op.type else rest))
-    return tf.reshape(tf.reshape(tf.bitcast(drawn, dtype), [-1])[:size], shape)
+    drawn = DRAWS[_kind(op)][0](blocks, size, dtype, *rest)
+    return tf.reshape(tf.reshape(drawn, [-1])[:size], shape)

@@ -1,51 +1,84 @@
-"""Traces some of a graph's operations anew, as a function that XLA or the CPU can run alone."""
+"""Traces some of a graph's operations anew, as a function that XLA or the CPU can run alone.
+
+For the device, every call, loop and branch is entered, and operations get their rewrites and guards.
+For the CPU, as much as possible is copied untouched, since that is what the device is compared with.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from gingham.frontends.tensorflow import loops, private, rewrites
+from gingham.frontends.tensorflow import (
+    guards,
+    lists,
+    loops,
+    notices,
+    private,
+    random,
+    references,
+    rewrites,
+)
 from gingham.frontends.tensorflow.flow import (
-    CALLS,
     LOOPS,
     SWITCHES,
     Conditions,
     Flow,
     flow_of,
+    is_call,
     is_reference,
     origin,
     regions,
+    within,
     writes,
 )
 from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
-from gingham.frontends.tensorflow.random import Stream
 
-Streams = dict[tuple[str, ...], Stream]
+Streams = dict[tuple[str, ...], random.Stream]
 """By the names of the calls around an operation, and its own."""
 SCOPE = "gingham_op_"
 
 
+@dataclass(frozen=True)
+class Context:
+    """Where in a function or a session some operations are."""
+
+    name: str
+    streams: Streams
+    jit: bool = False
+    """The program asks for XLA, so TensorFlow itself would give XLA's answers."""
+    path: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return notices.title_of(self.name)
+
+    def inside(self, op: Operation, graph: Graph) -> Context:
+        jit = self.jit or private.is_jit_call(op)
+        return replace(self, jit=jit, path=(*self.path, op.name, graph.name))
+
+    def stream(self, op: Operation) -> random.Stream:
+        key = (*self.path, op.name)
+        return self.streams.get(key) or self.streams.setdefault(key, random.Stream(op))
+
+
 @dataclass
 class Replay:
-    streams: Streams
-    path: tuple[str, ...]
+    context: Context
     flag: Tensor | None = None
-    """A variable that is set where TensorFlow would raise an error. Only the device has one."""
-    descends: bool = True
-    """Goes into calls, loops and branches, instead of copying them whole."""
+    """A variable that the guards set. Only the device has one."""
     originals: list[Operation] = field(default_factory=list)
     """By the number in the scope of what replaces them."""
+    met_jit: bool = False
+    padded: bool = False
+    """An optimizer's distinct rows have been filled up to a fixed number."""
 
     @property
     def for_device(self) -> bool:
         return self.flag is not None
-
-    def stream(self, op: Operation) -> Stream:
-        key = (*self.path, op.name)
-        return self.streams.get(key) or self.streams.setdefault(key, Stream(op))
 
     def fail_if(self, failed: Tensor) -> None:
         earlier = tf.raw_ops.ReadVariableOp(resource=self.flag, dtype=tf.bool)
@@ -106,7 +139,7 @@ class Replay:
             self.value(x, values, by_handle=n < len(takes_ref) and takes_ref[n])
             for n, x in enumerate(op.inputs)
         ]
-        if holds is True or not (writes(op) or rewrites.rule_for(op)):
+        if holds is True or not (writes(op) or self.for_device or random.has_stream(op)):
             return self._operation(op, inputs)
         if not all(map(is_reference, op.outputs)):
             return self._if_needed(holds, op, inputs)
@@ -115,9 +148,11 @@ class Replay:
 
     def _if_needed(self, holds: Tensor, op: Operation, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Its results' shapes are known only once it has run, so it runs, and its effects are undone."""
-        state = [(self.flag, tf.bool)] * self.for_device
-        if op.op_def.is_stateful and "seed" in op.node_def.attr:
-            state.append((self.stream(op).position, tf.uint64))
+        state = [(self.flag, tf.bool)] * (
+            self.for_device and any(map(guards.has_guard, within(op)))
+        )
+        if random.has_stream(op):
+            state.append((self.context.stream(op).position, tf.uint64))
         before = [tf.raw_ops.ReadVariableOp(resource=x, dtype=dtype) for x, dtype in state]
         results = self._operation(op, inputs)
         for (handle, dtype), old in zip(state, before, strict=True):
@@ -134,15 +169,52 @@ class Replay:
                 merged = [tf.compat.v1.where(holds, *pair) for pair in pairs] if merged else own
         return merged or [None, None]
 
-    def _operation(self, op: Operation, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if self.descends and (rule := rewrites.rule_for(op)):
-            return rule(self, op, inputs)
-        if not (self.descends and (inner := regions(op))):
-            return private.copy(op, inputs)
-        if op.type in CALLS:
+    def _operation(self, op: Operation, inputs: list[Any]) -> Sequence[Any]:
+        inner = regions(op)
+        if not inner or not (self.for_device or any(map(random.has_stream, within(op)))):
+            return self._for_device(op, inputs) if self.for_device else self._for_cpu(op, inputs)
+        if is_call(op):
             return self._inline(op, inner[0], inputs)
         if op.type in LOOPS:
             return self._loop(op, inner[0], inner[1], inputs)
+        return self._branch(op, inner, inputs)
+
+    def _for_cpu(self, op: Operation, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if random.has_stream(op):
+            return [random.draw_on_cpu(op, inputs, self.context.stream(op))]
+        if references.is_update(op):
+            return references.update(op.type, op, inputs)
+        return (
+            [tf.constant(True)] if op.type == "IsVariableInitialized" else private.copy(op, inputs)
+        )
+
+    def _for_device(self, op: Operation, inputs: list[Any]) -> Sequence[Any]:
+        self.met_jit |= (jit := self.context.jit)
+        if random.has_stream(op):
+            results = random.draw(op, inputs, self.context.stream(op))
+        elif random.can_draw(op) and not jit:
+            results = random.draw(op, inputs, None)
+        elif (rule := rewrites.rule_for(op)) and not (jit and rewrites.is_correction(op)):
+            results = rule(op, *inputs)
+            self.padded |= op.type == "Unique"
+        elif references.is_update(op):
+            results = references.update(op.type, op, inputs)
+        else:
+            results = lists.copy(op, inputs)
+        results = results if isinstance(results, list | tuple) else [results]
+        if not jit and (failed := guards.failure(op, inputs, results, self.padded)) is not None:
+            self.fail_if(failed)
+        return list(results)
+
+    def _inline(self, op: Operation, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        flow, outer = flow_of(graph), self.context
+        values = {x.name: value for x, value in zip(graph.inputs, inputs, strict=True)}
+        self.context = outer.inside(op, graph)
+        self.run(flow, flow.ops, values)
+        self.context = outer
+        return [self.value(x, values) for x in graph.outputs]
+
+    def _branch(self, op: Operation, inner: list[Graph], inputs: list[Any]) -> list[Tensor]:
         values = [x for x in op.outputs if not is_reference(x)]
 
         def branch(graph: Graph) -> list[Tensor]:
@@ -159,30 +231,29 @@ class Replay:
         )
         return [by_number.get(n) for n in range(len(op.outputs))]
 
-    def _inline(self, op: Operation, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-        flow, outer = flow_of(graph), self.path
-        values = {x.name: value for x, value in zip(graph.inputs, inputs, strict=True)}
-        self.path = (*outer, op.name, graph.name)
-        self.run(flow, flow.ops, values)
-        self.path = outer
-        return [self.value(x, values) for x in graph.outputs]
-
-    def _loop(self, op: Operation, test: Graph, body: Graph, inputs: list[Tensor]) -> list[Tensor]:
+    def _loop(self, op: Operation, test: Graph, body: Graph, inputs: list[Any]) -> list[Any]:
         """What the body only passes on is captured, so that XLA can take it for a constant."""
-        carried, inputs = loops.carried_by(body), loops.with_bounded_lists(test, body, inputs)
+        carried, growth = loops.carried_by(body), loops.growth_in(body) if self.for_device else {}
+        most = loops.most_trips(test, body, inputs) if growth else None
+        stacks = {n: lists.with_room(lists.as_stack(inputs[n]), most) for n in growth}
 
-        def everything(state: Sequence[Tensor]) -> list[Tensor]:
+        def everything(state: Sequence[Any]) -> list[Any]:
             new = dict(zip(carried, state, strict=True))
             return [new.get(n, x) for n, x in enumerate(inputs)]
 
-        def step(*state: Tensor) -> list[Tensor]:
+        def step(trips: Tensor, *state: Tensor) -> list[Tensor]:
             results = self._inline(op, body, everything(state))
-            return [results[n] for n in carried]
+            return [trips + 1, *(results[n] for n in carried)]
 
-        state = tf.while_loop(
-            lambda *state: self._inline(op, test, everything(state))[0],
+        trips, *state = tf.compat.v1.while_loop(
+            lambda _, *state: self._inline(op, test, everything(state))[0],
             step,
-            [inputs[n] for n in carried],
-            [tf.TensorShape(None)] * len(carried),
+            [0, *(stacks[n].handle if n in stacks else inputs[n] for n in carried)],
+            [tf.TensorShape(None)] * (1 + len(carried)),
+            return_same_structure=True,
         )
-        return everything(tf.nest.flatten(state))
+        results = everything(state)
+        for n, stack in stacks.items():
+            results[n] = lists.Stack(results[n], stack.length + growth[n] * trips)
+            self.fail_if(guards.bad_length(results[n]))
+        return results

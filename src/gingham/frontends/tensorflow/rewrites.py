@@ -1,56 +1,33 @@
 """Operations that XLA lacks, or treats otherwise than TensorFlow's CPU, in terms of others."""
 
-from __future__ import annotations
+from collections.abc import Callable
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
-
-from gingham.frontends.tensorflow import private, random
-from gingham.frontends.tensorflow.flow import writes
+from gingham.frontends.tensorflow import images, private, random, references
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 
-if TYPE_CHECKING:
-    from gingham.frontends.tensorflow.replay import Replay
-
-Rule = Callable[["Replay", Operation, Sequence[Tensor]], Sequence[Tensor]]
+Rule = Callable[..., Tensor]
+"""Takes the operation and then its inputs. Gives a result, or a sequence of them."""
 DEDUPLICATORS = ("_deduplicate_indexed_slices", "_deduplicate_sparse_grad")
 
 
 def rule_for(op: Operation) -> Rule | None:
-    if random.can_draw(op):
-        return lambda replay, op, inputs: [random.draw(op, inputs, lambda: replay.stream(op))]
     if op.type == "Unique":
         return _unique if any(x.name in DEDUPLICATORS for x in op.traceback or []) else None
     if "SparseApply" in op.type:
-        return _sparse_update if _on_resources(op.type.replace("Sparse", "")) else None
-    if op.inputs and private.is_ref(op.inputs[0]) and writes(op):
-        return _update if _on_resources(op.type) else None
+        return _sparse_update if private.xla_can_compile(_dense(op)) else None
     return RULES.get(op.type)
 
 
-def _on_resources(op_type: str) -> str | None:
-    """The twin that takes a handle, if XLA has it."""
-    bare = op_type.removeprefix("Resource")
-    name = f"{bare}VariableOp" if bare.startswith("Assign") else f"Resource{bare}"
-    return name if private.xla_can_compile(name) else None
+def is_correction(op: Operation) -> bool:
+    """Its rule is there because XLA's own version differs from the CPU's."""
+    return op.type in RULES and private.xla_can_compile(op.type)
 
 
-def _call(op_type: str | None, like: Operation, inputs: Sequence[Tensor]) -> None:
-    function = getattr(tf.raw_ops, str(op_type))
-    names = list(inspect.signature(function).parameters)
-    options = {name: like.get_attr(name) for name in names if name in like.node_def.attr}
-    options.pop("validate_shape", None)  # A handle of gingham's has no shape to validate against.
-    function(**dict(zip(names, inputs, strict=False)), **options)
+def _dense(op: Operation) -> str:
+    return references.with_handles(op.type.replace("Sparse", ""))
 
 
-def _update(_: Replay, op: Operation, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Of one of TensorFlow 1's reference variables."""
-    _call(_on_resources(op.type), op, inputs)
-    return inputs[:1]
-
-
-def _sparse_update(_: Replay, op: Operation, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _sparse_update(op: Operation, *inputs: Tensor) -> Tensor:
     """The dense update, undone in the other rows. Optimizers have made the indices distinct."""
     named = dict(zip((x.name for x in op.op_def.input_arg), inputs, strict=True))
     indices, dtype = named.pop("indices"), named["grad"].dtype
@@ -60,18 +37,15 @@ def _sparse_update(_: Replay, op: Operation, inputs: Sequence[Tensor]) -> Sequen
     inside = tf.where(indices < tf.cast(rows, indices.dtype), indices, -1)
     named["grad"] = tf.math.unsorted_segment_sum(named["grad"], inside, rows)
     chosen = tf.math.unsorted_segment_sum(tf.ones_like(inside), inside, rows) > 0
-    _call(_on_resources(op.type.replace("Sparse", "")), op, list(named.values()))
+    results = references.update(_dense(op), op, list(named.values()))
     for handle, old in zip(handles, before, strict=True):
         new = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.compat.v1.where(chosen, new, old))
-    return inputs[: len(op.outputs)]
+    return results
 
 
-def _unique(replay: Replay, op: Operation, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """An optimizer's distinct rows, filled up to a fixed number with a row that scatters drop."""
-    if not replay.for_device:
-        return private.copy(op, inputs)
-    (rows,) = inputs
+def _unique(op: Operation, rows: Tensor) -> Tensor:
+    """An optimizer's distinct rows, padded with the largest integer, which scatters drop."""
     count, order = tf.size(rows), tf.argsort(rows)
     ordered = tf.gather(rows, order)
     changes = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)[:count]
@@ -80,41 +54,26 @@ def _unique(replay: Replay, op: Operation, inputs: Sequence[Tensor]) -> Sequence
     return distinct, tf.math.unsorted_segment_sum(places, order, count)
 
 
-def _checked(failure: Callable[..., Tensor], dropped: bool = False) -> Rule:
-    """XLA raises no errors. The device notes that one is due, and TensorFlow then runs and raises it."""
-
-    def rule(replay: Replay, op: Operation, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if replay.for_device:
-            replay.fail_if(tf.reduce_any(failure(op, *inputs)))
-        return (
-            inputs[: len(op.outputs)] if dropped and replay.for_device else private.copy(op, inputs)
-        )
-
-    return rule
+def _gather_nd_of_variable(op: Operation, handle: Tensor, indices: Tensor) -> Tensor:
+    values = tf.raw_ops.ReadVariableOp(resource=handle, dtype=op.outputs[0].dtype)
+    return tf.raw_ops.GatherNd(params=values, indices=indices)
 
 
-def _outside(indices: Tensor, extent: Tensor) -> Tensor:
-    beyond = (indices >= tf.cast(extent, indices.dtype)) & tf.not_equal(indices, indices.dtype.max)
-    return (indices < 0) | beyond
-
-
-def _outside_variable(op: Operation, handle: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    axis = op.get_attr("batch_dims") if op.type == "ResourceGather" else 0
-    return _outside(indices, tf.raw_ops.VariableShape(input=handle)[axis])
+def _in_place(scatter: Callable[..., Tensor]) -> Rule:
+    """TensorFlow's CTC loss fills its tables with these, whose row numbers wrap around."""
+    return lambda _, x, rows, new: scatter(x, rows[:, None] % tf.shape(x)[0], new)
 
 
 RULES: dict[str, Rule] = {
-    "StatelessRandomGetKeyCounter": lambda _, __, inputs: random.key_and_counter(*inputs),
-    "IsVariableInitialized": lambda *_: [tf.constant(True)],  # Or the session would run instead.
-    "Assert": _checked(lambda _, holds, *__: ~holds, dropped=True),
-    **dict.fromkeys(
-        ("CheckNumerics", "CheckNumericsV2"),
-        _checked(lambda _, x: ~tf.math.is_finite(x), dropped=True),
-    ),
-    "GatherV2": _checked(lambda _, x, indices, axis: _outside(indices, tf.shape(x)[axis])),
-    "SparseSoftmaxCrossEntropyWithLogits": _checked(lambda _, x, y: _outside(y, tf.shape(x)[1])),
-    **dict.fromkeys(
-        ("ResourceGather", "ResourceScatterUpdate", "ResourceScatterAdd"),
-        _checked(_outside_variable),
-    ),
+    "StatelessRandomGetKeyCounter": lambda _, *inputs: random.key_and_counter(*inputs),
+    "IsVariableInitialized": lambda *_: tf.constant(True),  # Or the session would run instead.
+    "ResourceGatherNd": _gather_nd_of_variable,
+    "Empty": lambda op, *shape: tf.zeros(shape[0], op.outputs[0].dtype),
+    "InplaceUpdate": _in_place(tf.tensor_scatter_nd_update),
+    "InplaceAdd": _in_place(tf.tensor_scatter_nd_add),
+    "DisableCopyOnRead": lambda *_: [],
+    # Their guards are all that is left of these.
+    "Assert": lambda *_: [],
+    **dict.fromkeys(("CheckNumerics", "CheckNumericsV2"), lambda _, *inputs: inputs),
+    **images.RULES,
 }

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from gingham.frontends.tensorflow import private, variables
-from gingham.frontends.tensorflow.flow import REF_VARIABLES, Flow, is_reference, origin, writes
-from gingham.frontends.tensorflow.placement import ASSIGNMENTS, Side, cut_into_runs, is_work
-from gingham.frontends.tensorflow.private import Operation, Tensor, tf
-from gingham.frontends.tensorflow.program import (
-    Step,
-    Values,
-    device_step,
-    explain_host_work,
-    segments_of,
-    tell_what_stays,
-    value_of,
+from gingham.checks.containment import is_a_bug
+from gingham.frontends.tensorflow import notices, private, variables
+from gingham.frontends.tensorflow.flow import (
+    REF_VARIABLES,
+    Flow,
+    is_reference,
+    origin,
+    regions,
+    within,
+    writes,
 )
-from gingham.frontends.tensorflow.replay import Streams
-from gingham.frontends.tensorflow.segments import Segment, stays_on_cpu
+from gingham.frontends.tensorflow.placement import (
+    ASSIGNMENTS,
+    Run,
+    Side,
+    cut_into_runs,
+    is_work,
+    why_on_host,
+)
+from gingham.frontends.tensorflow.private import Operation, Tensor, tf
+from gingham.frontends.tensorflow.program import Step, explain_host_work, step_for, value_of
+from gingham.frontends.tensorflow.replay import Context
+from gingham.frontends.tensorflow.segments import Segment, Values, segments_of
 
 VARIABLES = ("VarHandleOp", *REF_VARIABLES)
 RunOnCPU = Callable[[Values, Sequence[Tensor], Sequence[Operation]], list[Any]]
@@ -56,7 +65,7 @@ class Twin:
 
 class Session:
     def __init__(self) -> None:
-        self.streams: Streams = {}
+        self.context = Context("session", {})
         self.twins: dict[Operation, Twin] = {}
         self._flows: dict[object, Flow] = {}
         self._programs: dict[Flow, list[Step] | None] = {}
@@ -139,22 +148,21 @@ class Session:
 
     def _plan(self, flow: Flow) -> list[Step] | None:
         """None leaves the whole run to the session."""
-        users = [
-            op
-            for op in flow.before
-            if any(_variable_behind(x).type in VARIABLES for x in op.inputs)
-        ]
-        sets_up = users and all(op.type in ASSIGNMENTS or "Initialized" in op.type for op in users)
-        if sets_up or not any(map(is_work, flow.before)):
-            return None
-        if any(op.type.startswith("Placeholder") and not op.inputs for op in flow.before):
-            return None  # The session will say which feed is missing.
-        tell_what_stays()
         try:
+            if _initialises(flow) or not any(map(is_work, flow.before)):
+                return None
+            if any(op.type.startswith("Placeholder") and not op.inputs for op in flow.before):
+                return None  # The session will say which feed is missing.
+            notices.tell_what_stays()
             return self._steps(flow)
         except _UncuttableError as error:
-            stays_on_cpu("a session's run", str(error))
-            return None
+            why = str(error)
+        except Exception as error:
+            if not is_a_bug(error):
+                raise
+            why = notices.gingham_failed(error)
+        notices.stays_on_cpu("a session's run", why)
+        return None
 
     def _steps(self, flow: Flow) -> list[Step]:
         if len(flow.ops) < len(flow.before):
@@ -173,16 +181,16 @@ class Session:
         graph = next(iter(flow.before)).graph
         if any(is_reference(graph.get_tensor_by_name(name)) for name in flow.given):
             raise _UncuttableError("a variable is fed")
-        runs, steps = cut_into_runs(flow), []
+        runs, steps = [x for run in cut_into_runs(flow) for x in _by_owner(run)], []
         if any(map(flow.conditions_on, flow.outputs)) or any(
             op in flow.conditions for side, ops in runs if side != Side.DEVICE for op in ops
         ):
             raise _UncuttableError("a tf.cond of TensorFlow 1 has work for the host inside")
         for run, segment in zip(
-            runs, segments_of(flow, runs, self.streams, (), "session"), strict=True
+            runs, segments_of(flow, runs, flow.outputs, self.context), strict=True
         ):
-            if run.side == Side.DEVICE:
-                steps.append(device_step(segment))
+            if run.side == Side.DEVICE or _is_ours(run.ops[0]):
+                steps.append(step_for(run.side, segment))
             elif step := self._host_step(flow, segment):
                 steps.append(step)
         return steps
@@ -190,7 +198,11 @@ class Session:
     def _host_step(self, whole: Flow, segment: Segment) -> Step | None:
         """The session runs these itself, since it holds their queues, tables and iterators."""
         ops = [op for op in segment.ops if not _is_resource(op)]
+        if any(map(private.item_spec, segment.outputs)):
+            raise _UncuttableError("a TensorArray would have to leave the session")
         explain_host_work(ops)
+        for op in filter(is_work, filter(regions, ops)):
+            notices.operation_stays_on_cpu(op, "it uses something that only the session has")
         feeds = [x for x in segment.tensors if x.dtype != tf.variant]
         feeds += [x for op in ops for x in op.inputs if private.is_ref(x) and writes(x.op)]
         fetches = [x for x in segment.outputs if not is_reference(x) and x.dtype != tf.variant]
@@ -221,6 +233,40 @@ RUN = "the session's own run"
 
 class _UncuttableError(Exception):
     """Says why a run cannot be shared between the device and the session."""
+
+
+def _initialises(flow: Flow) -> bool:
+    """It gives variables their first values, or asks which have one."""
+    users = [
+        op for op in flow.before if any(_variable_behind(x).type in VARIABLES for x in op.inputs)
+    ]
+    if not users:
+        return False
+    keys = (tf.compat.v1.GraphKeys.GLOBAL_VARIABLES, tf.compat.v1.GraphKeys.LOCAL_VARIABLES)
+    known = (x for key in keys for x in users[0].graph.get_collection(key))
+    return any(getattr(x, "initializer", None) in flow.before for x in known) or all(
+        op.type in ASSIGNMENTS or "Initialized" in op.type for op in users
+    )
+
+
+def _is_ours(op: Operation) -> bool:
+    """Host work that needs nothing of the session's, and that the session could not hand back: on
+    lists, and in steering a loop."""
+    tensors = (*op.inputs, *op.outputs)
+    if not (
+        regions(op) or op.type.startswith("TensorList") or any(map(private.item_spec, tensors))
+    ):
+        return False
+    inside = (x for x in within(op) if not regions(x))
+    return not any(x.op_def.is_stateful and why_on_host(x) for x in inside) and all(
+        _variable_behind(x).type in VARIABLES for x in op.inputs if is_reference(x)
+    )
+
+
+def _by_owner(run: Run) -> list[Run]:
+    if run.side != Side.HOST:
+        return [run]
+    return [Run(run.side, list(ops)) for _, ops in itertools.groupby(run.ops, _is_ours)]
 
 
 def _is_resource(op: Operation) -> bool:

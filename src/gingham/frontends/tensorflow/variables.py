@@ -69,6 +69,17 @@ def resident(handle: Tensor) -> Resident:
     return found
 
 
+def distinct(handles: Iterable[Tensor]) -> list[Tensor]:
+    """A function may be given one variable twice."""
+    return list({resident(x): x for x in handles}.values())
+
+
+def numbering(handles: Iterable[Tensor]) -> list[int]:
+    """Where each is among the distinct ones."""
+    numbers: dict[Resident, int] = {}
+    return [numbers.setdefault(resident(x), len(numbers)) for x in handles]
+
+
 def read(handle: Tensor) -> np.ndarray[Any, Any]:
     with private.eagerly():
         return np.asarray(
