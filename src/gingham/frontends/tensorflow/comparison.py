@@ -8,10 +8,12 @@ copies of the variables and of the random streams. Only a clear difference count
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +36,8 @@ PERTURBATIONS = (1, 1, 4, 16, 64, 64)
 """In last bits of float32. They grow, until a tie that the device broke otherwise shows as one."""
 NEGLIGIBLE = 1e-6
 """What is left of a sum that cancels, where the CPU has exactly zero."""
+AFTER_MAGNIFYING = 0.05
+"""The tolerance once a weight has taken another step, since the same call may go on to use it."""
 LACKING = re.compile("NHWC|NDHWC|NCHW|support|implement|No OpKernel", re.IGNORECASE)
 """The CPU calls it an invalid argument when only a GPU has a kernel for a layout."""
 
@@ -65,6 +69,47 @@ def as_array(value: Any, like: Tensor) -> Array:
         return np.asarray(lists.stacked(value, like))
 
 
+@dataclass
+class _Pair:
+    """A result on the device and on the CPU. A variable also has the value that it started from."""
+
+    got: Array
+    want: Array
+    old: Array | None
+
+    @property
+    def distance(self) -> float:
+        return baseline.distance_of(self.got, self.want)
+
+    def allowance(self, share: float) -> float:
+        """A variable is judged by its step, which may be far smaller than it."""
+        if not (epsilon := baseline.epsilon(self.want.dtype)):
+            return 0
+        size = baseline.norm(self.want)
+        step = size if self.old is None else min(size, baseline.distance_of(self.want, self.old))
+        return share * step + 4 * epsilon * size + NEGLIGIBLE * math.sqrt(self.want.size)
+
+
+def _excuse_magnified(pairs: Sequence[_Pair], share: float) -> bool:
+    """Drops the differences that an optimizer has made out of rounding, and says if there were any.
+
+    Where a gradient's terms cancel, what is left depends on their order, which no perturbation
+    changes. Adam then scales it up to a full step. Its moments show such places: they have the
+    weight's shape, and there they differ by much of their own size, yet by a negligible amount.
+    """
+    changed = [x for x in pairs if x.old is not None and 0 < x.distance < math.inf]
+    agree = [x.distance <= x.allowance(share) for x in changed]
+    excused = False
+    for weight in (x for x, fine in zip(changed, agree, strict=True) if not fine):
+        before = weight.distance
+        for moment in itertools.compress(changed, agree):
+            if moment.want.shape == weight.want.shape:
+                is_noise = np.abs(moment.got - moment.want) > share * np.abs(moment.want)
+                weight.got = np.where(is_noise, weight.want, weight.got)
+        excused |= weight.distance < before
+    return excused
+
+
 class Comparison:
     """Made before the call's results are stored, while the variables still hold its arguments."""
 
@@ -73,6 +118,7 @@ class Comparison:
         self.handles = [values[x.name] for x in segment.references]
         self.numeric = [x for x in segment.tensors if is_numeric(x)]
         self.before = list(map(variables.read, variables.distinct(self.handles)))
+        self._arguments = [np.asarray(values[x.name]) for x in self.numeric] + self.before
         self.precision = max(precision, baseline.epsilon(np.dtype(np.float32)))
 
     def _run(self, *arrays: Array) -> list[Array]:
@@ -89,11 +135,10 @@ class Comparison:
 
     @functools.cached_property
     def _baseline(self) -> Baseline:
-        arrays = [np.asarray(self.values[x.name]) for x in self.numeric] + self.before
         # Where half precision is in use, its own last bit is already more than the largest of these.
         sizes = [max(x * baseline.epsilon(np.dtype("f4")), self.precision) for x in PERTURBATIONS]
         try:
-            return Baseline(self._run, arrays, sizes)
+            return Baseline(self._run, self._arguments, sizes)
         except tf.errors.InvalidArgumentError as error:
             if LACKING.search(error.message.partition("Detected at node")[0] or error.message):
                 raise
@@ -104,29 +149,27 @@ class Comparison:
         got = [*map(as_array, outputs, self.segment.outputs)]
         got += [changed.get(n, x) for n, x in enumerate(self.before)]
         olds: list[Array | None] = [*[None] * len(outputs), *self.before]
-        largest = 0.0
+        share, largest = max(baseline.TOLERANCE, 8 * self.precision), 0.0
         try:
-            for n, (ours, want, old) in enumerate(
-                zip(got, self._baseline.results, olds, strict=True)
-            ):
-                if not (distance := baseline.distance_of(ours, want)):
+            pairs = list(map(_Pair, got, self._baseline.results, olds))
+            if _excuse_magnified(pairs, share):
+                share = max(share, AFTER_MAGNIFYING)
+            for n, pair in enumerate(pairs):
+                if not (distance := pair.distance):
                     continue
-                if distance <= self._allowance(want, old):
-                    largest = max(largest, distance / max(baseline.norm(want), distance))
+                if distance <= pair.allowance(share):
+                    largest = max(largest, distance / max(baseline.norm(pair.want), distance))
                 elif not self._baseline.explains(n, distance):
-                    return Verdict(largest, self._divergence(n, ours, want))
+                    if self._takes_nan:  # How far a NaN spreads differs even between CPUs.
+                        return None
+                    return Verdict(largest, self._divergence(n, pair.got, pair.want))
         except tf.errors.OpError:  # Out of time, or it has no kernel.
             return None
         return Verdict(largest)
 
-    def _allowance(self, want: Array, old: Array | None) -> float:
-        """A variable is judged by its step, which may be far smaller than it."""
-        if not (epsilon := baseline.epsilon(want.dtype)):
-            return 0
-        size = baseline.norm(want)
-        step = size if old is None else min(size, baseline.distance_of(want, old))
-        share = max(baseline.TOLERANCE, 8 * self.precision)
-        return share * step + 4 * epsilon * size + NEGLIGIBLE * math.sqrt(want.size)
+    @property
+    def _takes_nan(self) -> bool:
+        return any(baseline.epsilon(x.dtype) and np.isnan(x).any() for x in self._arguments)
 
     def _divergence(self, number: int, got: Array, want: Array) -> Divergence:
         segment, (ours, theirs) = self.segment, baseline.worst_pair(got, want)

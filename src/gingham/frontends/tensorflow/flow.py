@@ -6,6 +6,9 @@ import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from gingham.frontends.tensorflow import private
 from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
@@ -38,8 +41,29 @@ def regions(op: Operation) -> list[Graph]:
     return [graph for name in names for graph in private.graphs_of(op, name)]
 
 
+def chosen_branch(op: Operation, selector: Any) -> int:
+    """Among its regions. A number out of range stands for the last."""
+    number = np.asarray(selector).item()
+    number = int(bool(number)) if op.type.endswith("If") else number
+    return number if 0 <= number < len(regions(op)) else -1
+
+
 def is_call(op: Operation) -> bool:
     return op.type in CALLS or bool(private.called_by_name(op))
+
+
+def is_deduplication(op: Operation) -> bool:
+    """An optimizer finds the distinct rows of an embedding's gradient."""
+    names = ("_deduplicate_indexed_slices", "_deduplicate_sparse_grad")
+    return op.type == "Unique" and any(x.name in names for x in op.traceback or [])
+
+
+def is_rarely_true(op: Operation) -> bool:
+    """Keras divides an embedding's gradient in a branch, whose other side is for zeros and NaNs in
+    the divisor. Only the host could run that side, so the device has a guard in its place."""
+    inside = regions(op)[1].get_operations() if op.type.endswith("If") else []
+    frames = (frame for x in inside if x.type == "Where" for frame in x.traceback or [])
+    return any(x.name == "func_for_union_indices" for x in frames)
 
 
 def is_snapshot(tensor: Tensor) -> bool:
@@ -98,6 +122,8 @@ class Flow:
                     *op.control_inputs,
                     *(x.op for x in op.inputs if x.name not in self.given),
                 ]
+                if is_deduplication(op):  # It waits for the gradient, so as to stay beside it.
+                    needed += [x.inputs[0].op for x in op.outputs[1].consumers()]
                 self.before[op] = {x for x in needed if not self._is_given(x)}
                 pending += needed
         self._conditions: dict[Operation, Conditions] = {}
@@ -122,6 +148,11 @@ class Flow:
                 if not waiting[later]:
                     heapq.heappush(ready, (writes(later), later.name, later))
         return order
+
+    @functools.cached_property
+    def used(self) -> set[str]:
+        """The names of the tensors that something needs."""
+        return {x.name for x in (*self.outputs, *(x for op in self.before for x in op.inputs))}
 
     @functools.cached_property
     def conditions(self) -> dict[Operation, Conditions]:
@@ -155,9 +186,9 @@ def within(op: Operation) -> Iterator[Operation]:
 
 def flow_of(function: Graph, outputs: Sequence[Tensor] | None = None) -> Flow:
     outputs = function.outputs if outputs is None else outputs
-    known: dict[int, Flow] = getattr(function, "_gingham_flows", {})
+    known: dict[tuple[str, ...], Flow] = getattr(function, "_gingham_flows", {})
     function._gingham_flows = known
-    if len(outputs) not in known:
+    if (key := tuple(x.name for x in outputs)) not in known:
         given = [x.name for x in function.inputs]
-        known[len(outputs)] = Flow(given, outputs, function.control_outputs)
-    return known[len(outputs)]
+        known[key] = Flow(given, outputs, function.control_outputs)
+    return known[key]

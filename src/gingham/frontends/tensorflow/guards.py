@@ -1,4 +1,4 @@
-"""Tests, on the device, for the inputs that TensorFlow's CPU refuses.
+"""Tests, on the device, for the inputs that TensorFlow's CPU refuses, or answers in its own way.
 
 XLA raises no errors: it clamps an index, or drops an update. So a guard beside the operation sets a
 flag. The call's results are then dropped, and TensorFlow runs the segment and raises its own error.
@@ -19,24 +19,21 @@ NEARLY_SINGULAR = 0.01
 """The share of a solution that may be rounding, before the CPU is asked for its opinion."""
 
 
-def failure(
-    op: Operation, inputs: Sequence[Any], results: Sequence[Any], padded: bool
-) -> Tensor | None:
+def failure(op: Operation, inputs: Sequence[Any], padded: bool) -> Tensor | None:
     """`padded` says that an optimizer's rows may be filled up with the largest integer."""
-    if op.type in ON_RESULTS:
-        return tf.reduce_any(ON_RESULTS[op.type](*inputs, *results))
     if (guard := _guard_for(op)) is None:
         return None
     names = [x.name for x in op.op_def.input_arg]
     if padded and "indices" in names:
         inputs, rows = list(inputs), inputs[place := names.index("indices")]
         inputs[place] = tf.where(tf.equal(rows, rows.dtype.max), tf.zeros_like(rows), rows)
+        guard = _bad_sparse_rows if guard is _sparse_update else guard
     failed = guard(op, *inputs)
     return None if failed is None else tf.reduce_any(failed)
 
 
 def has_guard(op: Operation) -> bool:
-    return op.type in ON_RESULTS or _guard_for(op) is not None
+    return _guard_for(op) is not None
 
 
 def bad_length(stack: lists.Stack) -> Tensor:
@@ -71,9 +68,42 @@ def _bad_scatter(indices: Tensor, shape: Tensor) -> Tensor:
     return _outside(indices, shape[0]) if indices.shape.rank == 1 else _bad_places(indices, shape)
 
 
+def _rows_of(op: Operation, inputs: Sequence[Tensor]) -> Tensor:
+    return inputs[[x.name for x in op.op_def.input_arg].index("indices")]
+
+
+def _bad_sparse_rows(op: Operation, *inputs: Tensor) -> Tensor:
+    return _bad_rows(op, inputs[0], _rows_of(op, inputs))
+
+
 def _sparse_update(op: Operation, *inputs: Tensor) -> Tensor:
-    names = [x.name for x in op.op_def.input_arg]
-    return _bad_rows(op, inputs[0], inputs[names.index("indices")])
+    """The CPU updates a repeated row several times."""
+    rows = tf.sort(_rows_of(op, inputs))
+    return tf.concat([_bad_sparse_rows(op, *inputs), tf.equal(rows[1:], rows[:-1])], 0)
+
+
+def _bad_division(op: Operation, x: Tensor, rows: Tensor, divisors: Tensor) -> Tensor:
+    return tf.reduce_any(tf.equal(divisors, 0)) | _bad_rows(op, x, rows)
+
+
+def _bad_stitch(op: Operation, *inputs: Tensor) -> list[Tensor]:
+    return [tf.reduce_any(x < 0) for x in inputs[: op.get_attr("N")]]
+
+
+def _bad_band(_: Operation, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor | None:
+    return tf.stack([lower, upper]) > tf.shape(x, lower.dtype)[-2:]
+
+
+def _bad_range(op: Operation, _: Tensor, low: Tensor, high: Tensor, *__: Tensor) -> Tensor | None:
+    return low > high if op.get_attr("range_given") else None
+
+
+def _outside_domain(op: Operation, *inputs: Tensor) -> list[Tensor]:
+    """Of a special function, where each library has its own conventions."""
+    *parameters, x = inputs
+    tests = [x >= 0 if op.type in ("Igamma", "Igammac", "Betainc") else x > 0]
+    tests += [] if op.type == "Polygamma" else [a > 0 for a in parameters]
+    return [~tf.reduce_all(test) for test in (*tests, *map(tf.math.is_finite, inputs))]
 
 
 def _is_known(*tensors: Tensor) -> bool:
@@ -133,12 +163,10 @@ def _bad_item(_: Operation, handle: Tensor, index: Tensor, *__: Tensor) -> Tenso
     return _outside(index, lists.length_of(handle))
 
 
-def _nearly_singular(matrix: Tensor, *others: Tensor) -> Tensor:
-    """The CPU refuses a pivot that is exactly zero, where XLA's way leaves a tiny one."""
-    *right, solution = (tf.reduce_max(tf.abs(x), [-2, -1]) for x in others)
-    growth = tf.reduce_max(tf.abs(matrix), [-2, -1]) * solution
-    limit = NEARLY_SINGULAR / np.finfo(growth.dtype.as_numpy_dtype).eps
-    return ~(growth <= (right[0] if right else 1) * limit)
+def _nearly_singular(_: Operation, matrix: Tensor, *__: Tensor) -> Tensor:
+    """The CPU finds a pivot that is exactly zero, where XLA's way leaves a tiny one."""
+    size, inverse = (tf.reduce_max(tf.abs(x), [-2, -1]) for x in (matrix, tf.linalg.inv(matrix)))
+    return ~(size * inverse <= NEARLY_SINGULAR / np.finfo(size.dtype.as_numpy_dtype).eps)
 
 
 def _each(names: str, guard: Guard) -> dict[str, Guard]:
@@ -154,7 +182,7 @@ GUARDS: dict[str, Guard] = {
     **_each("CheckNumerics CheckNumericsV2", lambda _, x: ~tf.math.is_finite(x)),
     "GatherV2": lambda _, x, indices, axis: _outside(indices, tf.shape(x)[axis]),
     **_each("Gather ResourceGather", _bad_rows),
-    **_family("ResourceScatter", "Update Add Sub Mul Div Min Max", _bad_rows),
+    **_family("ResourceScatter", "Update Add Sub Mul Min Max", _bad_rows),
     **_each("GatherNd ResourceGatherNd", lambda _, x, indices: _bad_places(indices, _shape(x))),
     "ScatterNd": lambda _, indices, __, shape: _bad_scatter(indices, shape),
     **{
@@ -188,10 +216,18 @@ GUARDS: dict[str, Guard] = {
     **_family("TensorList", "GetItem SetItem Gather", _bad_item),
     **_each(
         "RandomUniformInt StatelessRandomUniformInt StatelessRandomUniformIntV2",
-        lambda _, *inputs: None if _is_known(*inputs[-2:]) else inputs[-2] >= inputs[-1],
+        lambda _, *inputs: inputs[-2] >= inputs[-1],
     ),
+    **_each("MatrixInverse MatrixSolve LogMatrixDeterminant", _nearly_singular),
+    **_each("Bincount DenseBincount", lambda _, numbers, *__: numbers < 0),
+    **_each("DynamicStitch ParallelDynamicStitch", _bad_stitch),
+    "MatrixBandPart": _bad_band,
+    "ResourceScatterDiv": _bad_division,
+    **_family("QuantizeAndDequantize", "V2 V3 V4", _bad_range),
+    **_each(
+        "FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannel "
+        "FakeQuantWithMinMaxVarsPerChannelGradient",
+        lambda _, *inputs: inputs[-2] >= inputs[-1],
+    ),
+    **_each("Igamma Igammac IgammaGradA Zeta Betainc Polygamma", _outside_domain),
 }
-ON_RESULTS: dict[str, Callable[..., Tensor]] = dict.fromkeys(
-    ("MatrixInverse", "MatrixSolve"), _nearly_singular
-)
-"""These take the inputs and then the results."""

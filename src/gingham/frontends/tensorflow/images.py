@@ -89,8 +89,57 @@ def _projective_transform(
     return tf.where(tf.equal(scale, 0)[..., None], fill, tf.cast(result, images.dtype))
 
 
+def _patches(op: Operation, images: Tensor) -> Tensor:
+    """XLA convolves with zeros and ones, which is slow and turns an infinity into NaNs."""
+    channels, counts = tf.shape(images)[3], []
+    for axis in (2, 1):
+        size, stride, rate = (op.get_attr(x)[axis] for x in ("ksizes", "strides", "rates"))
+        length, span = tf.shape(images)[axis], (size - 1) * rate + 1
+        is_same = op.get_attr("padding") == b"SAME"
+        count = (length - (1 if is_same else span)) // stride + 1
+        missing = tf.maximum((count - 1) * stride + span - length, 0)
+        padding = [[0, 0]] * (6 - axis)
+        padding[axis] = [missing // 2, missing - missing // 2]
+        places = tf.range(count)[:, None] * stride + tf.range(size) * rate
+        images = tf.gather(tf.pad(images, padding), places, axis=axis)
+        counts.insert(0, count)
+        channels *= size
+    shape = [tf.shape(images)[0], *counts, channels]
+    return tf.reshape(tf.transpose(images, [0, 1, 3, 2, 4, 5]), shape)
+
+
+def _nearest_gradient(op: Operation, gradient: Tensor, size: Tensor) -> Tensor:
+    """Each pixel gets the sum over its copies. After `UpSampling2D`, they lie in equal blocks."""
+    known, (_, height, width, channels) = (
+        tf.get_static_value(size),
+        gradient.shape.with_rank(4).as_list(),
+    )
+    if (
+        known is not None
+        and None not in (height, width, channels)
+        and not op.get_attr("align_corners")
+    ):
+        (down, rest), (across, more) = divmod(height, known[0]), divmod(width, known[1])
+        if not rest and not more:
+            blocks = tf.reshape(gradient, [-1, known[0], down, known[1], across, channels])
+            return tf.reduce_sum(blocks, [2, 4])
+    for axis in (1, 2):
+        order = [axis, *(n for n in range(4) if n != axis)]
+        before, after = size[axis - 1], tf.shape(gradient)[axis]
+        aligned = tf.cast((after > 1) & op.get_attr("align_corners"), tf.int32)
+        scale = tf.cast(before - aligned, tf.float32) / tf.cast(after - aligned, tf.float32)
+        centres = tf.cast(tf.range(after), tf.float32) + 0.5 * op.get_attr("half_pixel_centers")
+        sources = (_rounded if op.get_attr("align_corners") else tf.floor)(centres * scale)
+        sources = tf.minimum(tf.cast(sources, tf.int32), before - 1)
+        sums = tf.math.unsorted_segment_sum(tf.transpose(gradient, order), sources, before)
+        gradient = tf.transpose(sums, [order.index(n) for n in range(4)])
+    return gradient
+
+
 RULES: dict[str, Callable[..., Tensor]] = {
     "AdjustHue": _adjust_hue,
+    "ExtractImagePatches": _patches,
+    "ResizeNearestNeighborGrad": _nearest_gradient,
     "ImageProjectiveTransformV2": _projective_transform,
     "ImageProjectiveTransformV3": _projective_transform,
 }

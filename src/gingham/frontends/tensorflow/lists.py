@@ -55,7 +55,10 @@ def copy(op: Operation, inputs: Sequence[Any]) -> list[Any]:
         return list(inputs)
     if stacks and op.type in KEEP_LENGTH:
         return [Stack(private.copy(op, handles)[0], stacks[0].length)]
-    if op.type == "TensorListPushBack":  # An inner loop's list is an item of the outer one's.
+    if op.type == "TensorListPushBack" and op.inputs[1].dtype == tf.variant:
+        # An inner loop's list is an item of the outer one's. XLA aborts on one that may be unused yet.
+        if not isinstance(inputs[1], Stack) or handles[1].op.type in CREATORS:
+            raise TypeError("a TensorArray cannot be an item of another")
         return private.copy(op, [inputs[0], handles[1]])
     return private.copy(op, inputs)
 

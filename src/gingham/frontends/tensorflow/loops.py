@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gingham.frontends.tensorflow.flow import origin
+from gingham.frontends.tensorflow.flow import flow_of, origin
 from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
 
 GROWTH = {"TensorListPushBack": 1, "TensorListPopBack": -1}
@@ -17,6 +17,17 @@ def _source(tensor: Tensor) -> Tensor:
 def carried_by(body: Graph) -> list[int]:
     """The others are only passed on."""
     return [n for n, x in enumerate(body.outputs) if _source(x) is not body.inputs[n]]
+
+
+def live_in(test: Graph, body: Graph, wanted: set[int]) -> set[int]:
+    """The state that the `wanted` results or the loop's effects depend on. Keras's graph mode has a
+    loop keep every value of every trip, in case a gradient should want it."""
+    live = wanted | {n for n, x in enumerate(test.inputs) if x.name in flow_of(test).used}
+    while True:
+        used = flow_of(body, [body.outputs[n] for n in sorted(live)]).used
+        if (needed := {n for n, x in enumerate(body.inputs) if x.name in used}) <= live:
+            return live
+        live |= needed
 
 
 def growth_in(body: Graph) -> dict[int, int]:

@@ -4,7 +4,7 @@ import enum
 from collections import defaultdict
 from typing import NamedTuple
 
-from gingham.frontends.tensorflow import lists, private, random, references, rewrites
+from gingham.frontends.tensorflow import lists, optionals, private, random, references, rewrites
 from gingham.frontends.tensorflow.flow import (
     READERS,
     REF_VARIABLES,
@@ -12,6 +12,7 @@ from gingham.frontends.tensorflow.flow import (
     Flow,
     flow_of,
     is_call,
+    is_rarely_true,
     is_reference,
     is_snapshot,
     origin,
@@ -26,6 +27,7 @@ TRIVIAL = READERS - {"ResourceGather", "ResourceGatherNd"} | {
     *ASSIGNMENTS,
     *"Assert Cast Const Merge NoOp Pack Range Reshape Shape StridedSlice".split(),
     *lists.CREATORS,
+    *optionals.RULES,
 }
 """On their own, these are not worth a copy to the device."""
 SHAPED_BY_DATA = frozenset(
@@ -35,8 +37,12 @@ SHAPED_BY_DATA = frozenset(
 )
 DECOMPOSITIONS = frozenset("Svd SelfAdjointEigV2".split())
 """Their vectors' signs are a matter of choice. Like LAPACK's work, they may always use the host."""
-OTHERWISE_IN_XLA = frozenset("""SymbolicGradient""".split())
-"""XLA has these, but not with the CPU's answers."""
+OTHERWISE_IN_XLA = frozenset(
+    """SymbolicGradient Dequantize UniformDequantize UniformQuantize UniformQuantizedAdd
+    UniformQuantizedClipByValue UniformQuantizedConvolution UniformQuantizedDot
+    UniformRequantize""".split()
+)
+"""XLA has these, but they are not known to give the CPU's answers."""
 ON_VARIABLES = ("Assign", "Resource", "Rng")
 PASSING = ("Const", "Identity", "IdentityN", "Merge", *SWITCHES)
 
@@ -70,7 +76,7 @@ def why_on_host(op: Operation) -> str | None:
         or references.can_move(op)
     ):
         return None
-    if inner := regions(op):
+    if inner := regions(op)[: 1 if is_rarely_true(op) else None]:
         return next(filter(None, (why_on_host(x) for g in inner for x in flow_of(g).ops)), None)
     if op.type in SHAPED_BY_DATA:
         return "the size of its result depends on the data"
@@ -101,6 +107,7 @@ def is_work(op: Operation) -> bool:
     if regions(op):
         return any(is_work(x) for x in within(op) if not regions(x))
     is_slight = op.type in TRIVIAL or op.type.startswith("Placeholder") or _is_counting(op)
+    is_slight |= op.type == "ZerosLike" and op.outputs[0].dtype == tf.variant
     return not is_slight and not why_on_host(op)
 
 
@@ -128,6 +135,8 @@ def _needs_no_place(op: Operation, flow: Flow) -> bool:
 def _side_of(op: Operation, flow: Flow, stage_of: dict[Operation, int]) -> Side:
     if why_on_host(op):
         return Side.BOTH if regions(op) and is_work(op) else Side.HOST
+    if op.type in optionals.RULES:  # Its branch is being steered from the host.
+        return Side.HOST
     if regions(op) or op.type in ("Assert", *SWITCHES) or op in flow.conditions:
         return Side.DEVICE
     # Text and datasets cannot cross over, and a whole list should not for the sake of one item.

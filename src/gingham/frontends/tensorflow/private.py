@@ -62,6 +62,8 @@ _handle_data = _find("ops.handle_data_util", "get_resource_handle_data")
 _cancellable = _find("eager.cancellation", "CancellationManagerContext")
 _Cancellation = _find("eager.cancellation", "CancellationManager")
 EagerTensor = _find("framework.ops", "EagerTensor")
+device_lib = importlib.import_module("tensorflow.python.client.device_lib")
+normal_quantile = _find("ops.distributions.special_math", "ndtri")
 ResourceVariable = _find("ops.resource_variable_ops", "ResourceVariable")
 
 
@@ -151,6 +153,14 @@ def _graph_of(outer: Graph, name: str) -> Graph:
             read = _find("framework.function_def_to_graph", "function_def_to_graph")
             function.graph = read(function.definition)
     return function.graph
+
+
+def is_branch(graph: Graph) -> bool:
+    return isinstance(graph, _find("ops.control_flow_v2_func_graphs", "CondBranchFuncGraph"))
+
+
+def is_gradient_of_branch(graph: Graph) -> bool:
+    return isinstance(graph, _find("ops.cond_v2", "_CondGradFuncGraph"))
 
 
 def copy(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -264,3 +274,13 @@ def c_arguments(
 
 def default_config() -> Any:
     return _context().config
+
+
+def seed_operations_by(draw: Callable[[], int]) -> None:
+    """Those that would have no seed at all."""
+
+    def seeded(original: Any, _: Any, arguments: Any, options: Any) -> Any:
+        seeds = original(*arguments, **options)
+        return original(draw()) if seeds[0] is None else seeds
+
+    wrapt.wrap_function_wrapper("tensorflow.python.framework.random_seed", "get_seed", seeded)

@@ -10,14 +10,20 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from gingham.base.messages import say_once
 from gingham.checks.containment import is_a_bug
 from gingham.frontends.tensorflow import lists, notices
 from gingham.frontends.tensorflow.calls import DeviceSegment
 from gingham.frontends.tensorflow.export import ObstacleError
-from gingham.frontends.tensorflow.flow import LOOPS, flow_of, is_call, origin, regions, within
+from gingham.frontends.tensorflow.flow import (
+    LOOPS,
+    chosen_branch,
+    flow_of,
+    is_call,
+    origin,
+    regions,
+    within,
+)
 from gingham.frontends.tensorflow.placement import (
     DECOMPOSITIONS,
     Run,
@@ -136,7 +142,5 @@ def _steer(op: Operation, inner: Sequence[Function], values: Values) -> None:
         while inner[0](state)[0]:
             state = inner[1](state)
     else:
-        chosen = int(np.asarray(state[0]).item())
-        chosen = bool(chosen) if op.type.endswith("If") else chosen
-        state = inner[chosen if 0 <= chosen < len(inner) else -1](state[1:])
+        state = inner[chosen_branch(op, state[0])](state[1:])
     values.update(zip((x.name for x in op.outputs), state, strict=False))

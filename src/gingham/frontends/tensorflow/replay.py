@@ -17,6 +17,7 @@ from gingham.frontends.tensorflow import (
     lists,
     loops,
     notices,
+    optionals,
     private,
     random,
     references,
@@ -27,8 +28,10 @@ from gingham.frontends.tensorflow.flow import (
     SWITCHES,
     Conditions,
     Flow,
+    chosen_branch,
     flow_of,
     is_call,
+    is_rarely_true,
     is_reference,
     origin,
     regions,
@@ -75,6 +78,8 @@ class Replay:
     met_jit: bool = False
     padded: bool = False
     """An optimizer's distinct rows have been filled up to a fixed number."""
+    predicate: Tensor | bool = True
+    """Whether what is being traced is to have its effects."""
 
     @property
     def for_device(self) -> bool:
@@ -113,7 +118,7 @@ class Replay:
         return values[source.name]
 
     def _holds(self, conditions: Conditions, values: dict[str, Tensor]) -> Tensor | bool:
-        tests = []
+        tests = [] if self.predicate is True else [self.predicate]
         for (_, truth), predicate in conditions.items():
             if (test := self.value(predicate, values)) is None:
                 return False
@@ -140,21 +145,25 @@ class Replay:
             for n, x in enumerate(op.inputs)
         ]
         if holds is True or not (writes(op) or self.for_device or random.has_stream(op)):
-            return self._operation(op, inputs)
+            return self._operation(flow, op, inputs)
         if not all(map(is_reference, op.outputs)):
-            return self._if_needed(holds, op, inputs)
-        tf.cond(holds, lambda: list(self._operation(op, inputs))[:0], list)
+            return self._if_needed(holds, flow, op, inputs)
+        tf.cond(holds, lambda: list(self._operation(flow, op, inputs))[:0], list)
         return []
 
-    def _if_needed(self, holds: Tensor, op: Operation, inputs: list[Tensor]) -> Sequence[Tensor]:
+    def _if_needed(
+        self, holds: Tensor, flow: Flow, op: Operation, inputs: list[Tensor]
+    ) -> Sequence[Tensor]:
         """Its results' shapes are known only once it has run, so it runs, and its effects are undone."""
         state = [(self.flag, tf.bool)] * (
             self.for_device and any(map(guards.has_guard, within(op)))
         )
         if random.has_stream(op):
             state.append((self.context.stream(op).position, tf.uint64))
+        if op.type == "RngReadAndSkip":
+            state.append((inputs[0], tf.int64))
         before = [tf.raw_ops.ReadVariableOp(resource=x, dtype=dtype) for x, dtype in state]
-        results = self._operation(op, inputs)
+        results = self._operation(flow, op, inputs)
         for (handle, dtype), old in zip(state, before, strict=True):
             new = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
             tf.raw_ops.AssignVariableOp(resource=handle, value=tf.where(holds, new, old))
@@ -169,14 +178,15 @@ class Replay:
                 merged = [tf.compat.v1.where(holds, *pair) for pair in pairs] if merged else own
         return merged or [None, None]
 
-    def _operation(self, op: Operation, inputs: list[Any]) -> Sequence[Any]:
+    def _operation(self, flow: Flow, op: Operation, inputs: list[Any]) -> Sequence[Any]:
         inner = regions(op)
         if not inner or not (self.for_device or any(map(random.has_stream, within(op)))):
             return self._for_device(op, inputs) if self.for_device else self._for_cpu(op, inputs)
         if is_call(op):
             return self._inline(op, inner[0], inputs)
         if op.type in LOOPS:
-            return self._loop(op, inner[0], inner[1], inputs)
+            wanted = {x.value_index for x in op.outputs if x.name in flow.used}
+            return self._loop(op, inner[0], inner[1], inputs, wanted)
         return self._branch(op, inner, inputs)
 
     def _for_cpu(self, op: Operation, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -199,22 +209,37 @@ class Replay:
             self.padded |= op.type == "Unique"
         elif references.is_update(op):
             results = references.update(op.type, op, inputs)
+        elif op.type == "ZerosLike" and isinstance(inputs[0], optionals.Optional):
+            results = optionals.Optional([tf.zeros_like(x) for x in inputs[0].values])
         else:
             results = lists.copy(op, inputs)
         results = results if isinstance(results, list | tuple) else [results]
-        if not jit and (failed := guards.failure(op, inputs, results, self.padded)) is not None:
+        if not jit and (failed := guards.failure(op, inputs, self.padded)) is not None:
             self.fail_if(failed)
         return list(results)
 
-    def _inline(self, op: Operation, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-        flow, outer = flow_of(graph), self.context
+    def _inline(
+        self,
+        op: Operation,
+        graph: Graph,
+        inputs: Sequence[Any],
+        outputs: list[Tensor] | None = None,
+    ) -> list[Any]:
+        flow, outer = flow_of(graph, outputs), self.context
         values = {x.name: value for x, value in zip(graph.inputs, inputs, strict=True)}
         self.context = outer.inside(op, graph)
         self.run(flow, flow.ops, values)
         self.context = outer
-        return [self.value(x, values) for x in graph.outputs]
+        return [self.value(x, values) for x in flow.outputs]
 
     def _branch(self, op: Operation, inner: list[Graph], inputs: list[Any]) -> list[Tensor]:
+        if self.for_device and is_rarely_true(op):
+            self.fail_if(inputs[0] & self.predicate)
+            return self._inline(op, inner[0], inputs[1:])
+        if self.for_device and (known := tf.get_static_value(inputs[0])) is not None:
+            return self._inline(op, inner[chosen_branch(op, known)], inputs[1:])
+        if self.for_device and any(map(optionals.is_made_in, inner)):
+            return self._every_branch(op, inner, inputs)
         values = [x for x in op.outputs if not is_reference(x)]
 
         def branch(graph: Graph) -> list[Tensor]:
@@ -231,9 +256,28 @@ class Replay:
         )
         return [by_number.get(n) for n in range(len(op.outputs))]
 
-    def _loop(self, op: Operation, test: Graph, body: Graph, inputs: list[Any]) -> list[Any]:
+    def _every_branch(self, op: Operation, inner: list[Graph], inputs: list[Any]) -> list[Any]:
+        """Only a branch that has run knows the shapes of what it keeps for its gradient."""
+        outer, last, each = self.predicate, len(inner) - 1, []
+        number = tf.squeeze(inputs[0])
+        number = tf.cast(tf.cast(number, tf.bool), tf.int32) if op.type.endswith("If") else number
+        number = tf.where((number < 0) | (number > last), last, number)
+        for n, graph in enumerate(inner):
+            self.predicate = tf.equal(number, n) & outer
+            each.append(self._inline(op, graph, inputs[1:]))
+        self.predicate = outer
+        return [
+            None if is_reference(x) else optionals.select(number, choices)
+            for x, choices in zip(op.outputs, zip(*each, strict=True), strict=False)
+        ]
+
+    def _loop(
+        self, op: Operation, test: Graph, body: Graph, inputs: list[Any], wanted: set[int]
+    ) -> list[Any]:
         """What the body only passes on is captured, so that XLA can take it for a constant."""
-        carried, growth = loops.carried_by(body), loops.growth_in(body) if self.for_device else {}
+        live = loops.live_in(test, body, wanted)
+        carried = [n for n in loops.carried_by(body) if n in live]
+        growth = {n: x for n, x in loops.growth_in(body).items() if n in live and self.for_device}
         most = loops.most_trips(test, body, inputs) if growth else None
         stacks = {n: lists.with_room(lists.as_stack(inputs[n]), most) for n in growth}
 
@@ -242,8 +286,8 @@ class Replay:
             return [new.get(n, x) for n, x in enumerate(inputs)]
 
         def step(trips: Tensor, *state: Tensor) -> list[Tensor]:
-            results = self._inline(op, body, everything(state))
-            return [trips + 1, *(results[n] for n in carried)]
+            outputs = [body.outputs[n] for n in carried]
+            return [trips + 1, *self._inline(op, body, everything(state), outputs)]
 
         trips, *state = tf.compat.v1.while_loop(
             lambda _, *state: self._inline(op, test, everything(state))[0],

@@ -253,8 +253,9 @@ def _is_ours(op: Operation) -> bool:
     """Host work that needs nothing of the session's, and that the session could not hand back: on
     lists, and in steering a loop."""
     tensors = (*op.inputs, *op.outputs)
+    on_lists = op.type.startswith("TensorList") or any(map(private.item_spec, tensors))
     if not (
-        regions(op) or op.type.startswith("TensorList") or any(map(private.item_spec, tensors))
+        regions(op) or on_lists or (op.type == "ZerosLike" and op.inputs[0].dtype == tf.variant)
     ):
         return False
     inside = (x for x in within(op) if not regions(x))
