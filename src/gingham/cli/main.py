@@ -14,6 +14,7 @@ from gingham.base.errors import GinghamError
 from gingham.base.messages import say
 from gingham.base.settings import read_settings
 from gingham.cli.output import USAGE_ERROR
+from gingham.frontends import keras2 as old_keras
 from gingham.frontends.tensorflow import version1
 
 app = typer.Typer(
@@ -28,6 +29,7 @@ runs_a_script = app.command(
 Script = Annotated[Path, typer.Argument(help="A Keras, JAX or TensorFlow program.")]
 Arguments = Annotated[list[str] | None, typer.Argument(help="Passed to the script.")]
 TF1 = Annotated[bool, typer.Option("--tf1", help="The script was written for TensorFlow 1.")]
+Keras2 = Annotated[bool, typer.Option("--keras2", help="The script was written for Keras 2.2.")]
 AsJSON = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -42,13 +44,14 @@ def run(
         float, typer.Option(min=0, metavar="SECONDS", help="Spend this long finding faster tiles.")
     ] = 0,
     tf1: TF1 = False,
+    keras2: Keras2 = False,
 ) -> None:
     """Run a script on the device, as `python SCRIPT ARGUMENTS` would on the CPU."""
     if profile:
         os.environ.setdefault("GINGHAM_PROFILE", "gingham-trace.json")
     if tune:
         os.environ["GINGHAM_TUNE"] = str(tune)
-    _prepare(script, tf1)
+    _prepare(script, tf1, keras2)
     if report := read_settings().report:  # So that even a script that computes nothing leaves one.
         from gingham.checks.report import Report
 
@@ -113,10 +116,11 @@ def compare(
         int | None, typer.Option(min=1, help="Compare only so many calls of each program.")
     ] = None,
     tf1: TF1 = False,
+    keras2: Keras2 = False,
     as_json: AsJSON = False,
 ) -> None:
     """Run a script on the device and on the CPU, and show where they first part."""
-    _prepare(script, tf1)
+    _prepare(script, tf1, keras2)
     _keep_checks_on()
     from gingham.cli import faults
 
@@ -169,6 +173,7 @@ def bundle(
         typer.Option("--with-data", help="Include the script's own numbers, if no others fail."),
     ] = False,
     tf1: TF1 = False,
+    keras2: Keras2 = False,
     as_json: AsJSON = False,
 ) -> None:
     """Write a device's fault as a small script, for the driver's maintainers."""
@@ -176,7 +181,7 @@ def bundle(
         raise GinghamError(
             f"Put the options before the report: gingham bundle {' '.join(arguments)} {file}"
         )
-    _prepare(file if file and file.suffix.lower() != ".json" else None, tf1)
+    _prepare(file if file and file.suffix.lower() != ".json" else None, tf1, keras2)
     _keep_checks_on()
     from gingham.cli import faults
 
@@ -203,13 +208,15 @@ def cache(
     show(read_settings().cache_dir, parts if clear else [], as_json)
 
 
-def _prepare(script: Path | None = None, tf1: bool = False) -> None:
+def _prepare(script: Path | None = None, tf1: bool = False, keras2: bool = False) -> None:
     if script and not (script.is_file() or (script / "__main__.py").is_file()):
         raise GinghamError(f"There is no script {script}. Check the path.")
     read_settings()
     gingham.use()
     if tf1:
         version1.pretend()
+    if script:
+        old_keras.install(asked=keras2)
 
 
 def _keep_checks_on() -> None:

@@ -13,6 +13,7 @@ from gingham.base.settings import read_settings
 from gingham.checks.report import FAILED_CHECKS
 from gingham.devices.discovery import chosen
 from gingham.engine import local
+from gingham.frontends import keras2
 from gingham.frontends.tensorflow import version1
 
 
@@ -43,6 +44,8 @@ def end_as(ending: BaseException | None, script: Path) -> None:
         sys.excepthook(type(ending), ending, ending.__traceback__)
         if version1.would_help(ending):
             say(f"this looks like a script for TensorFlow 1. Try `gingham run --tf1 {script}`.")
+        elif keras2.would_help(ending):
+            say(f"this looks like a script for Keras 2. Try `gingham run --keras2 {script}`.")
         sys.exit(1)
     if ending:
         raise ending

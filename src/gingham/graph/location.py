@@ -141,3 +141,8 @@ def is_framework(file: str) -> bool:
     homes = [sysconfig.get_path("stdlib"), *(home for homes in loaded for home in homes)]
     is_launcher = file.startswith("<frozen") or path.name == "gingham"
     return is_launcher or any(path.is_relative_to(home) for home in homes)
+
+
+def is_library(file: str) -> bool:
+    """It is installed, and so not the user's own code."""
+    return is_framework(file) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)

@@ -15,6 +15,7 @@ def hook_when_imported() -> None:
 
 
 def _hook(_: object) -> None:
-    from gingham.frontends.tensorflow import hooks
+    from gingham.frontends.tensorflow import gpu, hooks
 
     hooks.install()
+    gpu.show()

@@ -3,8 +3,11 @@
 import builtins
 import functools
 import os
+import re
 import sys
 from typing import Any
+
+from gingham.graph.location import is_library
 
 
 def pretend() -> None:
@@ -14,18 +17,18 @@ def pretend() -> None:
     def importing(name: str, scope: Any = None, *rest: Any, **options: Any) -> Any:
         module = real_import(name, scope, *rest, **options)
         file = (scope or {}).get("__file__") if name == "tensorflow" else None
-        if not file or "site-packages" in file or "dist-packages" in file:
+        if not file or is_library(file):
             return module
-        return _first_version(module)
+        use_graphs(module)
+        return module.compat.v1
 
     vars(builtins)["__import__"] = importing
 
 
 @functools.cache
-def _first_version(tensorflow: Any) -> Any:
+def use_graphs(tensorflow: Any) -> None:
     tensorflow.compat.v1.disable_v2_behavior()
     tensorflow.compat.v1.enable_control_flow_v2()  # Its loops can be compiled.
-    return tensorflow.compat.v1
 
 
 def would_help(error: BaseException) -> bool:
@@ -36,4 +39,6 @@ def would_help(error: BaseException) -> bool:
         missing = getattr(error, "name_from", None) or error.name or ""
         old = [getattr(tensorflow.compat.v1, x, None) for x in ("train", "nn", "summary", "image")]
         return any(hasattr(module, missing) for module in (tensorflow.compat.v1, *old))
-    return "not compatible with eager execution" in str(error)
+    return bool(
+        re.search("not compatible with eager execution|when eager execution is enabled", str(error))
+    )
