@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from faults import SQRT
-from harness import gingham, run_python
+from harness import gingham, run_python, slow
 
 SCRIPTS, EXAMPLES = (
     Path(__file__).with_name("tensorflow_scripts"),
@@ -21,6 +21,7 @@ TENSORFLOW = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
     [
         ("functions.py", ["TensorFlow's RandomGamma", "TensorFlow's Where"]),
         ("sessions.py", ["a session's run"]),
+        slow("cuts.py", []),
     ],
 )
 def test_agrees_with_tensorflow(tmp_path, script, left):
@@ -37,6 +38,43 @@ def test_agrees_with_tensorflow(tmp_path, script, left):
     assert outcome.report["on_host"] == left
     assert [x for x in outcome.findings if x["blame"] == "device"] == []
     assert outcome.stderr.count("Eager operations, input pipelines") == 1
+
+
+@pytest.mark.slow
+def test_each_operation_agrees_with_tensorflow(tmp_path):
+    """On the reference, and with no check that could hide a wrong translation."""
+    settings = {"GINGHAM_DEVICE": "host", "GINGHAM_CHECK": "off", **TENSORFLOW}
+    outcome = run_python(tmp_path, SCRIPTS / "operations.py", **settings)
+    swept = json.loads(outcome.stdout.splitlines()[-1])
+    assert (swept["problems"], swept["missing"]) == ([], [])
+    counts = swept["counts"]
+    assert (
+        counts["refused"]
+        and counts["answered by the device"] > 15 * counts["answered by TensorFlow"]
+    )
+
+
+def test_a_fault_of_gingham_is_contained(tmp_path):
+    outcome = gingham(tmp_path, "run", SCRIPTS / "sabotage.py", GINGHAM_DEVICE="host", **TENSORFLOW)
+    assert outcome.status == 0, outcome.stderr
+
+
+def test_compare_uses_tensorflows_own_kernels(tmp_path):
+    (tmp_path / "script.py").write_text("""if True:
+        import tensorflow as tf
+        from gingham.frontends.tensorflow import rewrites
+        rewrites.RULES["Abs"] = lambda _, x: x
+        function = tf.function(tf.abs)
+        print([float(function(tf.constant(x))) for x in (1.0, -2.0)])
+    """)
+    outcome = gingham(tmp_path, "compare", "script.py", **TENSORFLOW)
+    assert outcome.status == 1 and "[1.0, 2.0]" in outcome.stdout
+    assert "gingham has -2.0 where TensorFlow has 2.0" in outcome.stderr
+
+
+def test_only_the_users_code_sees_a_gpu(tmp_path):
+    outcome = gingham(tmp_path, "run", SCRIPTS / "asks_for_a_gpu.py", **TENSORFLOW)
+    assert outcome.status == 0, outcome.stderr
 
 
 def accuracy(outcome):

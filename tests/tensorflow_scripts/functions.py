@@ -130,7 +130,11 @@ def a_saved_model():
 def fitted(keras, layers, optimizer, x, **options):
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
-        [keras.Input(x.shape[1:]), *layers(keras.layers), keras.layers.Dense(3)]
+        [
+            keras.Input(x.shape[1:], dtype="string" if x.ndim == 1 else None),
+            *layers(keras.layers),
+            keras.layers.Dense(3),
+        ]
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, metrics=["accuracy"], **options)

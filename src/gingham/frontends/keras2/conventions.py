@@ -3,6 +3,7 @@
 The classes are changed in place, so that loaded and ready-made models have them too.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,8 @@ RENAMED = {
 
 def adapt(graph_mode: bool) -> None:
     """Keras 2.2 built graphs, which `K.gradients` and a loss that uses a layer's output need."""
+    warnings.filterwarnings("ignore", ".* will be removed in a future version")
+    tf.get_logger().addFilter(lambda record: "will be removed" not in record.getMessage())
     if graph_mode:
         version1.use_graphs(tf)
         tf.compat.v1.enable_v2_tensorshape()

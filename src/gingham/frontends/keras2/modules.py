@@ -26,12 +26,13 @@ MOVED = {
         f"keras.engine{x}": ["keras.models", "keras.layers", "keras.utils"]
         for x in ("", ".network", ".saving", ".topology")
     },
+    **{f"keras.utils.{x}_utils": ["keras.utils"] for x in "data generic io layer np vis".split()},
     "keras.applications.mobilenetv2": ["keras.applications.mobilenet_v2"],
     "keras.backend.common": ["keras.backend"],
     "keras.backend.tensorflow_backend": ["keras.backend"],
     "keras.objectives": ["keras.losses"],
 }
-"""Modules that are gone, and where their names are now."""
+"""Modules that are gone or have shrunk, and where their names are now."""
 ORDERINGS = {"channels_last": "tf", "channels_first": "th"}
 OPTIMIZERS = "SGD RMSprop Adagrad Adadelta Adam Adamax Nadam".split()
 
@@ -52,7 +53,6 @@ ADDED: dict[str, dict[str, Any]] = {
         "tf": tf.compat.v1,
     },
     "keras.layers": {
-        "K": backend,
         "np": np,
         # Without cuDNN, these compute the same.
         "CuDNNGRU": tf_keras.layers.GRU,
@@ -106,3 +106,5 @@ def fill(module: ModuleType) -> None:
         return importlib.import_module(name)
 
     vars(module).update(_names(module.__name__), __getattr__=submodule)
+    if module.__name__ == "keras.layers":  # Scripts count on `import *` for it.
+        vars(module)["K"] = importlib.import_module("keras.backend")
