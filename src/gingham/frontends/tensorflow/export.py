@@ -65,10 +65,8 @@ def export(
 ) -> Exported:
     """`arrays` has each tensor but text, by its number. The values of the `baked` are compiled in."""
     _require_arrays(segment, handles)
-    replay, distinct = (
-        Replay(segment.context, private.new_variable(False)),
-        variables.distinct(handles),
-    )
+    replay = Replay(segment.context, private.new_variable(False))
+    distinct = variables.distinct(handles)
     specs = [tf.TensorSpec(x.shape, x.dtype) for n, x in arrays.items() if n not in baked]
 
     def function(*arguments: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ Settings are remembered, and change nothing: gingham's memory grows as it is nee
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from gingham.engine import local
@@ -76,7 +77,7 @@ def _local_devices(original: Any, *arguments: Any, **options: Any) -> list[Any]:
     return [*found, *[gpu] * _settings["visible"]]
 
 
-ANSWERS = {
+ANSWERS: dict[str, Callable[..., Any]] = {
     "list_physical_devices": functools.partial(_list, PHYSICAL, False),
     "list_logical_devices": functools.partial(_list, LOGICAL, True),
     "get_visible_devices": functools.partial(_list, PHYSICAL, True),

@@ -66,10 +66,8 @@ def _projective_transform(
             tf.clip_by_value(fold(z, length), 0, length - 1)
             for z, length in zip((y, x), lengths, strict=True)
         )
-    fill, pixels = (
-        tf.cast(fill, images.dtype),
-        tf.reshape(images, [batch * height * width, channels]),
-    )
+    fill = tf.cast(fill, images.dtype)
+    pixels = tf.reshape(images, [batch * height * width, channels])
 
     def read(y: Tensor, x: Tensor) -> Tensor:
         inside = (y >= 0) & (y < lengths[0]) & (x >= 0) & (x < lengths[1])
@@ -91,7 +89,8 @@ def _projective_transform(
 
 def _patches(op: Operation, images: Tensor) -> Tensor:
     """XLA convolves with zeros and ones, which is slow and turns an infinity into NaNs."""
-    channels, counts = tf.shape(images)[3], []
+    channels = tf.shape(images)[3]
+    counts: list[Tensor] = []
     for axis in (2, 1):
         size, stride, rate = (op.get_attr(x)[axis] for x in ("ksizes", "strides", "rates"))
         length, span = tf.shape(images)[axis], (size - 1) * rate + 1
@@ -110,15 +109,9 @@ def _patches(op: Operation, images: Tensor) -> Tensor:
 
 def _nearest_gradient(op: Operation, gradient: Tensor, size: Tensor) -> Tensor:
     """Each pixel gets the sum over its copies. After `UpSampling2D`, they lie in equal blocks."""
-    known, (_, height, width, channels) = (
-        tf.get_static_value(size),
-        gradient.shape.with_rank(4).as_list(),
-    )
-    if (
-        known is not None
-        and None not in (height, width, channels)
-        and not op.get_attr("align_corners")
-    ):
+    known, shape = tf.get_static_value(size), gradient.shape.with_rank(4).as_list()[1:]
+    if known is not None and None not in shape and not op.get_attr("align_corners"):
+        height, width, channels = shape
         (down, rest), (across, more) = divmod(height, known[0]), divmod(width, known[1])
         if not rest and not more:
             blocks = tf.reshape(gradient, [-1, known[0], down, known[1], across, channels])

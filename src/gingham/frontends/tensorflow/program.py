@@ -124,11 +124,8 @@ class _DeviceStep:
         """The notice comes second, since the obstacle may be a mistake that TensorFlow will name."""
         self.segment.on_cpu(values)
         if obstacle.culprit is None:
-            what, where = (
-                f"part of {self.segment.context.title}",
-                notices.place_of(self.segment.ops),
-            )
-            notices.stays_on_cpu(what, obstacle.reason, where)
+            what = f"part of {self.segment.context.title}"
+            notices.stays_on_cpu(what, obstacle.reason, notices.place_of(self.segment.ops))
         elif not is_plumbing(obstacle.culprit):
             notices.operation_stays_on_cpu(obstacle.culprit, obstacle.reason)
 

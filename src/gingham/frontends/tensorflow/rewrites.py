@@ -113,18 +113,26 @@ def _in_place(scatter: Callable[..., Tensor]) -> Rule:
     return lambda _, x, rows, new: scatter(x, rows[:, None] % tf.shape(x)[0], new)
 
 
+def _pass_on(_: Operation, x: Tensor) -> Tensor:
+    return x
+
+
+def _zeros(op: Operation, shape: Tensor) -> Tensor:
+    return tf.zeros(shape, op.outputs[0].dtype)
+
+
 RULES: dict[str, Rule] = {
     "StatelessRandomGetKeyCounter": lambda _, *inputs: random.key_and_counter(*inputs),
     "IsVariableInitialized": lambda *_: tf.constant(True),  # Or the session would run instead.
     "ResourceGatherNd": _gather_nd_of_variable,
-    "Empty": lambda op, *shape: tf.zeros(shape[0], op.outputs[0].dtype),
+    "Empty": _zeros,
     "InplaceUpdate": _in_place(tf.tensor_scatter_nd_update),
     "InplaceAdd": _in_place(tf.tensor_scatter_nd_add),
-    "PlaceholderWithDefault": lambda _, x: x,  # So that a branch on it is chosen while tracing.
+    "PlaceholderWithDefault": _pass_on,  # So that a branch on it is chosen while tracing.
     "DisableCopyOnRead": lambda *_: [],
     # Their guards are all that is left of these.
     "Assert": lambda *_: [],
-    **dict.fromkeys(("CheckNumerics", "CheckNumericsV2"), lambda _, *inputs: inputs),
+    **dict.fromkeys(("CheckNumerics", "CheckNumericsV2"), _pass_on),
     "Erf": _erf,
     "ResourceApplyAdamWithAmsgrad": _amsgrad,
     **corrections.RULES,
