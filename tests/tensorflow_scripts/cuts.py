@@ -2,10 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
-from functions import TOKENS, X, fitted
-from scenario import CASES, case, main, normal, raised
-
-CASES.clear()
+from scenario import TOKENS, X, case, fitted, main, normal, raised
 
 
 def gradient(function, w):

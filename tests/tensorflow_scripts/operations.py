@@ -128,21 +128,11 @@ def main():
     swept = [x for x in dir(tf.raw_ops) if x[0].isupper() and goes_to_device(x)]
     counts["operations"] = len(swept)
     missing = [x for x in swept if x not in CASES]
-    fallbacks = {x for x in local.engine().report.on_host if x.islower() and " " not in x} - {
-        "everything"
-    }
-    problems += [f"{x} runs on JAX's CPU" for x in fallbacks]
+    elsewhere = local.engine().report.on_host - {"everything"}
+    problems += [f"{x} runs on JAX's CPU" for x in elsewhere if x.islower() and " " not in x]
     problems += [x.message for x in local.settled_report().findings if x.blame == "device"]
-    print(
-        json.dumps(
-            {
-                "problems": problems,
-                "missing": missing,
-                "on_host": sorted(on_host),
-                "counts": counts,
-            }
-        )
-    )
+    told = {"problems": problems, "missing": missing, "on_host": sorted(on_host), "counts": counts}
+    print(json.dumps(told))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def trained(step):
 
 w, rewrites.RULES["Sinh"] = tf.Variable(X[0]), lambda _, x: tf.sin(x)
 np.testing.assert_allclose(trained(tf.function(mistranslated)), trained(mistranslated), 1e-5)
-assert on_host == {"part of mistranslated"}
+assert on_host == {"everything", "part of mistranslated"}
 
 bias, adam = tf.Variable([0.0]), tf.keras.optimizers.Adam()
 rewrites.RULES["Sum"] = lambda _, x, axes: tf.reduce_sum(x, axes) + 1e-7
@@ -62,4 +62,4 @@ assert (len(made), sum(x() is not None for x in made)) == (34, 3)
 
 program.cut_into_runs = lambda _: 1 / 0
 np.testing.assert_allclose(tf.function(unplanned)(X), np.exp(X), 1e-5)
-assert on_host == {"part of mistranslated", "unplanned"}
+assert on_host == {"everything", "part of mistranslated", "unplanned"}

@@ -17,6 +17,26 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+X, LABELS = normal(24, 6), np.arange(24) % 3
+TOKENS = np.arange(24 * 5).reshape(24, 5) * 7 % 11
+
+
+def fitted(keras, layers, optimizer, x, **options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [
+            keras.Input(x.shape[1:], dtype="string" if x.ndim == 1 else None),
+            *layers(keras.layers),
+            keras.layers.Dense(3),
+        ]
+    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, metrics=["accuracy"], **options)
+    history = model.fit(x, LABELS, batch_size=8, epochs=2, shuffle=False, verbose=0).history
+    tested = model.evaluate(x, LABELS, verbose=0), model.predict(x, verbose=0)
+    return history["loss"], history["accuracy"], tested, model.get_weights()
+
+
 def raised(function, *arguments):
     """1 for TensorFlow's own error."""
     try:

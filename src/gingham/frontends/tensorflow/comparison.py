@@ -22,7 +22,7 @@ from gingham.base.dtypes import Array
 from gingham.checks import baseline
 from gingham.checks.baseline import Baseline, Divergence
 from gingham.frontends.tensorflow import lists, notices, private, variables
-from gingham.frontends.tensorflow.export import user_of
+from gingham.frontends.tensorflow.flow import uses, writes
 from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Tensor, tf
 from gingham.frontends.tensorflow.segments import Segment, Values
@@ -174,14 +174,15 @@ class Comparison:
     def _divergence(self, number: int, got: Array, want: Array) -> Divergence:
         segment, (ours, theirs) = self.segment, baseline.worst_pair(got, want)
         if number < len(segment.outputs):
-            op, what = segment.outputs[number].op, "a result"
+            op, what = segment.outputs[number].op, "a result of"
             while op.type == "Identity":
                 op = op.inputs[0].op
         else:
             place = variables.numbering(self.handles).index(number - len(segment.outputs))
-            op, what = user_of(segment, segment.references[place]), "a variable"
+            users = [x for x in segment.ops if uses(x, segment.references[place])]
+            op, what = max(users, key=writes), "a variable that is updated by"
         message = (
-            f'for {what} of {op.type} "{op.name}", gingham has {ours} where TensorFlow has {theirs}. '
+            f'for {what} {op.type} "{op.name}", gingham has {ours} where TensorFlow has {theirs}. '
             "The fault is in gingham's translation, and not in the device. Please report this"
         )
         return Divergence(op.name, notices.source_of([op, *segment.ops]), message)

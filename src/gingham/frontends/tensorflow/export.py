@@ -11,7 +11,7 @@ from gingham.base import jax_private
 from gingham.base.dtypes import Array
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.tensorflow import lists, notices, private, variables
-from gingham.frontends.tensorflow.flow import origin
+from gingham.frontends.tensorflow.flow import uses
 from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 from gingham.frontends.tensorflow.replay import SCOPE, Replay
@@ -40,7 +40,7 @@ class Exported:
 
 
 def user_of(segment: Segment, tensor: Tensor) -> Operation | None:
-    return next((op for op in segment.ops for x in op.inputs if origin(x) is tensor), None)
+    return next((op for op in segment.ops if uses(op, tensor)), None)
 
 
 def _require_arrays(segment: Segment, handles: Sequence[Tensor]) -> None:

@@ -99,6 +99,10 @@ def _passed_from(tensor: Tensor) -> Tensor | None:
     return op.inputs[0] if passes else None
 
 
+def uses(op: Operation, tensor: Tensor) -> bool:
+    return any(origin(x) is tensor for x in op.inputs)
+
+
 def writes(op: Operation) -> bool:
     """Whether it may change a variable."""
     if op.type in READERS:

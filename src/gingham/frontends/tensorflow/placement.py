@@ -119,7 +119,14 @@ def is_plumbing(op: Operation) -> bool:
         or op.type == "Print"
         or not op.outputs
         or not all(map(is_numeric, tensors))
+        or (not any(x.dtype.is_floating for x in tensors) and _follows_text(op))
     )
+
+
+def _follows_text(op: Operation) -> bool:
+    """As the padding of a vectoriser's tokens does."""
+    earlier = Flow([], op.inputs, []).before
+    return any(x.dtype == tf.string for other in earlier if other.outputs for x in other.inputs)
 
 
 def _needs_no_place(op: Operation, flow: Flow) -> bool:
