@@ -41,10 +41,12 @@ def test_agrees_with_tensorflow(tmp_path, script, left):
 
 
 @pytest.mark.slow
-def test_each_operation_agrees_with_tensorflow(tmp_path):
-    """On the reference, and with no check that could hide a wrong translation."""
-    settings = {"GINGHAM_DEVICE": "host", "GINGHAM_CHECK": "off", **TENSORFLOW}
-    outcome = run_python(tmp_path, SCRIPTS / "operations.py", **settings)
+@pytest.mark.parametrize("onednn", "01")
+def test_each_operation_agrees_with_tensorflow(tmp_path, onednn):
+    """On the reference, with no check that could hide a wrong translation, and against both sets of
+    kernels that TensorFlow chooses from by the processor."""
+    settings = {"GINGHAM_DEVICE": "host", "GINGHAM_CHECK": "off", "TF_ENABLE_ONEDNN_OPTS": onednn}
+    outcome = run_python(tmp_path, SCRIPTS / "operations.py", **settings, **TENSORFLOW)
     swept = json.loads(outcome.stdout.splitlines()[-1])
     assert (swept["problems"], swept["missing"]) == ([], [])
     counts = swept["counts"]

@@ -78,6 +78,20 @@ def a_recurrence_under_an_eager_tape():
 
 
 @case
+def variables_made_in_the_first_call():
+    made = []
+
+    @tf.function
+    def function(x):
+        if not made:
+            made.append(tf.Variable(tf.random.stateless_gamma([6, 6], [1, 2], 2.0)))
+            made.append(tf.Variable(tf.linalg.qr(x[:6])[0]))
+        return x @ made[0] @ made[1]
+
+    return function(X), function(-X)
+
+
+@case
 def augmentation():
     def layers(of):
         return of.RandomRotation(0.2), of.Conv2D(2, 2), of.UpSampling2D(), of.Flatten()

@@ -9,6 +9,8 @@ from gingham.frontends.tensorflow import private
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 
 SELU_SCALE, SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473768
+TIE = 1e-5
+"""So near a maximum, the CPU takes a value for it."""
 
 
 def _as_in_xla(op: Operation, *inputs: Tensor) -> Tensor:
@@ -71,6 +73,27 @@ def _max_pool(op: Operation, x: Tensor, *window: Tensor) -> Tensor:
     return tf.maximum(_as_in_xla(op, x, *window), tf.constant(x.dtype.min, x.dtype))
 
 
+def _max_pool_3d_gradient(op: Operation, x: Tensor, y: Tensor, gradient: Tensor) -> Tensor:
+    """XLA and oneDNN give a window's gradient to its first maximum, and the plain kernel to each.
+    So every element is held against the maxima of all the windows that it is in."""
+    if private.uses_onednn():
+        return _as_in_xla(op, x, y, gradient)
+    for axis in reversed(range(5)):
+        size, stride = (op.get_attr(name)[axis] for name in ("ksize", "strides"))
+        length, count = tf.shape(x)[axis], tf.shape(y)[axis]
+        missing = tf.maximum((count - 1) * stride + size - length, 0)
+        places = tf.range(length)[:, None] + missing // 2
+        windows = places // stride - tf.range(-(-size // stride))
+        covers = (windows >= 0) & (windows < count) & (places < windows * stride + size)
+        padding = [[0, int(n == axis)] for n in range(9 - axis)]
+        y, gradient = (
+            tf.gather(tf.pad(z, padding), tf.where(covers, windows, count), axis=axis)
+            for z in (y, gradient)
+        )
+        x = tf.expand_dims(x, axis + 1)
+    return tf.reduce_sum(gradient * tf.cast(tf.abs(x - y) < TIE, x.dtype), [1, 3, 5, 7, 9])
+
+
 def _normal_quantile(_: Operation, p: Tensor) -> Tensor:
     """XLA goes by way of 2p - 1, which loses the lower tail."""
     return tf.where((p >= 0) & (p <= 1), private.normal_quantile(p), float("nan"))
@@ -94,6 +117,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "EuclideanNorm": _euclidean_norm,
     "FloorDiv": _floor_divide,
     "InTopKV2": _in_top_k,
+    "MaxPool3DGrad": _max_pool_3d_gradient,
     "Ndtri": _normal_quantile,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     "StridedSliceGrad": _slice_gradient,

@@ -23,7 +23,7 @@ _functions: weakref.WeakSet[Function] = weakref.WeakSet()
 def _plan(function: Any, arguments: int) -> Function | None:
     """None leaves it to TensorFlow."""
     graph, outputs = private.signature_of(function)
-    if len(graph.inputs) != arguments or graph.name == private.INITIALISER:
+    if len(graph.inputs) != arguments or graph.name in private.INITIALISERS:
         return None
     try:
         if not any(map(is_work, flow_of(graph, outputs).ops)):

@@ -22,8 +22,8 @@ Wrapper: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 """Takes the original, the instance, the arguments and the keyword arguments."""
 
 TESTED = "2.22"
-INITIALISER = "initialize_variables"
-"""The function that sets the variables which a tf.function has made."""
+INITIALISERS = ("initialize_variables", "fn_with_cond")
+"""They set the variables that a tf.function has made: before its first call, or else as part of it."""
 FORWARD, BACKWARD = "__forward_", "__backward_"
 """How the names of a function's two halves begin, under a tape."""
 JIT, LOWERED = "_XlaMustCompile", "_lower_using_switch_merge"
@@ -57,6 +57,7 @@ _eager_mode = _find("eager.context", "eager_mode")
 _anonymous_name = _find("eager.context", "anonymous_name")
 _stop_recording = _find("eager.record", "stop_recording")
 _kernels_for = _find("framework.kernels", "get_registered_kernels_for_op")
+uses_onednn = _find("util._pywrap_util_port", "IsMklEnabled")
 _loops = _find("autograph.operators.control_flow", "for_loop_registry")
 _handle_data = _find("ops.handle_data_util", "get_resource_handle_data")
 _cancellable = _find("eager.cancellation", "CancellationManagerContext")
