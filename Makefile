@@ -27,7 +27,7 @@ lint: setup
 setup: .venv/.synced
 	$(BIN)/python scripts/provide_driver.py
 
-.venv/.synced: .tools/bin/uv pyproject.toml uv.lock $(wildcard src/gingham/pjrt/*.[ch])
+.venv/.synced: .tools/bin/uv pyproject.toml uv.lock $(wildcard src/gingham/*/*.[ch] src/gingham/*/*/*.[ch])
 	$(SYNC) --no-dev --reinstall-package gingham
 	touch $@
 

@@ -1,6 +1,9 @@
 from setuptools import setup
 
 setup(
-    cffi_modules=["src/gingham/pjrt/build.py:builder"],
+    cffi_modules=[
+        "src/gingham/frontends/pjrt/build.py:builder",
+        "src/gingham/devices/build.py:builder",
+    ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

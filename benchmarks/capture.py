@@ -10,7 +10,7 @@ import numpy as np
 from workloads import jax, keras
 
 from gingham.base.errors import GinghamError
-from gingham.graph.stablehlo import mlir
+from gingham.frontends.stablehlo import mlir
 
 
 def training_step(model, batch):

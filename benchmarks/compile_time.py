@@ -8,13 +8,13 @@ from pathlib import Path
 from capture import training_step
 
 from gingham.base.settings import read_settings
-from gingham.checks.report import Report
 from gingham.cli.models import transformer
 from gingham.devices.discovery import chosen, open_driver
 from gingham.engine.engine import Engine
-from gingham.graph.stablehlo.importer import import_module
-from gingham.graph.stablehlo.mlir import parse_module
+from gingham.frontends.stablehlo.importer import import_module
+from gingham.frontends.stablehlo.mlir import parse_module
 from gingham.passes.pipeline import schedule_program
+from gingham.runtime.report import Report
 
 
 def seconds(blocks):

@@ -12,12 +12,11 @@ from workloads import WORKLOADS
 
 from gingham.base.target import Target
 from gingham.devices.opencl_c import render
-from gingham.graph.stablehlo.importer import import_module
-from gingham.graph.stablehlo.mlir import parse_module
+from gingham.frontends.stablehlo.importer import import_module
+from gingham.frontends.stablehlo.mlir import parse_module
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant
-from gingham.passes.pipeline import schedule_program
-from gingham.runtime.plan import make_plan
+from gingham.runtime.planning import compile_graph
 
 RX_580 = Target(
     units=36, group_size=256, local_bytes=32 << 10, buffer_bytes=4 << 30, memory_bytes=8 << 30
@@ -37,8 +36,8 @@ def resources(source):
 
 
 def check(code):
-    plan = make_plan(schedule_program(import_module(parse_module(code)).graph, RX_580, watch=True))
-    fragments = {launch.fragment.key: launch.fragment for launch in plan.launches}.values()
+    program = compile_graph(import_module(parse_module(code)).graph, "step", RX_580)
+    fragments = list(map(program.fragment, {x.kernel: x for x in program.launches}.values()))
     used = [resources(render(generate(x, RX_580, Variant(), checked=True), "k")) for x in fragments]
     bad = [
         (x, r)

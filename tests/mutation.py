@@ -18,7 +18,10 @@ from cases import CASES, adam_step, attention, batch_norm, convolution, with_gra
 from harness import normal, on, using_engine
 
 from gingham.base.dtypes import is_float
-from gingham.checks.audit import Auditor
+from gingham.checks.audit import Audit
+from gingham.checks.audit_cache import AuditCache
+from gingham.checks.oracle import Oracle
+from gingham.checks.trial import Trial
 from gingham.graph.index import Index, Remainder
 from gingham.kernels import ir
 from gingham.kernels.generate import generate
@@ -127,24 +130,23 @@ def harmed(healthy, mutated):
 
 def campaign(limits, cases, per_kernel, seed=0):
     """Counts by (mutation, outcome)."""
-    counts, rng, examine, seen = collections.Counter(), random.Random(seed), Auditor.examine, set()
+    counts, rng, examine, seen = collections.Counter(), random.Random(seed), Audit.examine, set()
 
-    def examine_mutants(auditor, launch):
-        kernel, foundry = auditor.executable.kernels[launch.number], auditor.device.foundry
-        if launch.fragment.key not in seen and not auditor.executable.name.startswith(
-            "the test of"
-        ):
-            seen.add(launch.fragment.key)
-            trial = auditor.trial(launch)
+    def examine_mutants(audit, execution, launch, notable=True):
+        executable, device = execution.executable, execution.device
+        kernel, kernel_cache = executable.kernels[launch.number], device.kernel_cache
+        if launch.kernel not in seen and not executable.name.startswith("the test of"):
+            seen.add(launch.kernel)
+            execution.synchronise()
+            oracle = Oracle(fragment := executable.program.fragment(launch), audit.allowed)
+            trial = Trial(executable, launch, execution.table, oracle, audit.repairer.journal)
             assert trial.attempt(kernel) is None
             healthy = [x.copy() for x in trial.outputs]
-            code = generate(
-                launch.fragment, auditor.device.info.target, kernel.variant, checked=True
-            )
+            code = generate(fragment, device.info.target, kernel.variant, checked=True)
             for _ in range(per_kernel):
                 kind, damaged = mutant(code, rng)
-                candidate = foundry.rendered(launch.fragment, kernel.variant, damaged)
-                candidate.program = foundry.driver.compile([candidate.source], optimise=True)
+                candidate = kernel_cache.rendered(fragment, kernel.variant, damaged)
+                candidate.program = kernel_cache.driver.compile([candidate.source], optimise=True)
                 trial.run(candidate)
                 harmful = any(map(harmed, healthy, trial.outputs))
                 outcome = (
@@ -156,11 +158,15 @@ def campaign(limits, cases, per_kernel, seed=0):
                 )
                 counts[kind, outcome] += 1
                 if outcome == "missed":
-                    print("missed:", kind, "in", *launch.fragment.locations()[:1], flush=True)
+                    print("missed:", kind, "in", *fragment.locations()[:1], flush=True)
             trial.restore()
-        return examine(auditor, launch)
+        return examine(audit, execution, launch, notable)
 
-    with using_engine(limits), mock.patch.object(Auditor, "examine", examine_mutants):
+    with (
+        using_engine(limits),
+        mock.patch.object(Audit, "examine", examine_mutants),
+        mock.patch.object(AuditCache, "left_to_audit", return_value=None),
+    ):
         for case in cases:
             on("gingham", *case)
     return counts

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from harness import using_engine
 
-from gingham.checks.report import FAILED_CHECKS
-from gingham.checks.trial import Failure, Trial
+from gingham.checks.oracle import Failure
+from gingham.checks.trial import Trial
 from gingham.diagnosis.page import verdict_of
+from gingham.runtime.report import FAILED_CHECKS
 
 X = np.full((2, 64), 1 / 8, np.float32)
 WEIGHTS = np.float32([0, 2])
@@ -28,7 +29,10 @@ def assert_right(result):
 
 
 @pytest.fixture
-def engine():
+def engine(monkeypatch):
+    """With no memory of earlier audits, and no patrol on another thread."""
+    monkeypatch.setattr("gingham.checks.audit_cache.AuditCache.left_to_audit", lambda *_: None)
+    monkeypatch.setattr("gingham.checks.budget.Budget.seconds", 0)
     with using_engine("cpu") as engine, jax.default_device(jax.devices("gingham")[0]):
         yield engine
 
@@ -64,7 +68,7 @@ def test_a_convicted_kernel_is_not_used_because_its_repair_breaks(engine, monkey
         return Failure("is wrong")
 
     monkeypatch.setattr("gingham.checks.trial.Trial.attempt", wrong)
-    monkeypatch.setattr("gingham.checks.audit.Auditor._mend", None)
+    monkeypatch.setattr("gingham.checks.repairer.Repairer.mend", None)
     for _ in range(20):
         assert jax.jit(jnp.negative)(WEIGHTS).tolist() == [0, -2]
     assert engine.report.counts[FAILED_CHECKS] == 20
@@ -94,7 +98,7 @@ def test_an_interruption_at_any_point_of_the_checks(engine, monkeypatch):
 
     for name in ("write", "read", "read_later", "fill", "finish", "bind"):
         monkeypatch.setattr(driver, name, interrupting(getattr(driver, name)))
-    monkeypatch.setattr(type(engine.supervisor.mechanic.passed), "__contains__", lambda *_: False)
+    monkeypatch.setattr(type(engine.dispatcher.passed), "__contains__", lambda *_: False)
     # So that every trial makes up numbers first.
     monkeypatch.setattr(Trial, "attempt", functools.partialmethod(Trial.attempt, again=True))
     earlier = signal.signal(signal.SIGUSR1, ring)

@@ -17,7 +17,7 @@ from gingham.base.dtypes import F32
 from gingham.graph.lowering import collectives
 from gingham.graph.nodes import Exchange, Graph, Node, Parameter
 from gingham.graph.tensor import Tensor
-from gingham.passes.staging import Meeting, cut_into_stages
+from gingham.passes.stages import Communication, cut_into_stages
 
 HERE = Path(__file__).parent
 
@@ -45,7 +45,7 @@ def test_gradients_travel_together(seed):
         gradients.append(total(x * x).node)
         x = x - total(x)
     stages = cut_into_stages(Graph([start.node], gradients)).stages
-    exchanges = [x for stage in stages if isinstance(stage, Meeting) for x in stage.nodes]
+    exchanges = [x for stage in stages if isinstance(stage, Communication) for x in stage.nodes]
     assert all(isinstance(x.op, Exchange) for x in exchanges)
     assert [x.operands[0].size for x in exchanges] == [6] * (layers - 1) + [6 * layers]
 

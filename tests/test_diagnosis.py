@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 from gingham.base.settings import read_settings
 from gingham.cli.main import app
 from gingham.devices.discovery import chosen
-from gingham.diagnosis import bundle, doctor, specimens
-from gingham.diagnosis.examination import EXERCISES, SPECIMENS
+from gingham.diagnosis import bundle, doctor, reproducers
+from gingham.diagnosis.examination import EXERCISES, REPRODUCERS
 
 TRAIN = Path(__file__).with_name("train.py")
 NASTY = "</script><b>*/"
@@ -63,7 +63,7 @@ def test_the_doctor_passes_a_healthy_device(monkeypatch, areas):
 
 
 def test_every_area_has_a_test_whose_answer_is_finite():
-    assert {*EXERCISES, *SPECIMENS, doctor.SPEED} == set(doctor.EXAMINED)
+    assert {*EXERCISES, *REPRODUCERS, doctor.SPEED} == set(doctor.EXAMINED)
     for name, exercise in EXERCISES.items():
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(exercise())), name
 
@@ -98,7 +98,9 @@ def test_compare_finds_the_step_and_the_layer(layer, tmp_path):
 
 
 def test_compare_sees_a_mistake_that_the_reference_shares(tmp_path):
-    sabotage = "from gingham.graph.stablehlo.rules import RULES; RULES['tanh'] = RULES['sine']\n"
+    sabotage = (
+        "from gingham.frontends.stablehlo.rules import RULES; RULES['tanh'] = RULES['sine']\n"
+    )
     (tmp_path / "script.py").write_text(sabotage + TRAIN.read_text())
     outcome = gingham(tmp_path, "compare", "script.py", 5)
     assert outcome.status == 1 and "first part at step 1 of jit_step" in outcome.stdout
@@ -134,7 +136,7 @@ def test_a_bundle_fails_under_its_fault_alone(layer, tmp_path, fault, about):
 def test_a_bundle_for_webgpu_runs(tmp_path):
     require_webgpu()
     with using_engine("webgpu") as engine:
-        text = bundle.render(specimens.barrier(engine.device.driver), engine)
+        text = bundle.render(reproducers.barrier(engine.device.driver), engine)
     for source, verdict in ((text, "PASS"), (text.replace("255", "254"), "FAIL")):
         (path := tmp_path / "bundle.py").write_text(source)
         assert (

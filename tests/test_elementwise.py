@@ -10,8 +10,8 @@ from jax import lax
 from gingham.base.dtypes import SMALL_FLOATS, SMALL_INTEGERS, bits, extremes, is_float
 from gingham.checks.probes import spread
 from gingham.devices.opencl_c import SPELLINGS
+from gingham.frontends.stablehlo.rules import ELEMENTWISE, RULES
 from gingham.graph.nodes import Graph, Node, Parameter
-from gingham.graph.stablehlo.rules import ELEMENTWISE, RULES
 from gingham.graph.tensor import Tensor
 from gingham.kernels import own_math
 from gingham.kernels.variant import OWN_BUILT_IN
@@ -170,7 +170,7 @@ def test_own_built_ins_are_accurate_over_the_whole_range(target):
     x, y = spread(1 << 18, random), spread(1 << 18, random)
     y[::3] = np.round(y[::3])
     with using_engine(target, check="off") as engine:
-        engine.supervisor.mechanic.repairs.everywhere.update(OWN_BUILT_IN.values())
+        engine.device.repairs.everywhere.update(OWN_BUILT_IN.values())
         results = on(
             "gingham",
             lambda x, y: (
@@ -179,7 +179,7 @@ def test_own_built_ins_are_accurate_over_the_whole_range(target):
             x,
             y,
         )
-        sources = [kernel.source for kernel in engine.device.foundry._kernels.values()]
+        sources = [kernel.source for kernel in engine.device.kernel_cache._kernels.values()]
     calls = [SPELLINGS[name].source.partition("{")[0] for name in results]
     assert sources and not any(call in source for call in calls for source in sources)
     info = np.finfo(np.float32)

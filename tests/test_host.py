@@ -10,8 +10,8 @@ from harness import assert_agrees, normal, on, using_engine
 from jax import lax
 from jax.experimental import io_callback
 
-from gingham.graph.stablehlo import mlir
-from gingham.graph.stablehlo.rules import RULES
+from gingham.frontends.stablehlo import mlir
+from gingham.frontends.stablehlo.rules import RULES
 
 
 def test_factorisations(cpu_engine):

@@ -19,7 +19,7 @@ def test_small_limits_are_respected():
             lambda *xs: (sum(xs), jnp.concatenate(xs)),
             *(normal(5, seed=n) for n in range(70)),
         )
-        kernels = list(engine.device.foundry._kernels.values())
+        kernels = list(engine.device.kernel_cache._kernels.values())
         assert kernels
         for entry in (kernel.entry for kernel in kernels):
             assert entry.group_size <= 64 and entry.inputs + entry.outputs + entry.status <= 24

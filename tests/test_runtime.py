@@ -18,8 +18,8 @@ from gingham.base.settings import read_settings
 from gingham.base.target import Target
 from gingham.devices.discovery import choose
 from gingham.devices.driver import DeviceInfo, Kind
-from gingham.graph.stablehlo import mlir
-from gingham.runtime.building import Foundry
+from gingham.frontends.stablehlo import mlir
+from gingham.runtime.kernel_cache import KernelCache
 
 DOUBLE = "import jax, numpy; print(jax.jit(lambda x: x * 2)(numpy.arange(3.0)).tolist())"
 
@@ -127,7 +127,7 @@ def test_binaries_are_cached_and_a_damaged_or_unwritable_cache_only_costs_time(t
     def builds(folder):
         with using_engine("cpu", cache_dir=folder) as engine:
             assert_agrees(engine, jnp.negative, normal(5))
-            return bool(engine.device.foundry._workers)
+            return bool(engine.device.kernel_cache._workers)
 
     assert [builds(tmp_path), builds(tmp_path)] == [True, False]
     for file in (path for path in tmp_path.rglob("*") if path.is_file()):
@@ -159,7 +159,7 @@ def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path, capsys):
     with using_engine("cpu", load=tmp_path, cache_dir=tmp_path / "cache") as engine:
         assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 3)
         assert [x.repair for x in engine.report.findings] == ["the generated source"]
-        assert engine.supervisor.mechanic.repairs.summary() == []
+        assert engine.device.repairs.summary() == []
 
     with using_engine("cpu", dump=tmp_path / "unchecked", check="off"):
         on("gingham", scale, normal(5))
@@ -205,28 +205,28 @@ def test_threads_exceptions_signals_and_forks(tmp_path, api):
 @pytest.mark.parametrize("check", ["on", slow("off")])
 def test_the_tuner_audits_its_winner_and_remembers_it(tmp_path, monkeypatch, check):
     """The fastest candidate is made to add where it should multiply."""
-    case, rendered, tiles = (jnp.matmul, normal(70, 40), normal(40, 50)), Foundry.rendered, []
+    case, rendered, tiles = (jnp.matmul, normal(70, 40), normal(40, 50)), KernelCache.rendered, []
 
-    def damaged(foundry, fragment, variant, code):
-        kernel = rendered(foundry, fragment, variant, code)
+    def damaged(kernel_cache, fragment, variant, code):
+        kernel = rendered(kernel_cache, fragment, variant, code)
         tiles.extend(filter(None, [variant.tile]))
         if variant.tile and variant.tile == tiles[0]:
             kernel.source = "#define mad(a, b, c) (a + b + c)\n" + kernel.source + "#undef mad\n"
         return kernel
 
-    monkeypatch.setattr(Foundry, "rendered", damaged)
+    monkeypatch.setattr(KernelCache, "rendered", damaged)
     monkeypatch.setattr("gingham.tuning.tuner.CANDIDATES", 2)
     monkeypatch.setattr(
         "gingham.tuning.tuner.seconds_of", lambda *timed: 1 + tiles.index(timed[2].variant.tile)
     )
     with using_engine("gpu", cache_dir=tmp_path, tune=60.0, check=check) as engine:
         assert_agrees(engine, *case)
-        chosen = dict(engine.supervisor.mechanic.tiles)
+        chosen = dict(engine.loader.tiles)
     assert list(chosen.values()) == [tiles[1]]
     with using_engine("gpu", cache_dir=tmp_path, check=check) as engine:
         assert_agrees(engine, *case)
-        assert len(chosen) == 1 and dict(engine.supervisor.mechanic.tiles) == chosen
-        assert not engine.device.foundry._workers
+        assert len(chosen) == 1 and dict(engine.loader.tiles) == chosen
+        assert not engine.device.kernel_cache._workers
 
 
 def test_a_fill_crosses_its_windows(cpu_engine, monkeypatch):

@@ -73,7 +73,7 @@ def test_arrays_larger_than_a_binding():
 def test_more_groups_than_a_dispatch_takes():
     with using_engine(PLAIN | {"group_size": 4}) as engine:
         assert_agrees(engine, lambda x: x[::-1] + 1, whole((1 << 21) + 1))
-        assert max(x.groups for x in engine.device.foundry._kernels.values()) > 65_535
+        assert max(x.groups for x in engine.device.kernel_cache._kernels.values()) > 65_535
 
 
 def test_a_fault_in_wgsl_is_repaired(monkeypatch, tmp_path):
@@ -112,7 +112,7 @@ def test_a_buffer_outlives_the_cycle_that_held_it(engine):
 def test_kernels_can_be_timed_and_tuned(tmp_path):
     with using_engine("webgpu", cache_dir=tmp_path, tune=60.0) as engine:
         assert_agrees(engine, jnp.matmul, normal(70, 40), normal(40, 50))
-        assert len(engine.supervisor.mechanic.tiles) == 1
+        assert len(engine.loader.tiles) == 1
 
 
 def card(api, number, name, route, kind=Kind.DISCRETE, vendor=0x1002):

@@ -22,7 +22,7 @@ def use() -> None:
         import jax
 
         from gingham.base.errors import GinghamError
-        from gingham.base.jax_private import backends_are_initialized
+        from gingham.frontends.jax_private import backends_are_initialized
 
         if backends_are_initialized() and jax.default_backend() != "gingham":
             raise GinghamError(

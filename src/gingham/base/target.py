@@ -1,6 +1,6 @@
 """All that the compiler knows about a device: plain limits, and no vendor names."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 UNKNOWN_MEMORY = 1 << 50
 LARGEST_32_BIT = 2**31 - 2**24
@@ -19,6 +19,11 @@ class Dialect:
     """Built-ins that are missing or too loose. Gingham has its own, for float32 alone."""
     binding_bytes: int = UNKNOWN_MEMORY
     """How much of a buffer one argument can reach."""
+
+    @property
+    def key(self) -> str:
+        """Unlike the repr of a set, this is the same in every process."""
+        return str(astuple(replace(self, lacking=frozenset())) + tuple(sorted(self.lacking)))
 
     def bindings_for(self, size: int) -> int:
         return max(ceil_div(size, self.binding_bytes), 1)

@@ -8,8 +8,8 @@ from typing import TypeVar
 from gingham.base.errors import GinghamError
 from gingham.base.interruptions import is_interruption
 from gingham.base.messages import say
-from gingham.checks.report import FAILED_CHECKS, Report
-from gingham.runtime.runner import LostLaunchError
+from gingham.runtime.executor import LostLaunchError
+from gingham.runtime.report import FAILED_CHECKS, Report
 
 T = TypeVar("T")
 

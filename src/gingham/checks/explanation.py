@@ -3,10 +3,10 @@
 import numpy as np
 
 from gingham.checks.blame import Cause, Holder, Origin
-from gingham.checks.report import Finding, finding
 from gingham.graph.location import Argument
 from gingham.runtime.executable import Call
-from gingham.runtime.plan import Plan
+from gingham.runtime.program import Program
+from gingham.runtime.report import Finding, finding
 
 REASONS = {
     Cause.ARITHMETIC: "The host computes the same, so the cause is the model",
@@ -27,13 +27,13 @@ LONGEST_ROUTE = 4
 
 
 def model_finding(call: Call, origin: Origin) -> Finding:
-    plan, when = call.executable.plan, f"in call {call.number} of {call.executable.name}"
+    program, when = call.executable.program, f"in call {call.number} of {call.executable.name}"
     first, *later = origin.chain
     route = [x.op for x in later[:LONGEST_ROUTE]]
     details = {"operands": list(origin.operands), "result": origin.result, "call": call.number}
     held = ""
     if origin.holder:
-        held = _held(plan, origin.holder)
+        held = _held(program, origin.holder)
         details["held"] = held
     if origin.cause == Cause.GIVEN:
         text, route, held = f"{held} {when}", [str(first), *route], ""
@@ -46,14 +46,13 @@ def model_finding(call: Call, origin: Origin) -> Finding:
     return finding("non-finite", origin.chain, "none", text, blame="model", **details)
 
 
-def _held(plan: Plan, holder: Holder) -> str:
+def _held(program: Program, holder: Holder) -> str:
     slot, element, kind = holder
-    if slot in plan.constants:
-        size = plan.constants[slot].size
+    if slot in program.constants:
+        size = program.constants[slot].size
         return f"a constant array of {size:,} elements held {kind} at [{element}]"
-    node = plan.parameters[slot]
-    argument = node.location
+    argument = program.side.parameter(slot)
     assert isinstance(argument, Argument)
     place = list(map(int, np.unravel_index(element, argument.shape)))
-    name = f"argument {argument.name} ({node.dtype}{list(argument.shape)})"
+    name = f"argument {argument.name} ({program.parameters[slot].dtype}{list(argument.shape)})"
     return f"{name} held {kind}" + f" at {place}" * bool(place)

@@ -6,11 +6,10 @@ to give finite, wrong results until the patrol came by.
 
 import numpy as np
 
-from gingham.base.dtypes import F32, Array, widened
+from gingham.base.dtypes import F32, Array
 from gingham.graph.location import Location
 from gingham.graph.nodes import Elementwise, Graph, Node, Parameter
-from gingham.kernels.variant import OWN_BUILT_IN
-from gingham.runtime.plan import Plan
+from gingham.runtime.program import Program
 
 SIZES = (1 << 15, 4099)
 """The first is done with vectors and the second without: they are different functions to a driver."""
@@ -18,14 +17,9 @@ ARITY = {"power": 2, "atan2": 2, "remainder": 2, "fma": 3}
 SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, 0.5, np.inf, -np.inf, np.nan)
 
 
-def built_ins_of(plan: Plan) -> dict[str, Location | None]:
-    """Each with the place where it is first used."""
-    found: dict[str, Location | None] = {}
-    for launch in plan.launches:
-        for name, node in launch.fragment.operations():
-            if name in OWN_BUILT_IN and widened(node.dtype) == F32:
-                found.setdefault(name, node.location)
-    return found
+def first_use(program: Program, built_in: str) -> Location | None:
+    launch = next(x for x in program.launches if built_in in x.kernel.built_ins)
+    return next(x.location for name, x in program.fragment(launch).operations() if name == built_in)
 
 
 def probe(name: str, location: Location | None) -> tuple[Graph, list[Array]]:

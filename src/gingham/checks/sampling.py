@@ -8,8 +8,8 @@ import numpy as np
 from gingham.base.dtypes import Array
 from gingham.graph.fragment import Output, Part, in_place
 from gingham.graph.index import Var, invert, unflatten
-from gingham.graph.nodes import Elementwise
-from gingham.reference.interpreter import Grid, elements_touched, whole_grid
+from gingham.graph.nodes import Elementwise, Scatter
+from gingham.reference.interpreter import Grid, Interpreter, Tolerance, elements_touched, whole_grid
 
 
 def work(part: Part, counts: Sequence[int] | None = None) -> int:
@@ -37,6 +37,33 @@ def sample(part: Part, allowed: int, random: np.random.Generator) -> Grid:
     return tuple(
         _choose(extent, count, random) for extent, count in zip(extents, counts, strict=True)
     )
+
+
+def rows_of_scatter(
+    part: Part, inputs: Sequence[Array], tolerance: Tolerance
+) -> tuple[Array, bool]:
+    """The row that each update goes to, and whether rounding has no say in any."""
+    node, position = part.members[0]
+    assert isinstance(node.op, Scatter)
+    firsts, zero = np.arange(0, part.axes.row.extent, node.op.width), np.arange(1)
+    interpreter = Interpreter(part, inputs, (zero, zero, firsts, zero), tolerance)
+    with np.errstate(all="ignore"):
+        rows = interpreter.at(node.operands[1], position // node.op.width)
+    return np.resize(rows.value, firsts.size).astype(np.int64), not np.any(rows.bound)
+
+
+def sample_runs(part: Part, rows: Array, allowed: int, random: np.random.Generator) -> Grid:
+    """A scatter's result depends on all the updates to a row, so those are taken together: the first
+    run, the last, and others while the work allows."""
+    width = part.axes.row.extent // rows.size
+    heads = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
+    lengths, most = np.diff(heads, append=rows.size), allowed * rows.size // work(part)
+    order = np.r_[0, heads.size - 1, random.permutation(heads.size)]
+    order = order[lengths[order] <= max(most, lengths.min())]
+    is_chosen = np.zeros(heads.size, bool)
+    is_chosen[order[: max(int(np.searchsorted(lengths[order].cumsum(), most)), 2)]] = True
+    updates, zero = np.flatnonzero(is_chosen.repeat(lengths)), np.arange(1)
+    return zero, zero, (updates[:, None] * width + np.arange(width)).ravel(), zero
 
 
 def _choose(extent: int, count: int, random: np.random.Generator) -> Array:

@@ -1,6 +1,12 @@
 """Decides how closely each call is watched, and judges it before anyone sees its results.
 
-At most one call is unjudged. Its arguments are kept, so whatever the verdict, it can be run again.
+Several calls may be unjudged. Their arguments are kept and never written, so they can be run again.
+Behind each batch of calls comes a reading of the status words, which says whether all launches so far
+ran and whether any result holds a NaN or an infinity. After a bad reading, that batch and all later
+ones are replayed in order, a call at a time, into the buffers that were handed out.
+
+Whatever makes the host act on the device's values, such as a branch, a callback or an audit, first
+waits for the verdicts on all earlier calls.
 """
 
 from __future__ import annotations
@@ -9,232 +15,215 @@ import contextlib
 import functools
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
-from gingham.base.dtypes import U8, Array
+from gingham.base.dtypes import U8
 from gingham.base.errors import DeviceError, GinghamError
 from gingham.checks import probes
-from gingham.checks.audit import LATE, Auditor, History, Inquest, Patrol
+from gingham.checks.audit import Audit
+from gingham.checks.audit_cache import AuditCache
 from gingham.checks.blame import Cause, Origin
 from gingham.checks.budget import Budget
 from gingham.checks.containment import contained, is_a_bug, note_failed_check
 from gingham.checks.explanation import model_finding
-from gingham.checks.mechanic import Mechanic
-from gingham.checks.report import FAILED_CHECKS, Report, finding
+from gingham.checks.history import History
+from gingham.checks.nan_replay import NanReplay
+from gingham.checks.patrol import Patrol, Repetition, Snapshot, poison_all, results_of
+from gingham.checks.repairer import AUDIT_EVERY_CALL, Repairer
 from gingham.checks.transfers import CheckedCopier, same_bytes
-from gingham.devices.driver import Fence
+from gingham.checks.trial import Trial
 from gingham.graph.location import Location
 from gingham.kernels.ir import INFINITY_BITS
-from gingham.passes.pipeline import schedule_program
-from gingham.runtime.device import Device, Pace
+from gingham.runtime.device import PendingReading
+from gingham.runtime.dispatcher import Dispatcher, Queue
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.memory import Allocation
-from gingham.runtime.plan import make_plan
-from gingham.runtime.runner import LostLaunchError, Runner
+from gingham.runtime.executor import Execution, LostLaunchError
+from gingham.runtime.planning import compile_graph
+from gingham.runtime.program import Program
+from gingham.runtime.repairs import SyncMode
+from gingham.runtime.report import FAILED_CHECKS, finding
 
-R = TypeVar("R", bound=Runner)
+Run = Callable[[Execution], object]
 EARLY_PATROLS = frozenset({2, 3, 4, 8, 16})
+"""These calls wait for their patrol, since a first call's zeros may have hidden a fault."""
 EARLY_SECONDS = 0.05
+UNREPEATED_NAN = "gave a NaN or an infinity that a replay did not, in or after"
 
 
-class Unsupervised:
-    """GINGHAM_CHECK=off. Kernels that do not build are still repaired, and old repairs still apply."""
-
-    def __init__(self, device: Device, report: Report) -> None:
-        self.device, self.report, self.mechanic = device, report, Mechanic(device, report)
-        self.device.copier.method = self.mechanic.repairs.copies
-        self.free_runner: Callable[[Call], Runner] = Runner
-        self._in_flight: deque[tuple[Call, Fence]] = deque()
-
-    def admit(self, executable: Executable) -> None:
-        self.mechanic.equip(executable)
-
-    def distrust(self, executable: Executable) -> None:
-        """Has every kernel audited in its next call, if there are checks."""
-
-    def aside(self, errand: Callable[[], None]) -> None:
-        """Does something with the device that no result depends on, such as tuning."""
-        self.settle()
-        contained(errand, self.report)
-
-    def submit(self, call: Call) -> None:
-        while len(self._in_flight) > 1:
-            self._retire()
-        self.free_runner(call).run()
-        self._in_flight.append((call, self.device.driver.fence()))
-
-    def _retire(self) -> None:
-        self._in_flight[0][1].wait()
-        self._in_flight.popleft()
-
-    def fence_for(self, allocation: Allocation) -> Fence | None:
-        """What ends the call that makes this allocation, unless that call has been settled."""
-        return next((fence for call, fence in self._in_flight if allocation in call.fresh), None)
-
-    def settle(self) -> None:
-        """Returns once every submitted call is done, and its results can be trusted."""
-        while self._in_flight:
-            self._retire()
-
-    def settle_after(self, fence: Fence) -> None:
-        """As `settle`, but leaves later calls running."""
-        while any(fence is pending for _, pending in self._in_flight):
-            self._retire()
-
-
-class Supervisor(Unsupervised):
-    def __init__(self, device: Device, report: Report) -> None:
-        super().__init__(device, report)
+class Supervisor(Dispatcher[PendingReading]):
+    def __init__(self, repairer: Repairer, copier: CheckedCopier, queue: Queue) -> None:
+        super().__init__(device := repairer.device, device.status.request, queue)
+        self.repairer, self.report, self._copier = repairer, repairer.report, copier
         self.strict = device.settings.check == "strict"
-        self._copier = CheckedCopier(device.driver, self.mechanic.repairs, report, self.strict)
-        device.copier = self._copier
+        self.passed = AuditCache(device.repairs.folder, device.quota)
         self._histories: weakref.WeakKeyDictionary[Executable, History] = (
             weakref.WeakKeyDictionary()
         )
         self._budget = Budget()
-        self._unjudged: tuple[Runner, Fence] | None = None
-        self._interrupted = False
-        """Work was cut short, so the count of launches means nothing."""
+        self._patrol = Patrol(device, self._budget)
+        self._expects_peak = False
+        """The last call will probably leave the sentinel set, which would hide the next one's."""
         self._nan_explained = False
 
-    def admit(self, executable: Executable) -> None:
-        self.settle()
-        for name, location in probes.built_ins_of(executable.plan).items():
-            if self.device.foundry and name not in self.mechanic.passed:
-                self.aside(functools.partial(self._probe, name, location))
-        self._history(executable)
+    def admit(self, executable: Executable, equip: Callable[[], None]) -> None:
+        program = executable.program
+        for name in dict.fromkeys(
+            x for launch in program.launches for x in launch.kernel.built_ins
+        ):
+            if self.device.kernel_cache and name not in self.passed:
+                self.aside(functools.partial(self._probe, name, program))
+        equip()
+        history = self._histories[executable] = History()
+        if (left := self.passed.left_to_audit(executable)) is not None:
+            executable.unaudited, history.passed_before = left, True
 
-    def aside(self, errand: Callable[[], None]) -> None:
-        def uncounted() -> None:
-            self._interrupted = True
-            errand()
-
-        super().aside(uncounted)
-        self.settle()
-
-    def _probe(self, name: str, location: Location | None) -> None:
-        graph, inputs = probes.probe(name, location)
-        plan = make_plan(schedule_program(graph, self.device.info.target, watch=False))
-        call = Executable(f"the test of {name}", plan, self.device).prepare(
-            [self.device.upload(x) for x in inputs]
-        )
-        history, failed = self._history(call.executable), self.report.counts[FAILED_CHECKS]
-        self._complete(lambda: Auditor(call, self.mechanic, history))
+    def _probe(self, name: str, user: Program) -> None:
+        graph, inputs = probes.probe(name, probes.first_use(user, name))
+        program = compile_graph(graph, f"the test of {name}", self.device.info.target, watch=False)
+        executable = Executable(program, self.device)
+        self.repairer.avoid_crashes(program)
+        self.repairer.loader.equip(executable, self.repairer.mend_build)
+        call = executable.prepare([self.device.upload(x) for x in inputs])
+        self._histories[executable], failed = History(), self.report.counts[FAILED_CHECKS]
+        self._complete(call, self._audit_of(call).run)
         if self.report.counts[FAILED_CHECKS] == failed:
-            self.mechanic.passed.add(name)
+            self.passed.add(name)
 
-    def _history(self, executable: Executable) -> History:
-        """Also brings its kernels up to date with any repair made since its last call."""
-        history = self._histories.get(executable) or self._histories.setdefault(
-            executable, History()
-        )
-        if history.revision != self.mechanic.repairs.revision:
-            history.unaudited.update(launch.number for launch in self.mechanic.equip(executable))
-            history.revision = self.mechanic.repairs.revision
-        return history
+    def aside(self, errand: Callable[[], object]) -> None:
+        self.settle()
+        self._interrupted = True
+        contained(errand, self.report)
+        self.settle()
 
     def distrust(self, executable: Executable) -> None:
-        self._history(executable).unaudited.update(range(len(executable.kernels)))
+        executable.unaudited.update(n for n, kernel in enumerate(executable.kernels) if kernel)
+
+    def make_room(self) -> None:
+        if self._patrol.under_way:
+            self._follow_up(wait=False)
+        super().make_room()
+
+    def conclude(self) -> None:
+        self.settle()
+        self._follow_up(wait=True)
+        self._patrol.close()
+
+    # Submitting
 
     def submit(self, call: Call) -> None:
-        self.settle()
-        history = self._history(call.executable)
-        call.number = history.calls = history.calls + 1
+        executable, history = call.executable, self._histories[call.executable]
+        number = history.calls + 1
+        check = self._check_for(executable, history, number)
+        stands_alone = self._interrupted or self._expects_peak or history.explained_peak
+        waits = executable.program.reads_back or self.device.sync or not executable.is_whole
+        if stands_alone or waits or check not in (None, self._accompany):
+            self.settle()
+            check = self._check_for(executable, history, number)
+        call.number = history.calls = number
         self.report.counts["calls"] += 1
         self._interrupted = True
-        if call.number == 1 or self.strict or history.slips:
-            runner = self._contained(self._audit, call, history)
-        elif history.unaudited or call.number in EARLY_PATROLS or self._budget.seconds > 0:
-            runner = self._contained(self._patrol, call, history)
-        else:
-            runner = self._complete(lambda: self.free_runner(call))
-        self._unjudged = runner, self.device.status.request()
-        self._interrupted = False
+        execution = (
+            self._contained(check, call) if check else self._complete(call, self._run_freely)
+        )
+        self._in_flight.add(call, execution.peak)
+        self._interrupted, self._expects_peak = (
+            False,
+            bool(history.explained_peak or execution.peak),
+        )
 
-    def _contained(
-        self, check: Callable[[Call, History], Runner], call: Call, history: History
-    ) -> Runner:
+    def _check_for(
+        self, executable: Executable, history: History, number: int
+    ) -> Callable[[Call], Execution] | None:
+        if self.strict or history.slips or (number == 1 and not history.passed_before):
+            return self._audit
+        is_due = not self._patrol.under_way and self._budget.seconds > 0
+        if number in EARLY_PATROLS or (is_due and (history.patrol_in_line or executable.unaudited)):
+            return self._patrol_in_line
+        if executable.unaudited:
+            return self._try_new
+        return self._accompany if is_due else None
+
+    def _contained(self, check: Callable[[Call], Execution], call: Call) -> Execution:
         """If the check breaks, the call is run without it. An error that comes again is the call's."""
         started = time.perf_counter()
         try:
-            return check(call, history)
+            return check(call)
         except Exception as error:
             if not is_a_bug(error):
                 raise
             self.device.status.reset()
-            runner = self._finished(lambda: Runner(call))
+            execution = self._finished(call, Execution.run)
             note_failed_check(error, self.report)
-        history.unaudited.clear()
+        call.executable.unaudited.clear()
         self._budget.spend(time.perf_counter() - started)
-        return runner
+        return execution
 
-    def fence_for(self, allocation: Allocation) -> Fence | None:
-        return (
-            self._unjudged[1]
-            if self._unjudged and allocation in self._unjudged[0].call.fresh
-            else None
-        )
-
-    def settle_after(self, fence: Fence) -> None:
-        if self._unjudged and self._unjudged[1] is fence:
-            self.settle()
+    # Judging
 
     def settle(self) -> None:
-        if self._unjudged is None:
-            if self._interrupted:
-                self.device.status.reset()
-                self._interrupted = False
-            return
-        runner, request = self._unjudged
-        try:
-            self._judge(runner, request)
-        except GinghamError as error:
-            for result in runner.call.fresh:
-                result.error = error
-            self._unjudged, self._interrupted = None, True
-            raise
-        self._unjudged = None
-
-    def _judge(self, runner: Runner, request: Fence) -> None:
-        call = runner.call
-        if self._interrupted:  # An earlier try was cut short, perhaps in the middle of a replay.
+        super().settle()
+        if self._interrupted:
             self.device.status.reset()
-            peak = self._finished(lambda: Runner(call)).peak
-        else:
-            request.wait()
-            self._interrupted = True
-            reading = self.device.status.collect(request)
-            peak = max(reading.peak, runner.peak)
-            if reading.lost:
-                self._lost_launch(call)
-                peak = self._finished(lambda: Runner(call)).peak
-        if peak:
-            self._non_finite(call, min(peak, INFINITY_BITS + 1))
+        self._interrupted = self._expects_peak = False
+
+    def _retire_oldest(self) -> None:
+        oldest, reading = self._in_flight.batches[0], None
+        if not self._interrupted:
+            reading = self._in_flight.fence_of(oldest).get()
+            if not (reading.lost or reading.peak or oldest.peak):
+                self._in_flight.batches.popleft()
+                return
+        self._interrupted, calls = True, self._in_flight.calls()
+        self.device.status.reset()
+        for pending in filter(None, (x.fence for x in self._in_flight.batches)):
+            pending.wait()
+        try:
+            if reading and reading.lost:
+                self._lost_launch(calls[0])
+            self._judge(
+                calls, max(reading.peak, oldest.peak) if reading and not reading.lost else 0
+            )
+        except GinghamError as error:
+            for result in (x for call in calls for x in call.fresh):
+                result.error = error
+            self._in_flight.batches.clear()
+            raise
+        self._in_flight.batches.clear()
         self._interrupted = False
+
+    def _judge(self, calls: list[Call], peak: int) -> None:
+        """Takes each off the list once it can be trusted. A `peak` says that all their launches ran."""
+        if peak and len(calls) == 1:
+            return self._non_finite(calls[0], peak)
+        first = calls[0]
+        while calls:
+            if own := self._finished(calls[0], Execution.run).peak:
+                self._non_finite(calls[0], own)
+                peak = 0
+            calls.pop(0)
+        if peak:
+            self._unrepeatable(first, UNREPEATED_NAN)
 
     # Running a call until no launch is lost
 
-    def _complete(self, make_runner: Callable[[], R], wait: bool = False) -> R:
+    def _complete(self, call: Call, run: Run, wait: bool = False) -> Execution:
         while True:
-            runner = make_runner()
             try:
-                runner.run()
+                run(execution := Execution(call))
                 if wait:
-                    runner.synchronise()
-                return runner
+                    execution.synchronise()
+                return execution
             except LostLaunchError:
-                self._lost_launch(runner.call)
+                self._lost_launch(call)
 
-    def _finished(self, make_runner: Callable[[], R]) -> R:
-        return self._complete(make_runner, wait=True)
+    def _finished(self, call: Call, run: Run) -> Execution:
+        return self._complete(call, run, wait=True)
 
     def _lost_launch(self, call: Call) -> None:
         name, locations = call.executable.name, _locations(call)
-        if self.device.pace == Pace.CONFIRMED:
+        if self.device.sync == SyncMode.CONFIRMED:
             note = self._histories[call.executable].unchecked(call.number, "")
             text = (
                 f"{self.device.info.name} no longer runs the kernels of {name}. Restart the "
@@ -242,105 +231,157 @@ class Supervisor(Unsupervised):
             )
             self.report.add(finding("race", locations, "none", text))
             raise DeviceError(text)
-        problem = f"skipped a launch in call {call.number} of {name}, which is being run again"
-        self.mechanic.slow_down(Pace(self.device.pace + 1), problem, locations)
+        problem = (
+            f"skipped a launch in or after call {call.number} of {name}, which is being run again"
+        )
+        self.repairer.slow_down(SyncMode(self.device.sync + 1), problem, locations)
 
     # Audits and patrols
 
-    def _audit(self, call: Call, history: History) -> Runner:
-        auditor = self._finished(
-            lambda: Auditor(call, self.mechanic, history, self.strict or bool(history.slips))
-        )
+    def _audit_of(self, call: Call) -> Audit:
+        return Audit(call, self.repairer, self.passed, self._histories[call.executable])
+
+    def _audit(self, call: Call) -> Execution:
+        audit, failed = self._audit_of(call), self.report.counts[FAILED_CHECKS]
+        history, every_trip = audit.history, self.strict or bool(audit.history.slips)
+        execution = self._finished(call, functools.partial(audit.run, every_trip=every_trip))
         self.report.counts["calls audited"] += 1
         if history.last_good == call.number - 1:
             history.last_good = call.number
-        return (
-            self._rerun(auditor, history) if auditor.first_trials and not history.slips else auditor
-        )
+        if audit.first_trials and not history.slips:
+            execution = self._rerun(execution)
+            if not history.slips and self.report.counts[FAILED_CHECKS] == failed:
+                self.passed.add_program(call.executable)
+        return execution
 
-    def _patrol(self, call: Call, history: History) -> Runner:
-        early = call.number in EARLY_PATROLS
-        seconds = EARLY_SECONDS if early else self._budget.seconds
-        patrol = self._complete(lambda: Patrol(call, self.mechanic, history, seconds))
-        self._budget.spend(0 if early else patrol.spent)
-        if patrol.repaired:  # Kernels before the wrong one went unchecked in this call.
-            return self._audit(call, history)
-        if not (patrol.first_trials or (seconds > 0 and patrol.round_complete)):
-            return patrol
-        history.cursor = 0
-        with self._budget.spending(free=early):
-            return self._rerun(patrol, history)
+    def _try_new(self, call: Call) -> Execution:
+        """Only a span that has new kernels leaves the fast path."""
+        audit = self._audit_of(call)
 
-    def _rerun(self, earlier: Runner, history: History) -> Runner:
+        def run(execution: Execution) -> None:
+            for span in execution.spans():
+                if not audit.try_new(execution, span):
+                    self._queue(execution, span)
+
+        execution = self._complete(call, run)
+        if audit.repaired:  # Kernels before the wrong one went unchecked in this call.
+            return self._audit(call)
+        return self._rerun(execution) if audit.first_trials else execution
+
+    def _patrol_in_line(self, call: Call) -> Execution:
+        audit, early = self._audit_of(call), call.number in EARLY_PATROLS
+        seconds = EARLY_SECONDS if early else max(self._budget.seconds, 1e-6)
+        audit.history.patrol_in_line = False
+        execution = self._complete(call, functools.partial(audit.run_for, seconds=seconds))
+        self._budget.spend(0 if early else audit.seconds)
+        if audit.repaired:
+            return self._audit(call)
+        if audit.first_trials or audit.ended_round:
+            with self._budget.spending(free=early):
+                return self._rerun(execution)
+        return execution
+
+    def _accompany(self, call: Call) -> Execution:
+        """Earlier calls may be unjudged. If the patrol breaks, their readings are lost with it."""
+        history = self._histories[call.executable]
+        try:
+            return self._complete(call, functools.partial(self._patrol.accompany, history=history))
+        except Exception as error:
+            if is_a_bug(error):
+                self.settle()
+                self._interrupted = True
+            raise
+
+    def _follow_up(self, wait: bool) -> None:
+        """On a patrol's suspicion, unless a repair since has dealt with it."""
+        if suspicion := contained(lambda: self._patrol.collect(wait), self.report):
+            self.settle()
+            if self._patrol.revision == self.device.repairs.revision:
+                with self._budget.spending():
+                    self.aside(functools.partial(self._confirm, suspicion))
+
+    def _confirm(self, suspicion: Snapshot | Repetition) -> None:
+        if isinstance(suspicion, Repetition):
+            if suspicion.looks_wrong():  # A replay may have been writing the first one's results.
+                history = self._histories[suspicion.first.executable]
+                self._race(suspicion.first, history.unchecked(history.calls + 1))
+            return
+        executable, launch, kernel = suspicion.executable, suspicion.launch, suspicion.kernel
+        history, written = self._histories[executable], suspicion.written()
+        table = {slot: x.buffer for slot, x in (suspicion.outputs | suspicion.inputs).items()}
+        trial = Trial(executable, launch, table, suspicion.oracle, self.repairer.journal)
+        if again := trial.attempt(kernel):
+            self.repairer.mend(trial, kernel, again, history, history.calls + 1)
+        elif suspicion.failure and not all(map(same_bytes, written, trial.written)):
+            self.repairer.note_slip(trial, suspicion.failure, history, history.calls + 1)
+
+    def _rerun(self, earlier: Execution) -> Execution:
         """Runs are repeatable bit for bit, so any difference between two is a race."""
-        call = earlier.call
+        call, history = earlier.call, self._histories[earlier.executable]
         if earlier.count_lost():
             self._lost_launch(call)
-            earlier = self._finished(lambda: Runner(call))
-        expected = self._results(call)
+            self._finished(call, Execution.run)
         while True:
-            for allocation in (*call.fresh, *call.executable.scratch):
-                self.device.driver.fill(allocation.buffer, 0xFF, 0, allocation.capacity)
-            runner = self._finished(lambda: Runner(call))
-            if all(map(same_bytes, expected, self._results(call))):
-                return runner
-            if self.device.pace > Pace.FREE:
-                return self._unrepeatable(call, history, "gave different results in two runs of")
-            problem = f"gave different results in two runs of call {call.number} of {call.executable.name}"
-            self.mechanic.slow_down(
-                Pace.SERIAL, problem, _locations(call), history.unchecked(call.number, LATE)
-            )
-            self._finished(lambda: Auditor(call, self.mechanic, history))
-            expected = self._results(call)
+            expected = list(results_of(call))
+            poison_all(call)
+            execution = self._finished(call, Execution.run)
+            if all(map(same_bytes, expected, results_of(call))):
+                return execution
+            self._race(call, history.unchecked(call.number))
+            if history.slips:
+                return self._audit(call)
+            self._finished(call, self._audit_of(call).run)
 
-    def _unrepeatable(self, call: Call, history: History, problem: str) -> Runner:
+    def _race(self, call: Call, note: str) -> None:
+        problem = "gave different results in two runs of"
+        if self.device.sync:
+            return self._unrepeatable(call, problem, note)
+        problem += f" call {call.number} of {call.executable.name}"
+        self.repairer.slow_down(SyncMode.SERIAL, problem, _locations(call), note)
+
+    def _unrepeatable(self, call: Call, problem: str, note: str | None = None) -> None:
+        history = self._histories[call.executable]
         history.slips[-1] += 1
         text = (
-            f"{self.device.info.name} {problem} call {call.number} of "
-            f"{call.executable.name}. From now on every "
-            f"call of it is audited, which is slow.{history.unchecked(call.number, LATE)}"
+            f"{self.device.info.name} {problem} call {call.number} of {call.executable.name}. From now "
+            f"on every call of it is audited, which is slow.{note or history.unchecked(call.number)}"
         )
-        self.report.add(finding("race", _locations(call), "audit every call", text))
-        return self._audit(call, history)
-
-    def _results(self, call: Call) -> list[Array]:
-        held = {x.slot: x for x in call.executable.plan.results}.values()
-        return [self.device.download(call.table[x.slot], x.dtype, x.size).view(U8) for x in held]
+        self.report.add(finding("race", _locations(call), AUDIT_EVERY_CALL, text))
 
     # The sentinel
 
     def _non_finite(self, call: Call, peak: int) -> None:
         """Replays the call under audit. Once that has explained this much, replays draw on the budget."""
-        history = self._histories[call.executable]
+        history, peak = self._histories[call.executable], min(peak, INFINITY_BITS + 1)
         known = peak <= history.explained_peak
         if known and not self.strict and self._budget.seconds <= 0:
             return
         with self._budget.spending(free=not known):
-            if self._contained(self._inquest, call, history).peak:
+            if self._contained(self._explain, call).peak:
                 history.explained_peak = max(history.explained_peak, peak)
 
-    def _inquest(self, call: Call, history: History) -> Runner:
-        inquest = self._finished(lambda: Inquest(call, self.mechanic, history, self.strict))
+    def _explain(self, call: Call) -> Execution:
+        replay = NanReplay(self._audit_of(call), self.strict)
+        execution = self._finished(call, replay.run)
         self.report.counts["calls replayed"] += 1
-        if not inquest.peak and not inquest.repaired:
-            self._unrepeatable(call, history, "gave a NaN or an infinity that a replay did not, in")
-        elif inquest.peak and (origin := inquest.origin):
-            if not self._follows_from_an_earlier_finding(inquest, origin):
+        if not execution.peak and not replay.audit.repaired:
+            self._unrepeatable(call, UNREPEATED_NAN)
+        elif execution.peak and (origin := replay.origin):
+            if not self._follows_from_an_earlier_finding(replay, origin):
                 self.report.add(model_finding(call, origin))
-            self._nan_explained |= inquest.peak > INFINITY_BITS
-        return inquest
+            self._nan_explained |= execution.peak > INFINITY_BITS
+        return execution
 
-    def _follows_from_an_earlier_finding(self, inquest: Inquest, origin: Origin) -> bool:
+    def _follows_from_an_earlier_finding(self, replay: NanReplay, origin: Origin) -> bool:
         """Once a NaN has reached the weights, or a copy has been damaged, what comes of it is no news."""
-        findings = self.report.findings
+        findings, parameters = self.report.findings, replay.executable.program.parameters
         if origin.cause != Cause.GIVEN:
-            return inquest.given_non_finite and any(x.blame == "model" for x in findings)
+            return replay.given_non_finite and any(x.blame == "model" for x in findings)
         if self._nan_explained:
             return True
-        plan = inquest.executable.plan
-        if origin.holder and origin.holder.slot < plan.arguments:
+        if origin.holder and origin.holder.slot < len(parameters):
             # The NaN may be the work of an upload that went unchecked.
-            size = plan.parameters[origin.holder.slot].nbytes
+            size = parameters[origin.holder.slot].nbytes
             with contextlib.suppress(MemoryError):
                 self._copier.check_next_upload(size)
                 self.device.upload(np.zeros(size, U8))
@@ -348,6 +389,5 @@ class Supervisor(Unsupervised):
 
 
 def _locations(call: Call) -> list[Location]:
-    return [
-        x for launch in call.executable.plan.launches[:3] for x in launch.fragment.locations()[:1]
-    ]
+    program = call.executable.program
+    return [program.fragment(launch).locations()[0] for launch in program.launches[:3]]

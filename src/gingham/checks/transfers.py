@@ -11,11 +11,11 @@ from gingham.base.messages import amount
 from gingham.base.threads import in_shares
 from gingham.checks.budget import SHARE, Budget
 from gingham.checks.containment import is_a_bug, note_failed_check
-from gingham.checks.repairs import COPY_REPAIRS, Repairs
-from gingham.checks.report import Report, finding
 from gingham.devices.driver import Buffer, Driver
 from gingham.graph.location import current_location
-from gingham.runtime.device import Copier, CopyMethod
+from gingham.runtime.device import Copier
+from gingham.runtime.repairs import COPY_REPAIRS, CopyMethod, Repairs
+from gingham.runtime.report import Report, finding
 
 MOST_SIZES = 4096
 

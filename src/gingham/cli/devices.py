@@ -10,13 +10,13 @@ from gingham.base.errors import SettingError
 from gingham.base.messages import amount
 from gingham.base.settings import Settings
 from gingham.base.target import UNKNOWN_MEMORY
-from gingham.checks.repairs import Repairs
 from gingham.cli import output
 from gingham.cli.advice import advice
 from gingham.devices import discovery, saved_choice
 from gingham.devices.driver import DeviceInfo
 from gingham.devices.host import HOST
 from gingham.diagnosis.doctor import diagnose
+from gingham.runtime.repairs import Repairs
 
 KINDS = ("CPU", "integrated GPU", "GPU")
 

@@ -15,17 +15,21 @@ from gingham.base.files import replace_file
 from gingham.cli import output, script
 from gingham.devices.discovery import list_devices
 from gingham.diagnosis import bundle, page
+from gingham.diagnosis.comparison import CpuComparison
 from gingham.diagnosis.examination import EXERCISES
-from gingham.diagnosis.shadow import Shadow
 from gingham.engine import local
 
 
 def compare(path: Path, arguments: Sequence[str], steps: int | None, as_json: bool) -> int:
-    local.watcher = shadow = Shadow(steps)
+    local.observer = comparison = CpuComparison(steps)
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         ending = script.run(path, arguments)
-    parting, calls, skipped = shadow.parting, shadow.compared.total(), sorted(shadow.skipped)
-    if not parting and script.failed(ending) and not isinstance(ending, KeyboardInterrupt):
+    divergence, calls, skipped = (
+        comparison.divergence,
+        comparison.compared.total(),
+        sorted(comparison.skipped),
+    )
+    if not divergence and script.failed(ending) and not isinstance(ending, KeyboardInterrupt):
         script.end_as(ending, path)
     if not calls:
         raise GinghamError(
@@ -33,27 +37,28 @@ def compare(path: Path, arguments: Sequence[str], steps: int | None, as_json: bo
         )
     if as_json:
         output.as_json({
-            "agree": not parting,
-            "parting": parting and dataclasses.asdict(parting),
-            "calls": dict(+shadow.compared),
-            "largest_difference": shadow.largest,
+            "agree": not divergence,
+            "parting": divergence and dataclasses.asdict(divergence),
+            "calls": dict(+comparison.compared),
+            "largest_difference": comparison.largest,
             "not_compared": skipped,
         })  # fmt: skip
-    elif parting:
-        layer = f', in layer "{parting.layer}"' if parting.layer else ""
-        place = f" ({parting.source})" if parting.source else ""
-        text = f"The device and the CPU first part at step {parting.step} of {parting.program}{layer}{place}:"
+    elif divergence:
+        layer = f', in layer "{divergence.layer}"' if divergence.layer else ""
+        place = f" ({divergence.source})" if divergence.source else ""
+        step = f"step {divergence.step} of {divergence.program}"
+        text = f"The device and the CPU first part at {step}{layer}{place}:"
         output.line(text, "bold red")
-        output.line(parting.message)
+        output.line(divergence.message)
     else:
         output.line(
-            f"The device and the CPU agree on {calls:,} calls of {len(+shadow.compared)} programs. "
-            f"The largest difference is {shadow.largest:.1e} of a result's size.",
+            f"The device and the CPU agree on {calls:,} calls of {len(+comparison.compared)} programs. "
+            f"The largest difference is {comparison.largest:.1e} of a result's size.",
             "bold green",
         )
     if skipped and not as_json:
         output.line(f"Not compared, for their callbacks or several devices: {', '.join(skipped)}.")
-    return output.FOUND if parting else 0
+    return output.FOUND if divergence else 0
 
 
 def _write(path: Path, text: str, given: Path | None) -> None:
@@ -86,7 +91,7 @@ def make_bundle(
     is_report = path is not None and path.suffix.lower() == ".json"
     if path and is_report:
         _aim_at(page.read_report(path))
-    local.watcher = witness = bundle.Witness()
+    local.observer = recorder = bundle.FaultRecorder()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["GINGHAM_CACHE_DIR"] = folder
         os.environ.pop("GINGHAM_REPORT", None)
@@ -103,7 +108,7 @@ def make_bundle(
             engine.close()
     faulty = {x.device for x in local.engine().report.findings if x.blame == "device"}
     engine = max(local.opened.values(), key=lambda x: x.report.device in faulty)
-    if found := bundle.smallest_script(engine, witness.fault, with_data):
+    if found := bundle.smallest_script(engine, recorder.fault, with_data):
         _write(target, found[0], path)
         text = f"Wrote {target}, which fails on {engine.device.info.name}. {found[1].about}"
     elif faulty:

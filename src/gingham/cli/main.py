@@ -53,7 +53,7 @@ def run(
         os.environ["GINGHAM_TUNE"] = str(tune)
     _prepare(script, tf1, keras2)
     if report := read_settings().report:  # So that even a script that computes nothing leaves one.
-        from gingham.checks.report import Report
+        from gingham.runtime.report import Report
 
         Report(report).write()
     _outside_typer(_run, script, arguments or [])

@@ -10,11 +10,11 @@ from gingham.base.errors import GinghamError
 from gingham.base.forks import is_forked
 from gingham.base.messages import say
 from gingham.base.settings import read_settings
-from gingham.checks.report import FAILED_CHECKS
 from gingham.devices.discovery import chosen
 from gingham.engine import local
 from gingham.frontends import keras2
 from gingham.frontends.tensorflow import version1
+from gingham.runtime.report import FAILED_CHECKS
 
 
 def run(script: Path, arguments: Sequence[str]) -> BaseException | None:

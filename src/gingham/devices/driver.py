@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 Buffer = Any
 Start = Callable[[Sequence[Buffer]], Any]
 """Queues a kernel, taking the buffers that are not fixed from a table."""
+Replay = Callable[[Sequence[Buffer], int], None]
+"""Queues a stretch of launches some number of times. It leaves the table as it is."""
+
+
+def swap(table: list[Buffer], pairs: Sequence[tuple[int, int]]) -> None:
+    for first, second in pairs:
+        table[first], table[second] = table[second], table[first]
 
 
 class BuildError(Exception):
@@ -79,6 +86,10 @@ class Driver(abc.ABC):
         """Queues a copy into `host_memory`."""
 
     @abc.abstractmethod
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        """Queues a copy on the device. Up to three more bytes may go with it."""
+
+    @abc.abstractmethod
     def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None: ...
 
     @abc.abstractmethod
@@ -123,6 +134,18 @@ class KernelDriver(Driver):
     ) -> Start:
         """Both mappings are by argument number: `moving` gives places in the table. `work` is in
         arithmetic operations."""
+
+    def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
+        """Between two passes, the pairs of places in `swaps` exchange their buffers."""
+
+        def replay(table: Sequence[Buffer], times: int) -> None:
+            own = list(table)
+            for _ in range(times):
+                for start in starts:
+                    start(own)
+                swap(own, swaps)
+
+        return replay
 
     @abc.abstractmethod
     def interval(self, started: Any) -> tuple[float, float]:

@@ -33,6 +33,9 @@ class HostDriver(Driver):
         self.read(buffer, data)
         return self
 
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        target[:size] = source[:size]
+
     def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
         buffer[offset : offset + size] = byte
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 import pyopencl
@@ -20,7 +22,16 @@ from gingham.base.errors import DeviceError
 from gingham.base.target import Target
 from gingham.base.threads import in_shares
 from gingham.devices import opencl_c
-from gingham.devices.driver import Buffer, BuildError, DeviceInfo, Fence, KernelDriver, Kind, Start
+from gingham.devices.driver import (
+    Buffer,
+    BuildError,
+    DeviceInfo,
+    Fence,
+    KernelDriver,
+    Kind,
+    Replay,
+    Start,
+)
 
 if TYPE_CHECKING:
     from gingham.kernels.ir import Kernel
@@ -37,10 +48,17 @@ STAGED_FROM, STAGING_BYTES = 2 << 20, 32 << 20
 FILL_WINDOW = 1 << 30
 """NVIDIA's driver faults on a fill that reaches 2 GiB into a buffer."""
 
-# pyopencl asks for an event with every launch, which on some drivers costs more than the launch.
-_enqueue_without_event = ctypes.PyDLL(
-    "OpenCL" if sys.platform == "win32" else cl._cl.__file__
-).clEnqueueNDRangeKernel
+_native = importlib.import_module("gingham.devices._launch_loop")
+ffi, lib = _native.ffi, _native.lib
+# They must be those of the loader that pyopencl uses, which may be a copy of its own.
+_loader = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__)
+lib.set_argument, lib.enqueue = (
+    ffi.cast(kind, ctypes.cast(function, ctypes.c_void_p).value)
+    for kind, function in (
+        ("SetArgument", _loader.clSetKernelArg),
+        ("Enqueue", _loader.clEnqueueNDRangeKernel),
+    )
+)
 
 
 def _devices() -> list[Any]:
@@ -187,6 +205,11 @@ class OpenCL(KernelDriver):
         return event
 
     @_translated
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        if size:
+            cl.enqueue_copy(self.queue, target, source, byte_count=size)
+
+    @_translated
     def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
         for base in range(offset - offset % FILL_WINDOW, offset + size, FILL_WINDOW):
             start, stop = max(offset - base, 0), min(offset + size - base, FILL_WINDOW)
@@ -241,25 +264,60 @@ class OpenCL(KernelDriver):
         work: float = 0,
     ) -> Start:
         kernel = cl.Kernel(program, name)
-        set_argument, places, timed = kernel.set_arg, tuple(moving.items()), self.timed
         for number, buffer in fixed.items():
-            set_argument(number, buffer)
-        sizes = (groups * group_size, group_size)
-        handles = (ctypes.c_void_p(x.int_ptr) for x in (self.queue, kernel))
-        raw = (*handles, 1, None, *((ctypes.c_size_t * 1)(size) for size in sizes), 0, None, None)
+            kernel.set_arg(number, buffer)
+        return _Bound(self.queue, kernel, groups * group_size, group_size, moving, self.timed)
 
-        def start(table: Sequence[Buffer]) -> Any:
-            try:
-                for number, place in places:
-                    set_argument(number, table[place])
-                # A launch that was refused is tried again, so that pyopencl can say why.
-                if timed or _enqueue_without_event(*raw):
-                    return cl.enqueue_nd_range_kernel(self.queue, kernel, sizes[:1], sizes[1:])
-            except cl.Error as error:
-                raise _failure(error) from None
-            return None
-
-        return start
+    def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
+        return _Stretch(self.queue, cast("Sequence[_Bound]", starts), swaps)
 
     def interval(self, started: Any) -> tuple[float, float]:
         return started.profile.start * 1e-9, started.profile.end * 1e-9
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A kernel whose fixed arguments are set."""
+
+    queue: Any
+    kernel: Any
+    items: int
+    group_size: int
+    moving: Mapping[int, int]
+    timed: bool
+
+    @functools.cached_property
+    def _alone(self) -> _Stretch:
+        return _Stretch(self.queue, [self], ())
+
+    @_translated
+    def __call__(self, table: Sequence[Buffer]) -> Any:
+        """pyopencl asks for an event with every launch, which may cost more than the launch."""
+        if not self.timed:
+            return self._alone(table, 1)
+        for number, place in self.moving.items():
+            self.kernel.set_arg(number, table[place])
+        return cl.enqueue_nd_range_kernel(self.queue, self.kernel, [self.items], [self.group_size])
+
+
+class _Stretch:
+    """Launches in the form that `launch_loop.c` takes. Its table has only the places that they use."""
+
+    def __init__(
+        self, queue: Any, launches: Sequence[_Bound], swaps: Sequence[tuple[int, int]]
+    ) -> None:
+        used = [*(x.moving.values() for x in launches), *swaps]
+        self._places = list(dict.fromkeys(place for places in used for place in places))
+        own = {place: number for number, place in enumerate(self._places)}
+        moves = [(n, own[place]) for x in launches for n, place in x.moving.items()]
+        rows = [(x.kernel.int_ptr, x.items, x.group_size, len(x.moving)) for x in launches]
+        pairs = [(own[first], own[second]) for first, second in swaps]
+        arrays = ffi.new("Launch[]", rows), ffi.new("Pair[]", moves), ffi.new("Pair[]", pairs)
+        self._stretch = ffi.new("Stretch *", (queue.int_ptr, len(rows), len(pairs), *arrays))
+        self._alive = [x.kernel for x in launches], arrays
+
+    def __call__(self, table: Sequence[Buffer], times: int) -> None:
+        if status := lib.replay(self._stretch, [table[x].int_ptr for x in self._places], times):
+            text = f"a launch failed: {cl.status_code.to_string(status, '<status %d>')}"
+            lacks_memory = status == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+            raise MemoryError(text) if lacks_memory else _failure(RuntimeError(text))

@@ -16,37 +16,42 @@ import jinja2
 
 from gingham.base.dtypes import BF16, Array, is_small
 from gingham.base.errors import GinghamError
-from gingham.checks.report import Report
-from gingham.checks.trial import Failure
+from gingham.checks.oracle import Failure
 from gingham.devices.discovery import open_driver
-from gingham.diagnosis import specimens
-from gingham.diagnosis.shrinking import Fault, specimens_for
-from gingham.diagnosis.specimens import Specimen
+from gingham.diagnosis import reproducers
+from gingham.diagnosis.reproducers import Reproducer
+from gingham.diagnosis.shrinking import Fault, reproducers_for
 from gingham.engine.engine import Engine
-from gingham.engine.watcher import Watcher
+from gingham.engine.observer import Observed, Observer
 from gingham.graph.fragment import Fragment
 from gingham.kernels.formats import storage
-from gingham.runtime.building import Kernel
+from gingham.runtime.kernel_cache import CompiledKernel
+from gingham.runtime.report import Report
 
 MOST_SPELLED_OUT = 64
 LONGEST_RUN = 120
-BARE = (specimens.many_groups, specimens.barrier, specimens.long_loop, specimens.many_launches)
+BARE = (
+    reproducers.many_groups,
+    reproducers.barrier,
+    reproducers.long_loop,
+    reproducers.many_launches,
+)
 
 
 class FaultFoundError(GinghamError):
     """Ends the script, which has shown what it was run for."""
 
 
-class Witness(Watcher):
+class FaultRecorder(Observer):
     def __init__(self) -> None:
         self.fault: Fault | None = None
 
-    def found_fault(self, fragment: Fragment, kernel: Kernel, failure: Failure) -> None:
+    def found_fault(self, fragment: Fragment, kernel: CompiledKernel, failure: Failure) -> None:
         if self.fault is None:
             inputs = [x.copy() for x in failure.inputs]
             self.fault = Fault(fragment, kernel.variant, inputs, failure.unfinished)
 
-    def called(self, engine: Engine, *_: object) -> None:
+    def called(self, engine: Observed, *_: object) -> None:
         if has_fault(engine.report):
             raise FaultFoundError("The device has shown a fault, so the script need not go on.")
 
@@ -57,17 +62,17 @@ def has_fault(report: Report) -> bool:
 
 def smallest_script(
     used: Engine, fault: Fault | None, with_data: bool
-) -> tuple[str, Specimen] | None:
+) -> tuple[str, Reproducer] | None:
     """The first that fails when it is run."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         info, path = used.device.info, Path(folder, "bundle.py")
         settings = dataclasses.replace(used.device.settings, cache_dir=Path(folder))
         engine = Engine(settings, open_driver(info), Report(None))
         try:
-            for specimen in _candidates(engine, used.report, fault, with_data):
-                path.write_text(text := render(specimen, engine), encoding="utf-8")
+            for reproducer in _candidates(engine, used.report, fault, with_data):
+                path.write_text(text := render(reproducer, engine), encoding="utf-8")
                 if _fails(path):
-                    return text, specimen
+                    return text, reproducer
         finally:
             engine.close()
     return None
@@ -75,13 +80,15 @@ def smallest_script(
 
 def _candidates(
     engine: Engine, report: Report, fault: Fault | None, with_data: bool
-) -> Iterator[Specimen]:
+) -> Iterator[Reproducer]:
     for size in [x.details["bytes"] for x in report.findings if x.kind == "transfer"][:1]:
-        yield from map(specimens.round_trip, [*(1 << n for n in range(4, size.bit_length())), size])
+        yield from map(
+            reproducers.round_trip, [*(1 << n for n in range(4, size.bit_length())), size]
+        )
     if fault:
-        yield from specimens_for(fault, engine, with_data)
-    if foundry := engine.device.foundry:
-        yield from (make(foundry.driver) for make in BARE)
+        yield from reproducers_for(fault, engine, with_data)
+    if kernel_cache := engine.device.kernel_cache:
+        yield from (make(kernel_cache.driver) for make in BARE)
 
 
 def _fails(path: Path) -> bool:
@@ -93,14 +100,14 @@ def _fails(path: Path) -> bool:
     return done.returncode not in (0, 1) or b"FAIL" in done.stdout
 
 
-def render(specimen: Specimen, engine: Engine) -> str:
+def render(reproducer: Reproducer, engine: Engine) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
     )
     templates.filters |= {"repr": repr, "array": _spelled}
-    halves: Sequence[int] = [n for n, x in enumerate(specimen.buffers) if x.dtype == BF16]
+    halves: Sequence[int] = [n for n, x in enumerate(reproducer.buffers) if x.dtype == BF16]
     template = templates.get_template("bundle.py.jinja")
-    return template.render(specimen=specimen, device=engine.device.info, bfloat16=halves)
+    return template.render(reproducer=reproducer, device=engine.device.info, bfloat16=halves)
 
 
 def _spelled(values: Array) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gingham.base.settings import PREFIX, Settings
-from gingham.checks.repairs import Repairs
 from gingham.devices.driver import DeviceInfo
+from gingham.runtime.repairs import Repairs
 
 SPEED = "speed"
 EXAMINED = (

@@ -15,12 +15,12 @@ import jax
 import numpy as np
 
 from gingham.base.errors import GinghamError
-from gingham.checks.report import Finding
 from gingham.devices.driver import BuildError, KernelDriver
-from gingham.diagnosis import exercises, specimens
+from gingham.diagnosis import exercises, reproducers
 from gingham.diagnosis.doctor import SPEED
 from gingham.engine import local
-from gingham.kernels.variant import NO_BARRIERS, SPARE_GROUP
+from gingham.kernels.variant import OWN_BUILT_IN, Workaround
+from gingham.runtime.report import Finding
 
 TOLERANCE = 1e-3
 EXERCISES: dict[str, Callable[[], Any]] = {
@@ -36,13 +36,13 @@ EXERCISES: dict[str, Callable[[], Any]] = {
     },
     "synchronisation": exercises.synchronisation,
 }
-SPECIMENS: dict[str, tuple[Callable[[KernelDriver], specimens.Specimen], str]] = {
-    "launches": (specimens.many_groups, "the last items of a large launch did not run"),
-    "barriers": (specimens.barrier, "items read local memory before a barrier let them"),
-    "loops": (specimens.long_loop, "a loop in a kernel ends after {:,.0f} iterations"),
+REPRODUCERS: dict[str, tuple[Callable[[KernelDriver], reproducers.Reproducer], str]] = {
+    "launches": (reproducers.many_groups, "the last items of a large launch did not run"),
+    "barriers": (reproducers.barrier, "items read local memory before a barrier let them"),
+    "loops": (reproducers.long_loop, "a loop in a kernel ends after {:,.0f} iterations"),
     "synchronisation": (
-        specimens.many_launches,
-        f"{{:,.0f}} of {specimens.MANY_LAUNCHES:,} launches ran",
+        reproducers.many_launches,
+        f"{{:,.0f}} of {reproducers.MANY_LAUNCHES:,} launches ran",
     ),
 }
 
@@ -50,8 +50,9 @@ SPECIMENS: dict[str, tuple[Callable[[KernelDriver], specimens.Specimen], str]] =
 def area_of(finding: Finding, examined: str) -> str:
     """A fault shows wherever it is first met. Its kind and its repair say what it is."""
     by_kind = {"transfer": "copies", "build-failure": "compiler"}
-    by_repair = {"own ": "built-ins", NO_BARRIERS: "barriers", SPARE_GROUP: "launches"}
-    repaired = (area for repair, area in by_repair.items() if repair in finding.repair)
+    by_repair = dict.fromkeys(OWN_BUILT_IN.values(), "built-ins")
+    by_repair |= {Workaround.NO_BARRIERS: "barriers", Workaround.SPARE_GROUP: "launches"}
+    repaired = (area for repair, area in by_repair.items() if str(repair) in finding.repair)
     fallback = "synchronisation" if finding.kind == "race" else examined
     return by_kind.get(finding.kind) or next(repaired, fallback)
 
@@ -62,10 +63,10 @@ def _on(platform: str, function: Callable[[], Any]) -> list[Any]:
 
 
 def _problems(area: str) -> Iterator[str]:
-    foundry = local.engine().device.foundry
-    if area in SPECIMENS and foundry:
-        make, problem = SPECIMENS[area]
-        if (value := make(foundry.driver).wrong(foundry.driver)) is not None:
+    kernel_cache = local.engine().device.kernel_cache
+    if area in REPRODUCERS and kernel_cache:
+        make, problem = REPRODUCERS[area]
+        if (value := make(kernel_cache.driver).wrong(kernel_cache.driver)) is not None:
             yield problem.format(value)
     if area in EXERCISES:
         for got, want in zip(*(_on(x, EXERCISES[area]) for x in ("gingham", "cpu")), strict=True):

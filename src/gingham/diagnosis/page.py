@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from gingham.base.errors import GinghamError
-from gingham.checks.report import FAILED_CHECKS, FORMAT_VERSION
+from gingham.runtime.report import FAILED_CHECKS, FORMAT_VERSION
 
 TEXT_FIELDS = ("kind", "blame", "layer", "source", "repair")
 CONTEXT = 2
@@ -40,27 +40,27 @@ def read_report(path: Path) -> dict[str, Any]:
     return report
 
 
-class Verdict(NamedTuple):
+class Headline(NamedTuple):
     tone: str
     text: str
 
 
-def verdict_of(report: dict[str, Any]) -> Verdict:
+def verdict_of(report: dict[str, Any]) -> Headline:
     faults = [x for x in report["findings"] if x["blame"] == "device"]
     if any(x["repair"] == "none" for x in faults):
-        return Verdict("bad", "The device went wrong, and gingham could not repair it.")
+        return Headline("bad", "The device went wrong, and gingham could not repair it.")
     if len(faults) < len(report["findings"]):
         also = " The device also went wrong, and was repaired." * bool(faults)
-        return Verdict("warn", f"The model made a NaN or an infinity, as it would on a CPU.{also}")
+        return Headline("warn", f"The model made a NaN or an infinity, as it would on a CPU.{also}")
     if faults:
-        return Verdict("warn", "The device went wrong, and gingham repaired it.")
+        return Headline("warn", "The device went wrong, and gingham repaired it.")
     if not report.get("counts", {"unknown": 1}):
-        return Verdict(
+        return Headline(
             "none", "Nothing was checked: the checks were off, or nothing ran on the device."
         )
     if report.get("counts", {}).get(FAILED_CHECKS):
-        return Verdict("warn", "Some checks could not be made. The others found nothing wrong.")
-    return Verdict("good", "The checks found nothing wrong.")
+        return Headline("warn", "Some checks could not be made. The others found nothing wrong.")
+    return Headline("good", "The checks found nothing wrong.")
 
 
 def excerpt(source: str) -> list[tuple[int, str, bool]]:

@@ -13,8 +13,9 @@ import numpy as np
 from gingham.base.dtypes import F32, U8, U32, Array, DType, is_float, is_small
 from gingham.checks import probes
 from gingham.checks.audit import MOST_WORK_PER_KERNEL
-from gingham.checks.trial import Failure, Staging, Trial, poison_for
-from gingham.diagnosis.specimens import Expected, Specimen
+from gingham.checks.oracle import Failure, Oracle, poison_for
+from gingham.checks.trial import Trial
+from gingham.diagnosis.reproducers import Expected, Reproducer
 from gingham.engine.engine import Engine
 from gingham.graph.fragment import Fragment, in_place
 from gingham.graph.lowering.contractions import contract
@@ -24,8 +25,7 @@ from gingham.graph.tensor import Tensor
 from gingham.kernels.variant import OWN_BUILT_IN, Variant
 from gingham.passes.pipeline import Schedule, Task, schedule_program
 from gingham.runtime.executable import Executable
-from gingham.runtime.plan import make_plan
-from gingham.runtime.runner import Runner
+from gingham.runtime.planning import plan
 
 Sizes = tuple[int, ...]
 
@@ -40,7 +40,7 @@ class Fault:
     """Then what it computes is beside the point."""
 
 
-def specimens_for(fault: Fault, engine: Engine, with_data: bool) -> Iterator[Specimen]:
+def reproducers_for(fault: Fault, engine: Engine, with_data: bool) -> Iterator[Reproducer]:
     """Those that fail, the plainest first. `engine` must know no repairs."""
     fragment = fault.fragment
     built_ins = (x for x, _ in fragment.operations() if x in OWN_BUILT_IN and not fault.unfinished)
@@ -65,13 +65,15 @@ def _made_up(size: int, dtype: DType) -> Array:
     return np.resize(np.arange(37) % 7 + 1 if is_float(dtype) else 0, size).astype(dtype)
 
 
-def _built_in(engine: Engine, name: str) -> Specimen | None:
+def _built_in(engine: Engine, name: str) -> Reproducer | None:
     """On the one set of operands that it gets wrong, as few times over as it takes."""
 
-    def on(inputs: Sequence[Array]) -> Specimen | None:
+    def on(inputs: Sequence[Array]) -> Reproducer | None:
         operands = [Node(Parameter(n), (), F32, x.size) for n, x in enumerate(inputs)]
         graph = Graph(operands, [Node(Elementwise(name), operands, F32, inputs[0].size)])
-        return _try_graph(engine, f"The built-in {OWN_BUILT_IN[name].split()[1]}.", graph, inputs)
+        return _try_graph(
+            engine, f"The built-in {str(OWN_BUILT_IN[name]).split()[1]}.", graph, inputs
+        )
 
     random = np.random.default_rng(0)
     for size in probes.SIZES[::-1]:
@@ -108,9 +110,9 @@ def _negation(size: int) -> tuple[str, list[Tensor], Tensor]:
 
 def _halving(
     engine: Engine, family: Callable[..., tuple[str, list[Tensor], Tensor]], sizes: Sizes
-) -> Iterator[Specimen]:
+) -> Iterator[Reproducer]:
     @functools.cache
-    def at(sizes: Sizes) -> Specimen | None:
+    def at(sizes: Sizes) -> Reproducer | None:
         about, operands, result = family(*sizes)
         graph = Graph([x.node for x in operands], [result.node])
         return _try_graph(engine, about, graph, [_made_up(x.size, F32) for x in operands])
@@ -127,7 +129,7 @@ def _halving(
 
 def _try_graph(
     engine: Engine, about: str, graph: Graph, inputs: Sequence[Array]
-) -> Specimen | None:
+) -> Reproducer | None:
     """Only its first kernel, which does most of the work."""
     steps = schedule_program(graph, engine.device.info.target, watch=False).steps
     if not steps or not isinstance(task := steps[0], Task):
@@ -138,11 +140,11 @@ def _try_graph(
 
 def _try(
     engine: Engine, about: str, fragment: Fragment, variant: Variant, inputs: Sequence[Array]
-) -> Specimen | None:
+) -> Reproducer | None:
     """None if the kernel is right."""
     device = engine.device
-    assert device.foundry
-    (kernel,) = device.foundry.build([(fragment, variant)])
+    assert device.kernel_cache
+    (kernel,) = device.kernel_cache.build([device.kernel_cache.request(fragment, variant)])
     given = dict(zip(fragment.inputs, inputs, strict=True))
     buffers = [
         given[node]
@@ -154,17 +156,17 @@ def _try(
     ]
     buffers += [np.zeros(2, U32)] * kernel.entry.status
     name, group_size = kernel.entry[:2]
-    specimen = Specimen(about, buffers, [], kernel.source, name, kernel.groups, group_size)
+    reproducer = Reproducer(about, buffers, [], kernel.source, name, kernel.groups, group_size)
     if kernel.failure:
-        return specimen
+        return reproducer
     task = Task(fragment, list(fragment.inputs), fragment.outputs)
     results = [node.operands[0] if in_place(node) else node for node in fragment.outputs]
-    plan = make_plan(Schedule(Graph(fragment.inputs, results), [task]))
-    call = Executable("specimen", plan, device).prepare([device.upload(x) for x in inputs])
-    journal, random = engine.supervisor.mechanic.journal, np.random.default_rng(0)
-    trial = Trial(Runner(call), plan.launches[0], MOST_WORK_PER_KERNEL, Staging(), journal, random)
+    program = plan(Schedule(Graph(fragment.inputs, results), [task]), "test", device.info.target)
+    call = Executable(program, device).prepare([device.upload(x) for x in inputs])
+    oracle, journal = Oracle(fragment, MOST_WORK_PER_KERNEL), engine.repairer.journal
+    trial = Trial(call.executable, program.launches[0], call.table, oracle, journal)
     expected = _expected(fragment, trial.attempt(kernel, again=True))
-    return dataclasses.replace(specimen, expected=expected) if expected else None
+    return dataclasses.replace(reproducer, expected=expected) if expected else None
 
 
 def _expected(fragment: Fragment, failure: Failure | None) -> list[Expected]:

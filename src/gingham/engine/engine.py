@@ -8,7 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,21 +17,29 @@ from gingham.base.errors import DeviceError, GinghamError
 from gingham.base.forks import claim_drivers, is_forked
 from gingham.base.messages import say
 from gingham.base.settings import Settings
-from gingham.checks.report import Report
-from gingham.checks.supervisor import Supervisor, Unsupervised
+from gingham.checks.containment import contained
+from gingham.checks.repairer import Repairer
+from gingham.checks.supervisor import Supervisor
+from gingham.checks.transfers import CheckedCopier
 from gingham.devices import discovery
-from gingham.devices.driver import DeviceInfo, Driver
+from gingham.devices.driver import DeviceInfo, Driver, KernelDriver
 from gingham.devices.host import HOST
-from gingham.engine.watcher import Watcher
+from gingham.engine.observer import Observer
 from gingham.graph.nodes import Graph
-from gingham.passes.pipeline import schedule_program
-from gingham.runtime.device import Device
-from gingham.runtime.executable import Executable
+from gingham.runtime.device import Copier, Device
+from gingham.runtime.dispatcher import Dispatcher
+from gingham.runtime.executable import Call, Executable
+from gingham.runtime.executor import Execution
+from gingham.runtime.loader import Loader
 from gingham.runtime.memory import Allocation
-from gingham.runtime.plan import Plan, make_plan
+from gingham.runtime.planning import compile_graph
+from gingham.runtime.program import Program
+from gingham.runtime.program_cache import ProgramCache
+from gingham.runtime.repairs import Repairs
+from gingham.runtime.report import Report
 from gingham.tuning.ceilings import measure_ceilings
 from gingham.tuning.profiler import Profiler
-from gingham.tuning.tuner import TunedTiles, Tuner
+from gingham.tuning.tuner import Tuner
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,57 +57,75 @@ def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concaten
 
 class Engine:
     def __init__(
-        self, settings: Settings, driver: Driver, report: Report, watcher: Watcher | None = None
+        self, settings: Settings, driver: Driver, report: Report, observer: Observer | None = None
     ) -> None:
-        self.lock = threading.RLock()
-        self.device = Device(driver, settings)
-        info = self.device.info
-        self._calling = False
-        self.report, self.watcher = report, watcher or Watcher()
-        self.supervisor = (Supervisor if self.device.checked else Unsupervised)(
-            self.device, self.report
+        self.lock, self._calling = threading.RLock(), False
+        self.report, self.observer = report, observer or Observer()
+        repairs = Repairs(settings.cache_dir, driver.info)
+        copier = (
+            Copier(driver, repairs.copies)
+            if settings.check == "off"
+            else CheckedCopier(driver, repairs, report, settings.check == "strict")
+        )
+        self.device = Device(driver, settings, repairs, copier)
+        self.programs = ProgramCache(self.device.quota, driver.info.target)
+        self.loader = Loader(self.device, report)
+        self.repairer = Repairer(self.loader, self.observer.found_fault)
+        self._tuner = Tuner(self.loader, self.repairer.journal, settings.tune)
+        self._profiler = (
+            Profiler(driver) if settings.profile and isinstance(driver, KernelDriver) else None
+        )
+        queue = self._profiler.queue if self._profiler else Execution.queue
+        self.dispatcher: Dispatcher[Any] = (
+            Supervisor(self.repairer, copier, queue)
+            if isinstance(copier, CheckedCopier)
+            else Dispatcher(self.device, driver.fence, queue)
         )
         self._executables: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._untuned: weakref.WeakSet[Executable] = weakref.WeakSet()
-        mechanic, foundry = self.supervisor.mechanic, self.device.foundry
-        mechanic.on_fault = self.watcher.found_fault
-        mechanic.tiles = tiles = TunedTiles(self.device)
-        self._tuner = Tuner(mechanic, tiles, settings.tune)
-        self._profiler = Profiler(foundry.driver) if foundry and settings.profile else None
-        if self._profiler:
-            self.supervisor.free_runner = self._profiler.runner
-        if remembered := mechanic.repairs.summary():
-            say(f"{info.name} starts with the repairs from earlier runs: {', '.join(remembered)}.")
-        self.report.add_device(info, remembered)
+        if remembered := repairs.summary():
+            say(
+                f"{driver.info.name} starts with the repairs from earlier runs: {', '.join(remembered)}."
+            )
+        report.add_device(driver.info, remembered)
         atexit.register(self._close_at_exit)
 
     def compile(self, graph: Graph, name: str) -> Executable:
-        return self.load(self.plan(graph), name)
-
-    def plan(self, graph: Graph) -> Plan:
-        """It serves every device that has the same target."""
-        return make_plan(schedule_program(graph, self.device.info.target))
+        return self.load(compile_graph(graph, name, self.device.info.target))
 
     @_exclusive
-    def load(self, plan: Plan, name: str) -> Executable:
-        constants = sum(values.nbytes for values in plan.constants.values())
-        executable = self._with_room(lambda: Executable(name, plan, self.device), lambda: constants)
+    def load(self, program: Program) -> Executable:
+        """One program serves every device that has the target which it was compiled for."""
+        constants = sum(values.nbytes for values in program.constants.values())
+        executable = self._with_room(lambda: Executable(program, self.device), lambda: constants)
         self._executables.add(executable)
-        self.supervisor.admit(executable)
+        self.repairer.avoid_crashes(program)
+        self.dispatcher.admit(executable, functools.partial(self._equip, executable))
         if self._tuner.seconds > 0:
             self._untuned.add(executable)
         return executable
 
+    def _equip(self, executable: Executable) -> None:
+        self.loader.equip(executable, self.repairer.mend_build)
+
+    def _tune(self, call: Call) -> None:
+        self._untuned.remove(call.executable)
+        self.dispatcher.aside(lambda: contained(lambda: self._tuner.tune(call), self.report))
+        self._equip(call.executable)
+
     @_exclusive
     def call(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
-        """Returns at once. The results are judged before they can be read or used."""
+        """Returns at once. The results are judged before they can be read."""
 
         def submit() -> list[Allocation]:
+            self.dispatcher.make_room()
+            if executable.revision != self.device.repairs.revision:
+                self.dispatcher.settle()
+                self._equip(executable)
             call = executable.prepare(arguments)
-            if self._untuned and executable in self._untuned:
-                self._untuned.remove(executable)
-                self.supervisor.aside(lambda: self._tuner.tune(call))
-            self.supervisor.submit(call)
+            if self._tuner.seconds > 0 and executable in self._untuned:
+                self._tune(call)
+            self.dispatcher.submit(call)
             return call.results
 
         _require_trusted(arguments)
@@ -112,26 +138,26 @@ class Engine:
             results = self._with_room(submit, lambda: executable.bytes_needed)
         finally:
             self._calling = False
-        self.watcher.called(self, executable, arguments, results)
+        self.observer.called(self, executable, arguments, results)
         return results
 
     @_exclusive
     def distrust(self, executable: Executable) -> None:
         """Has every kernel audited in its next call."""
-        self.supervisor.distrust(executable)
+        self.dispatcher.distrust(executable)
 
     @_exclusive
     def stands_audit(
         self, executable: Executable, arguments: Sequence[Allocation], results: Sequence[Allocation]
     ) -> bool:
         """Whether an earlier call gives the same results under audit. Callbacks are not repeated."""
-        if executable.plan.calls_host:
+        if executable.program.calls_host:
             return True
         self.distrust(executable)
         again = self.call(executable, arguments)
         return all(
             self.fetch(old, x.dtype, x.size).tobytes() == self.fetch(new, x.dtype, x.size).tobytes()
-            for x, old, new in zip(executable.plan.results, results, again, strict=True)
+            for x, old, new in zip(executable.program.results, results, again, strict=True)
         )
 
     # Copies and waits leave the lock free: Keras feeds one step while it reads the last one's loss.
@@ -151,16 +177,17 @@ class Engine:
     def wait(self, allocation: Allocation) -> None:
         claim_drivers()
         with self.lock:
-            fence = self.supervisor.fence_for(allocation)
+            fence = self.dispatcher.fence_for(allocation)
         if fence:
             fence.wait()
             with self.lock:
-                self.supervisor.settle_after(fence)
+                self.dispatcher.settle_after(fence)
         _require_trusted([allocation])
 
     @_exclusive
     def settle(self) -> None:
-        self.supervisor.settle()
+        """Returns once all calls so far are judged, and all that the checks have found is reported."""
+        self.dispatcher.conclude()
 
     def _with_room(self, action: Callable[[], T], needed: Callable[[], int]) -> T:
         """If memory runs out, frees all that programs can do without and tries once more."""
@@ -175,7 +202,7 @@ class Engine:
                     self.device.driver.finish()
                 raise
             with self.lock:
-                self.supervisor.settle()
+                self.dispatcher.conclude()
                 self.device.driver.finish()
                 for executable in self._executables:
                     executable.release_scratch()
@@ -190,15 +217,13 @@ class Engine:
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)
         with contextlib.suppress(GinghamError):  # It has been reported as a finding.
-            self.supervisor.settle()
+            self.dispatcher.conclude()
             if self._profiler and self.device.settings.profile:
-                self._profiler.finish(
-                    self.device.settings.profile, measure_ceilings(self.supervisor.mechanic)
-                )
-        self.supervisor.mechanic.journal.close()
-        if self.device.foundry:
-            self.device.foundry.mention_unused_edits()
-            self.device.foundry.close()
+                self._profiler.finish(self.device.settings.profile, measure_ceilings(self.repairer))
+        self.repairer.journal.close()
+        if self.device.kernel_cache:
+            self.device.kernel_cache.mention_unused_edits()
+            self.device.kernel_cache.close()
         self.report.write()
 
 

@@ -114,7 +114,7 @@ class AbandonedError(Exception):
     """Another of this process's devices has failed, and its error is the one to show."""
 
 
-class Post:
+class Mailbox:
     """Carries the messages of one call, between devices that are known by their places in it."""
 
     def __init__(self, job: Job, devices: Sequence[int]) -> None:

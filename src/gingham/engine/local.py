@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING
 from gingham.base.settings import Settings, read_settings
 from gingham.devices.discovery import chosen, count_chosen
 from gingham.engine.job import Job, MPIJob
-from gingham.engine.watcher import Watcher
+from gingham.engine.observer import Observer
 
 if TYPE_CHECKING:
-    from gingham.checks.report import Report
     from gingham.devices.driver import DeviceInfo
     from gingham.engine.engine import Engine
+    from gingham.runtime.report import Report
 
 opened: dict[int, Engine] = {}
 job = Job()
 """Replaced at start-up, if there are several devices or processes."""
-watcher = Watcher()
+observer = Observer()
 """A tool may replace it before any device is opened."""
 _opening = threading.RLock()
 
@@ -47,7 +47,7 @@ def engine(number: int = 0) -> Engine:
                 info = devices[number]
                 name = job.name_of(info) if len(job.owners) > 1 else ""
                 opened[number] = Engine(
-                    settings, open_driver(info, settings), shared.seen_by(name), watcher
+                    settings, open_driver(info, settings), shared.seen_by(name), observer
                 )
     return opened[number]
 
@@ -61,7 +61,7 @@ def settled_report() -> Report:
 
 @functools.cache
 def _choice() -> tuple[Settings, list[DeviceInfo], Report]:
-    from gingham.checks.report import Report
+    from gingham.runtime.report import Report
 
     settings = read_settings()
     return settings, chosen(settings, job.turn), Report(_report_path(settings))

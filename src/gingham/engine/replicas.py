@@ -12,12 +12,12 @@ import numpy as np
 from gingham.base.dtypes import U8, Array, float_info, is_float
 from gingham.base.messages import say_once
 from gingham.checks.containment import contained
-from gingham.checks.report import finding
 from gingham.engine.engine import Engine
-from gingham.engine.job import Post
+from gingham.engine.job import Mailbox
 from gingham.graph.nodes import Exchange, Graph, Node
 from gingham.runtime.executable import Executable
 from gingham.runtime.memory import Allocation
+from gingham.runtime.report import finding
 
 PERIOD = 256
 DRIFT = 1e-3
@@ -28,26 +28,26 @@ Work = dict[Executable, tuple[list[Allocation], list[Allocation]]]
 
 
 @dataclass(frozen=True)
-class Member:
+class Participant:
     """One of the devices that compare."""
 
     engine: Engine
-    post: Post
+    mailbox: Mailbox
     place: int
     work: Work
 
     def tell_all(self, what: str, content: Any) -> list[Any]:
         """What every device has to say."""
-        everyone = range(len(self.post.devices))
+        everyone = range(len(self.mailbox.devices))
         others = [n for n in everyone if n != self.place]
-        heard = self.post.swap(self.place, what, dict.fromkeys(others, content), others)
+        heard = self.mailbox.swap(self.place, what, dict.fromkeys(others, content), others)
         return [heard.get(n, content) for n in everyone]
 
     def fetch(self, allocation: Allocation, like: Node) -> Array:
         return self.engine.fetch(allocation, like.dtype, like.size)
 
 
-class Testimony(NamedTuple):
+class Suspicion(NamedTuple):
     """What speaks against a device, the weightiest first."""
 
     outvoted: bool
@@ -80,41 +80,50 @@ class Replicas:
         return due and bool(self.results) and not self._given_unequal
 
     def compare(
-        self, member: Member, call: int, arguments: list[Allocation], results: list[Allocation]
+        self,
+        participant: Participant,
+        call: int,
+        arguments: list[Allocation],
+        results: list[Allocation],
     ) -> list[Allocation]:
         """The results, made equal on all devices. Each device comes to the same verdict."""
-        checked, report = member.engine.device.checked, member.engine.report
+        checked, report = participant.engine.device.checked, participant.engine.report
         nodes, results = self.graph.results, list(results)
 
         def digest_all() -> dict[int, bytes]:
-            return {n: _digest(member.fetch(results[n], nodes[n])) for n in self.results if checked}
+            return {
+                n: _digest(participant.fetch(results[n], nodes[n])) for n in self.results if checked
+            }
 
         own = contained(digest_all, report) or {}
-        digests = member.tell_all(f"the comparison of {self.name}", own)
-        last, self._last_compared[member.place] = self._last_compared.get(member.place, 0), call
+        digests = participant.tell_all(f"the comparison of {self.name}", own)
+        last, self._last_compared[participant.place] = (
+            self._last_compared.get(participant.place, 0),
+            call,
+        )
         unequal = [n for n in own if all(digests) and any(x[n] != own[n] for x in digests)]
         if not unequal:
             return results
         report.counts["replicas made equal"] += 1
-        copies = member.tell_all(
-            "its copies", [member.fetch(results[n], nodes[n]) for n in unequal]
+        copies = participant.tell_all(
+            "its copies", [participant.fetch(results[n], nodes[n]) for n in unequal]
         )
         agree = contained(lambda: [[all(map(_near, a, b)) for b in copies] for a in copies], report)
         if agree is None:
             return results
         trusted = 0
         if not all(agree[0]):
-            if call == 1 and self._arguments_differ(member, arguments):
+            if call == 1 and self._arguments_differ(participant, arguments):
                 return results
-            trusted = self._judge(member, copies, agree, f"call {call} of {self.name}", last)
-        if member.place != trusted:
+            trusted = self._judge(participant, copies, agree, f"call {call} of {self.name}", last)
+        if participant.place != trusted:
             for number, values in zip(unequal, copies[trusted], strict=True):
-                results[number] = member.engine.upload(values)
+                results[number] = participant.engine.upload(values)
         return results
 
-    def _arguments_differ(self, member: Member, arguments: list[Allocation]) -> bool:
-        given = [member.fetch(arguments[n], self.graph.parameters[n]) for n in self.arguments]
-        first, *others = member.tell_all("its arguments", given)
+    def _arguments_differ(self, participant: Participant, arguments: list[Allocation]) -> bool:
+        given = [participant.fetch(arguments[n], self.graph.parameters[n]) for n in self.arguments]
+        first, *others = participant.tell_all("its arguments", given)
         if differ := not all(all(map(_near, first, other)) for other in others):
             say_once(
                 f"the devices got different values for an argument of {self.name} that is declared "
@@ -125,32 +134,32 @@ class Replicas:
 
     def _judge(
         self,
-        member: Member,
+        participant: Participant,
         copies: list[list[Array]],
         agree: list[list[bool]],
         when: str,
         last: int,
     ) -> int:
         """Reports who went wrong, and returns whom to trust."""
-        engine, here, report = member.engine, member.place, member.engine.report
+        engine, here, report = participant.engine, participant.place, participant.engine.report
         finite = [all(np.isfinite(x).all() for x in arrays) for arrays in copies]
-        own = Testimony(
+        own = Suspicion(
             sum(agree[here]) < max(map(sum, agree)),
-            not all(engine.stands_audit(x, *values) for x, values in member.work.items()),
+            not all(engine.stands_audit(x, *values) for x, values in participant.work.items()),
             any(finite) and not finite[here],
             any(x.blame == "device" and x.device == report.device for x in report.findings),
         )
         name = f"{engine.device.info.name} ({report.device})"
-        testimonies, names = zip(*member.tell_all("its verdict", (own, name)), strict=True)
-        trusted: int = testimonies.index(min(testimonies))
+        suspicions, names = zip(*participant.tell_all("its verdict", (own, name)), strict=True)
+        trusted: int = suspicions.index(min(suspicions))
         if agree[trusted][here]:
             return trusted
         since = f"They agreed after call {last}" if last else "They were not compared before"
         text = f"after {when}, {name} held other values than {names[trusted]}. "
-        if own == testimonies[trusted]:
+        if own == suspicions[trusted]:
             text += "Nothing shows which of the two went wrong. "
         else:
-            reasons = zip(REASONS, own, testimonies[trusted], strict=True)
+            reasons = zip(REASONS, own, suspicions[trusted], strict=True)
             text += f"The fault is the former's: {next(x for x, a, b in reasons if a > b)}. "
         text += (
             f"Both go on from the latter's values. {since}; to be safe, restart from a checkpoint "

@@ -179,4 +179,5 @@ class Fragment:
         sums = [node for node in self.nodes if isinstance(node.op, Contract | Reduce | Scatter)]
         maps = [node for node in self.nodes if isinstance(node.op, Elementwise)]
         nodes = sums + maps or self.outputs
-        return list(dict.fromkeys(node.location for node in nodes if node.location))
+        found = dict.fromkeys(node.location for node in nodes if node.location)
+        return list(found) or [Location("copy")]

@@ -44,6 +44,9 @@ class Var(_Expression):
         self.text, self.low, self.high = f"{name}<{extent}>", 0, max(extent - 1, 0)
         self.variables = frozenset([self])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.name, self.extent)
+
     @property
     def index(self) -> Index:
         return Index({self: 1}) if self.extent > 1 else ZERO
@@ -57,6 +60,9 @@ class Quotient(_Expression):
         self.text = f"{dividend}//{divisor}"
         self.low, self.high = dividend.low // divisor, dividend.high // divisor
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quotient, (self.dividend, self.divisor)
+
 
 class Remainder(_Expression):
     __slots__ = ("dividend", "divisor")
@@ -64,6 +70,9 @@ class Remainder(_Expression):
     def __init__(self, dividend: Index, divisor: int) -> None:
         self.dividend, self.divisor, self.variables = dividend, divisor, dividend.variables
         self.text, self.low, self.high = f"{dividend}%{divisor}", 0, divisor - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remainder, (self.dividend, self.divisor)
 
 
 Atom = Var | Quotient | Remainder
@@ -85,6 +94,9 @@ class Index(_Expression):
             self.variables |= atom.variables
             text += f"{factor}*{atom.text}+"
         self.text = f"({text}{offset})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.terms, self.offset)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):

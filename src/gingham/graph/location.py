@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import sys
@@ -45,6 +46,11 @@ class Location:
     @functools.cached_property
     def _text(self) -> str:
         return str(self.raw)
+
+    def __getstate__(self) -> dict[str, object]:
+        """What holds in any process. Whoever loads it supplies the stack."""
+        plain = {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
+        return plain | {"raw": str(self.raw), "stack": ()}
 
     @property
     def frames(self) -> list[Frame]:
@@ -91,12 +97,8 @@ class Argument(Location):
 def argument_of(program: Location, number: int, raw: object, shape: tuple[int, ...]) -> Argument:
     """JAX names each after the function's parameter, as in `batch['image']`."""
     name = _NAME.match(str(raw))
-    return Argument(
-        program.op,
-        stack=program.stack,
-        name=_unescape(name[1]) if name else str(number),
-        shape=shape,
-    )
+    own = _unescape(name[1]) if name else str(number)
+    return Argument(program.op, caller=program, name=own, shape=shape)
 
 
 def current_location() -> Location:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -159,6 +159,8 @@ class While:
     body: Graph
     trips: int | None = None
     """Known for counted loops, which never evaluate their condition."""
+    predicated: bool = False
+    """Once the condition is false, the body leaves the state as it is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +172,7 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class HostCall:
-    """A function of flat arrays that always runs on the host."""
+    """A function of flat arrays that always runs on the host. It must survive a pickle."""
 
     function: Callable[..., Sequence[Array]]
 
@@ -182,7 +184,7 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Moves operands, all of one size and type, between devices. Staging cuts it out of the graph."""
+    """Moves operands, all of one size and type, between devices. `stages` cuts it out of the graph."""
 
     routes: tuple[tuple[Route, ...], ...]
     """For each device, where each of its results comes from."""
@@ -359,7 +361,7 @@ MONOIDS = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 def with_regions(op: Op, change: Callable[[Graph], Graph]) -> Op:
     """The op, with `change` applied to each loop body, condition and branch."""
     if isinstance(op, While):
-        return While(change(op.condition), change(op.body), op.trips)
+        return replace(op, condition=change(op.condition), body=change(op.body))
     if isinstance(op, Case):
         return Case(tuple(map(change, op.branches)))
     return op

@@ -2,7 +2,7 @@
 
 Each item keeps a block of results in registers and, for every term, multiplies a few values of the
 left operand by a few vectors of the right. The two schedules differ only in where those come from.
-`Staged` groups copy tiles of both operands to local memory, one step ahead of their use. `Direct`
+`Tiled` groups copy tiles of both operands to local memory, one step ahead of their use. `Direct`
 items read the operands themselves, which suits a CPU's caches and needs no barrier.
 """
 
@@ -19,7 +19,7 @@ from gingham.graph.nodes import Contract, Node
 from gingham.kernels import scalars
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.elements import Elements
-from gingham.kernels.variant import NO_BARRIERS, NO_VECTORS, OTHER_SCHEDULE, Variant
+from gingham.kernels.variant import Variant, Workaround
 from gingham.passes.tiles import PADDING, Tile, panel_width, ranked_tiles
 
 CPU_ROWS = 6
@@ -136,7 +136,7 @@ class _Schedule:
 
 
 @dataclass(frozen=True)
-class Staged(_Schedule):
+class Tiled(_Schedule):
     tile: Tile
 
     @property
@@ -157,7 +157,7 @@ class Staged(_Schedule):
         split, batch, tile_row, tile_column = unflatten(group, self._grid)
         down, across = self._arrangement(item)
         left, right = (
-            _Stage(elements, operand, self, batch, origin, lines, item)
+            _Loader(elements, operand, self, batch, origin, lines, item)
             for operand, origin, lines in zip(
                 self.operands, (tile_row, tile_column), tile[:2], strict=True
             )
@@ -172,9 +172,9 @@ class Staged(_Schedule):
 
         steps, all_steps = ceil_div(op.chunk, tile.depth), ceil_div(op.length, tile.depth)
         first = split * steps
-        for stage in (left, right):
-            stage.fetch(k.define("step", first, all_steps))
-            stage.publish(ZERO)
+        for loader in (left, right):
+            loader.fetch(k.define("step", first, all_steps))
+            loader.publish(ZERO)
         k.keyword("barrier")
         stop = (
             k.at_most("steps", all_steps - first, steps)
@@ -215,14 +215,14 @@ class Staged(_Schedule):
         return row, patch * width + column
 
 
-class _Stage:
+class _Loader:
     """One operand's two tiles in local memory: one being read, and one being filled."""
 
     def __init__(
         self,
         elements: Elements,
         operand: Operand,
-        plan: Staged,
+        plan: Tiled,
         batch: Index,
         origin: Index,
         lines: int,
@@ -356,20 +356,26 @@ def _largest_divisor(n: int, suits: Callable[[int], bool]) -> int:
 
 def schedule_contraction(
     part: Part, target: Target, variant: Variant, group_size: int | None = None
-) -> Staged | Direct:
+) -> Tiled | Direct:
     """A part that shares its kernel with others is told its `group_size`."""
     node = part.members[0].node
     op = node.op
     assert isinstance(op, Contract)
-    lanes = 1 if NO_VECTORS in variant else max(target.vector_lanes * 4 // node.dtype.itemsize, 1)
+    lanes = (
+        1
+        if Workaround.NO_VECTORS in variant
+        else max(target.vector_lanes * 4 // node.dtype.itemsize, 1)
+    )
     tiles = (
-        ranked_tiles(op, node.dtype, target) if target.gpu and NO_BARRIERS not in variant else []
+        ranked_tiles(op, node.dtype, target)
+        if target.gpu and Workaround.NO_BARRIERS not in variant
+        else []
     )
     if tiles := [tile for tile in tiles if group_size in (None, tile.group_size)]:
         tile = variant.tile or tiles[0]
-        if OTHER_SCHEDULE in variant:
+        if Workaround.OTHER_SCHEDULE in variant:
             tile = next((x for x in tiles if x.group_size <= 64 and x != tile), tile)
-        return Staged(part, op, lanes, tile)
+        return Tiled(part, op, lanes, tile)
     lanes = math.gcd(lanes, Operand(node.operands[1], op).extent)
     if target.gpu:
         return Direct(
@@ -381,7 +387,7 @@ def schedule_contraction(
             1,
             group_size or min(64, target.group_size),
         )
-    rows = min(op.rows, 4 if OTHER_SCHEDULE in variant else CPU_ROWS)
+    rows = min(op.rows, 4 if Workaround.OTHER_SCHEDULE in variant else CPU_ROWS)
     vectors = min(panel_width(op.columns, target) // lanes, 2)
     steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)
     return Direct(part, op, lanes, rows, vectors, steps, 1, "fusable_multiply_add")

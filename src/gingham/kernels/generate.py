@@ -12,7 +12,7 @@ from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
 from gingham.kernels.legalise import legalise
 from gingham.kernels.sweep import GROUP, schedule_sweep
-from gingham.kernels.variant import SPARE_GROUP, Variant
+from gingham.kernels.variant import Variant, Workaround
 from gingham.passes.bundling import bindings, room_for_buffers
 
 PACKED_GROUP = 64
@@ -45,9 +45,9 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         for part in fragment.parts
     ]
     groups = sum(schedule.groups for schedule in schedules)
-    launched = Var("group", groups + (SPARE_GROUP in variant))
+    launched = Var("group", groups + (Workaround.SPARE_GROUP in variant))
     item = Var("item", schedules[0].group_size)
-    if SPARE_GROUP in variant:
+    if Workaround.SPARE_GROUP in variant:
         with k.when(k.holds([launched.index - groups])):
             k.keyword("return")
     group = k.define("group", launched.index, groups)
@@ -59,7 +59,7 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         with k.below("group", group - first, schedule.groups) as own:
             schedule.emit(elements, own, item.index)
             elements.report_peak()
-            if k.release_locals() and (shared_size or SPARE_GROUP in variant):
+            if k.release_locals() and (shared_size or Workaround.SPARE_GROUP in variant):
                 # PoCL takes the branches after a conditional barrier to be the same for all items,
                 # unless another barrier follows them.
                 k.keyword("barrier")

@@ -19,7 +19,7 @@ from gingham.graph.nodes import Node, Reduce, Scatter
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.elements import Elements, identities
 from gingham.kernels.formats import decode, encode
-from gingham.kernels.variant import NO_BARRIERS, NO_VECTORS, OTHER_SCHEDULE, Variant
+from gingham.kernels.variant import Variant, Workaround
 
 GROUP = 256
 ITEMS_PER_UNIT = 1024
@@ -83,18 +83,20 @@ def schedule_sweep(
     ordered = any(op.ordered for op in ops)
     lengthwise = bool(ops) and ops[0].lengthwise and not ordered
     widest = max(node.dtype.itemsize for node in part.nodes)
-    lanes = 1 if NO_VECTORS in variant else max(target.vector_lanes * 4 // max(widest, 4), 1)
+    lanes = (
+        1 if Workaround.NO_VECTORS in variant else max(target.vector_lanes * 4 // max(widest, 4), 1)
+    )
     if target.gpu and splits * rows * part.chunk < 32 * ITEMS_PER_UNIT:
         lanes = 1
     lanes = _best_lanes(part, part.axes.term if lengthwise else part.axes.row, lanes, target)
     row_lanes, term_lanes = (1, lanes) if lengthwise else (lanes, 1)
     vectors, terms = rows // row_lanes, part.chunk // term_lanes
     if not target.gpu:
-        trips = CPU_TRIPS // (4 if OTHER_SCHEDULE in variant else 1)
+        trips = CPU_TRIPS // (4 if Workaround.OTHER_SCHEDULE in variant else 1)
         return Sweep(part, row_lanes, term_lanes, steps=min(max(trips // terms, 1), vectors))
 
     group = power_of_two_below(
-        min(GROUP // (4 if OTHER_SCHEDULE in variant else 1), target.group_size)
+        min(GROUP // (4 if Workaround.OTHER_SCHEDULE in variant else 1), target.group_size)
     )
     pooled_bytes = (
         sum(len(node.operands) // 2 for node in part.reductions) * row_lanes * max(widest, 4)
@@ -102,7 +104,7 @@ def schedule_sweep(
     room = power_of_two_below(target.local_bytes * 3 // 4 // max(pooled_bytes, 1))
     group = group_size or min(group, room)
     missing = power_of_two_above(ceil_div(target.units * ITEMS_PER_UNIT, splits * vectors))
-    if ordered or NO_BARRIERS in variant or terms == 1 or group > room:
+    if ordered or Workaround.NO_BARRIERS in variant or terms == 1 or group > room:
         team = 1
     elif lengthwise:
         team = min(power_of_two_below(terms // 2), max(32, missing), group)
@@ -162,26 +164,26 @@ class _Row:
 
     def emit(self) -> None:
         part, k = self.part, self.k
-        stages: dict[Node, int] = {}
+        depths: dict[Node, int] = {}
         for node in part.nodes:
-            stages[node] = max((stages[x] for x in node.operands), default=0) + isinstance(
+            depths[node] = max((depths[x] for x in node.operands), default=0) + isinstance(
                 node.op, Reduce
             )
         wide = [x for x in part.outputs if part.axes.term in x.position.variables]
         passes = max(
-            [0, *(stages[x] for x in part.reductions), *(stages[x.node] + 1 for x in wide)]
+            [0, *(depths[x] for x in part.reductions), *(depths[x.node] + 1 for x in wide)]
         )
         self.elements.visit(part, self.point)
-        for stage in range(passes):
+        for depth in range(passes):
             for node, position in part.members:
                 if (
-                    stages[node] == stage > 0
+                    depths[node] == depth > 0
                     and part.axes.term not in position.variables
                     and not in_place(node)
                 ):
                     self.elements.member(node)
-            due = [node for node in part.reductions if stages[node] == stage + 1]
-            self._pass(due, [x for x in wide if stages[x.node] == stage])
+            due = [node for node in part.reductions if depths[node] == depth + 1]
+            self._pass(due, [x for x in wide if depths[x.node] == depth])
         with k.when(self.real), k.when(k.holds([0 - self.mate])):
             for output in part.outputs:
                 if output not in wide:

@@ -1,48 +1,60 @@
 """The different kernels that can be made from one fragment."""
 
+import enum
 from dataclasses import dataclass
 
 from gingham.passes.tiles import Tile
 
-SPARE_GROUP = "a spare group"
-OTHER_SCHEDULE = "another schedule"
-NO_BARRIERS = "no barriers"
-NO_VECTORS = "no vectors"
-NO_OPTIMISATION = "no optimisation"
-UNEDITED = "the generated source"
-HOST = "the host"
 
-# Users know the built-ins by their C names.
-OWN_BUILT_IN = {
-    "sqrt": "own sqrt",
-    "rsqrt": "own rsqrt",
-    "exponential": "own exp",
-    "exponential_minus_one": "own expm1",
-    "log": "own log",
-    "log_plus_one": "own log1p",
-    "tanh": "own tanh",
-    "power": "own pow",
-    "sine": "own sin",
-    "cosine": "own cos",
-    "tan": "own tan",
-    "atan2": "own atan2",
-    "cbrt": "own cbrt",
-    "remainder": "own fmod",
-    "fma": "own fma",
-}
+class Workaround(enum.Enum):
+    """Another way to compute the same, for a driver that gets the usual one wrong. The value is what
+    users are told."""
+
+    SPARE_GROUP = "a spare group"
+    OTHER_SCHEDULE = "another schedule"
+    NO_BARRIERS = "no barriers"
+    NO_VECTORS = "no vectors"
+    NO_OPTIMISATION = "no optimisation"
+    UNEDITED = "the generated source"
+    HOST = "the host"
+
+    # Gingham's own version of a built-in. Users know those by their C names.
+    OWN_SQRT = "own sqrt"
+    OWN_RSQRT = "own rsqrt"
+    OWN_EXPONENTIAL = "own exp"
+    OWN_EXPONENTIAL_MINUS_ONE = "own expm1"
+    OWN_LOG = "own log"
+    OWN_LOG_PLUS_ONE = "own log1p"
+    OWN_TANH = "own tanh"
+    OWN_POWER = "own pow"
+    OWN_SINE = "own sin"
+    OWN_COSINE = "own cos"
+    OWN_TAN = "own tan"
+    OWN_ATAN2 = "own atan2"
+    OWN_CBRT = "own cbrt"
+    OWN_REMAINDER = "own fmod"
+    OWN_FMA = "own fma"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+OWN_BUILT_IN = {x.name[4:].lower(): x for x in Workaround if x.name.startswith("OWN_")}
+"""By the name of the elementwise operation."""
 
 
 @dataclass(frozen=True)
 class Variant:
-    workarounds: frozenset[str] = frozenset()
+    workarounds: frozenset[Workaround] = frozenset()
     tile: Tile | None = None
     """The tuner's choice, in place of the default."""
 
-    def __contains__(self, workaround: str) -> bool:
+    def __contains__(self, workaround: Workaround) -> bool:
         return workaround in self.workarounds
 
     def __str__(self) -> str:
-        return ", ".join([*sorted(self.workarounds), *([str(self.tile)] if self.tile else [])])
+        names = sorted(x.name.lower() for x in self.workarounds)
+        return ", ".join([*names, *([str(self.tile)] if self.tile else [])])
 
     @property
     def own(self) -> set[str]:

@@ -5,6 +5,8 @@ results must be buffers that its caller can keep. Copies are ordinary lazy nodes
 fuse into whatever computes their operand and cost nothing.
 """
 
+from dataclasses import replace
+
 from gingham.graph.fragment import in_place
 from gingham.graph.nodes import Case, Constant, Copy, Graph, Node, Parameter, Result, While
 
@@ -77,9 +79,9 @@ def _protect_operands(graph: Graph, carried: int) -> Graph:
             if not may_overwrite(node, operand):
                 operands[number] = _copy(operands[number])
         match node.op:
-            case While(condition, body, trips):
-                op = While(_own_region(condition, 0), _own_region(body, len(body.results)), trips)
-                return node.changed(op, operands)
+            case While(condition, body) as op:
+                condition, body = _own_region(condition, 0), _own_region(body, len(body.results))
+                return node.changed(replace(op, condition=condition, body=body), operands)
             case Case(branches):
                 return node.changed(Case(tuple(_own_region(b, 0) for b in branches)), operands)
         return node.changed(operands=operands)

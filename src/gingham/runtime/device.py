@@ -1,33 +1,23 @@
 """An open device: its memory, its copies, and the status words that kernels write."""
 
-import enum
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from gingham.base.dtypes import U8, U32, Array, DType
+from gingham.base.files import Quota
 from gingham.base.settings import Settings
 from gingham.devices.driver import Buffer, Driver, Fence, KernelDriver
 from gingham.kernels.ir import LAUNCHES, PEAK
-from gingham.runtime.building import Foundry
+from gingham.runtime.kernel_cache import KernelCache
 from gingham.runtime.memory import Allocation, Pool, capacity_for
+from gingham.runtime.repairs import CopyMethod, Repairs, SyncMode
 
 PIECE = 16 << 10
-
-
-class Pace(enum.IntEnum):
-    FREE = 0
-    SERIAL = 1
-    """Waits after every launch."""
-    CONFIRMED = 2
-    """Also checks that each launch ran, and repeats it if not."""
-
-
-class CopyMethod(enum.IntEnum):
-    WHOLE = 0
-    PIECES = 1
-    MAPPED = 2
+READINGS = 64
+"""Far more than can be under way at once."""
 
 
 class Copier:
@@ -59,13 +49,27 @@ class Reading:
     peak: int
 
 
+@dataclass(frozen=True)
+class PendingReading:
+    fence: Fence
+    words: Array
+    expected: int
+
+    def wait(self) -> None:
+        self.fence.wait()
+
+    def get(self) -> Reading:
+        self.wait()
+        words = self.words.tolist()
+        return Reading((self.expected - words[LAUNCHES]) & 0xFFFFFFFF, words[PEAK])
+
+
 class Status:
-    """Checked kernels count their launches here, and flag NaN and infinity."""
+    """Checked kernels count their launches here, and flag NaN and infinity, until it is reset."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.buffer = driver, driver.allocate(capacity_for(8))
-        self._bytes = driver.host_memory(8)
-        self._words = self._bytes.view(U32)
+        self._landings = itertools.cycle(driver.host_memory(8 * READINGS).reshape(-1, 8))
         self.expected = 0
         self.reset()
 
@@ -74,26 +78,35 @@ class Status:
         self.driver.write(self.buffer, np.zeros(8, U8))
         self.expected = 0
 
-    def request(self) -> Fence:
-        return self.driver.read_later(self.buffer, self._bytes)
+    def request(self) -> PendingReading:
+        """Of the words as they are once all that is now queued has run."""
+        fence = self.driver.read_later(self.buffer, landing := next(self._landings))
+        return PendingReading(fence, landing.view(U32), self.expected)
 
-    def collect(self, request: Fence | None = None) -> Reading:
-        """What has happened since the last reading. Nothing may have been queued after `request`."""
-        (request or self.request()).wait()
-        words = self._words.tolist()
-        reading = Reading((self.expected - words[LAUNCHES]) & 0xFFFFFFFF, words[PEAK])
+    def collect(self) -> Reading:
+        """What has happened since the last time."""
+        reading = self.request().get()
         if reading.lost or reading.peak:
             self.reset()
         return reading
 
 
 class Device:
-    def __init__(self, driver: Driver, settings: Settings) -> None:
+    def __init__(
+        self, driver: Driver, settings: Settings, repairs: Repairs, copier: Copier
+    ) -> None:
         self.driver, self.info, self.settings = driver, driver.info, settings
-        self.pool, self.status, self.copier = Pool(driver), Status(driver), Copier(driver)
-        self.foundry = Foundry(driver, settings) if isinstance(driver, KernelDriver) else None
+        self.repairs, self.copier, self.quota = repairs, copier, Quota(settings.cache_dir)
+        self.pool, self.status = Pool(driver), Status(driver)
+        self.kernel_cache = (
+            KernelCache(driver, settings, self.quota) if isinstance(driver, KernelDriver) else None
+        )
         self.checked = settings.check != "off"
-        self.pace = Pace.SERIAL if settings.serialize else Pace.FREE
+        self._least_sync = SyncMode.SERIAL if settings.serialize else SyncMode.FREE
+
+    @property
+    def sync(self) -> SyncMode:
+        return self.repairs.sync or self._least_sync
 
     def upload(self, values: Array) -> Allocation:
         allocation = self.pool.take(capacity_for(values.nbytes))

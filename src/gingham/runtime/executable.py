@@ -1,89 +1,115 @@
-"""A plan bound to a device: a prebuilt list of launches, and the buffers that never change."""
+"""A program bound to a device: its kernels, and the buffers that never change."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gingham.base.dtypes import Array
-from gingham.devices.driver import Buffer, Start
-from gingham.runtime.building import Kernel
+from gingham.devices.driver import Buffer, Replay, Start
 from gingham.runtime.device import Device
+from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.memory import Allocation, capacity_for
-from gingham.runtime.plan import Launch, Plan, Slot
-
-OPERATIONS_PER_BYTE = 16
-"""About what a GPU could have computed while it moves one."""
+from gingham.runtime.program import Launch, Program, Slot, Swaps
 
 
 class Executable:
-    def __init__(self, name: str, plan: Plan, device: Device) -> None:
-        self.name, self.plan, self.device = name, plan, device
-        if largest := plan.largest:
-            device.pool.require_fits(
-                capacity_for(largest.nbytes), f"The result of {largest.location}"
-            )
-        self.kernels: list[Kernel | None] = [None] * len(plan.launches)
+    def __init__(self, program: Program, device: Device) -> None:
+        self.name, self.program, self.device = program.name, program, device
+        if not device.pool.fits(capacity := capacity_for(program.largest)):
+            raise device.pool.too_large(capacity, f"The result of {program.side.largest}")
+        self.kernels: list[CompiledKernel | None] = [None] * len(program.launches)
         """None where the host does the work."""
-        self.starts: list[Start | None] = [None] * len(plan.launches)
+        self.revision, self.is_whole = -1, False
+        """That of the repairs when it last got its kernels, and whether each launch has one."""
+        self.unaudited: set[int] = set()
+        """Launches whose present kernels have not been on trial."""
         self.intermediates: set[Slot] = set()
         """Results that only the next part of the user's program sees. An infinity there is no news."""
-        self._constants = {slot: device.upload(values) for slot, values in plan.constants.items()}
         self.scratch: list[Allocation] = []
+        self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
+        self._first_resident = len(program.parameters) + len(program.fresh)
         self._resident: list[Buffer] | None = None
+        self._starts: dict[int, Start] = {}
+        self._replays: dict[tuple[int, int], Replay] = {}
 
     @property
     def bytes_needed(self) -> int:
-        return sum(self.plan.scratch) + sum(self.plan.fresh)
+        return sum(self.program.scratch) + sum(self.program.fresh)
 
-    def install(self, launch: Launch, kernel: Kernel | None) -> None:
-        self.kernels[launch.number], self.starts[launch.number] = kernel, None
+    def install(self, kernels: Sequence[CompiledKernel | None]) -> None:
+        for number, (old, new) in enumerate(zip(self.kernels, kernels, strict=True)):
+            if new is not old:
+                (self.unaudited.add if new else self.unaudited.discard)(number)
+                self._starts.pop(number, None)
+                self._replays.clear()
+                self.kernels[number] = new
+        self.is_whole = all(kernels)
 
-    def bind(self, launch: Launch, kernel: Kernel, table: Sequence[Buffer]) -> Start:
-        assert self.device.foundry
-        slots = dict(enumerate(launch.arguments))
-        moving = {number: slot for number, slot in slots.items() if self.plan.moves(slot)}
-        fixed = {number: table[slot] for number, slot in slots.items() if number not in moving}
+    def bind(
+        self, launch: Launch, kernel: CompiledKernel, own: Mapping[Slot, Buffer] | None = None
+    ) -> Start:
+        """To the program's buffers, unless it is given its `own`."""
+        assert self.device.kernel_cache
+        fixed, moving = {}, {}
+        for number, slot in enumerate(launch.arguments):
+            if own:
+                fixed[number] = own[slot]
+            elif slot in self.program.moving:
+                moving[number] = slot
+            else:
+                assert self._resident
+                fixed[number] = self._resident[slot - self._first_resident]
         if kernel.entry.status:
-            fixed[len(slots)] = self.device.status.buffer
+            fixed[len(launch.arguments)] = self.device.status.buffer
         name, group_size = kernel.entry[:2]
-        work = launch.fragment.arithmetic + OPERATIONS_PER_BYTE * launch.fragment.traffic
-        return self.device.foundry.driver.bind(
-            kernel.program, name, kernel.groups, group_size, fixed, moving, work
+        return self.device.kernel_cache.driver.bind(
+            kernel.program, name, kernel.groups, group_size, fixed, moving, launch.kernel.work
         )
+
+    def start_of(self, launch: Launch) -> Start:
+        if launch.number not in self._starts:
+            kernel = self.kernels[launch.number]
+            assert kernel
+            self._starts[launch.number] = self.bind(launch, kernel)
+        return self._starts[launch.number]
+
+    def replay_of(self, start: int, stop: int, swaps: Swaps) -> Replay:
+        """For steps that are all launches with a kernel."""
+        if (start, stop) not in self._replays:
+            assert self.device.kernel_cache
+            starts = list(map(self.start_of, self.program.launches_in(start, stop)))
+            self._replays[start, stop] = self.device.kernel_cache.driver.prepare(starts, swaps)
+        return self._replays[start, stop]
 
     def release_scratch(self) -> None:
         self.scratch, self._resident = [], None
-        self.starts[:] = [None] * len(self.starts)
+        self._starts.clear()
+        self._replays.clear()
 
     def prepare(self, arguments: Sequence[Allocation]) -> Call:
-        plan, take = self.plan, self.device.pool.take
+        program, count = self.program, self._first_resident
         if self._resident is None:
-            self.scratch = self.device.pool.borrow(plan.scratch)
+            self.scratch = self.device.pool.borrow(program.scratch)
             self._resident = [
-                (self._constants.get(slot) or self.scratch[plan.scratch_of[slot]]).buffer
-                for slot in range(plan.arguments + len(plan.fresh), plan.slots)
+                (self._constants.get(slot) or self.scratch[program.scratch_of[slot]]).buffer
+                for slot in range(count, program.slots)
             ]
-        moving = [*arguments, *map(take, plan.fresh)]
-        count = len(moving)
-        results = [
-            moving[x.slot] if x.slot < count else self._constants[x.slot] for x in plan.results
-        ]
-        return Call(self, moving, [x.buffer for x in moving] + self._resident, results)
+        fresh = list(map(self.device.pool.take, program.fresh))
+        moving = [*arguments, *fresh]
+        results = [moving[n] if n < count else self._constants[n] for n, _, _ in program.results]
+        return Call(self, arguments, fresh, [x.buffer for x in moving] + self._resident, results)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """Arguments are never written, donated or not, so a call can be run again."""
 
     executable: Executable
-    allocations: list[Allocation]
+    arguments: Sequence[Allocation]
+    fresh: list[Allocation]
     table: list[Buffer]
     results: list[Allocation]
     number: int = 0
     host_results: dict[tuple[int, bytes], Sequence[Array]] = field(default_factory=dict)
     """By turn and by arguments, so that a callback fires once however often the call is replayed."""
-
-    @property
-    def fresh(self) -> list[Allocation]:
-        return self.allocations[self.executable.plan.arguments :]

@@ -71,7 +71,8 @@ class Pool:
         return allocation
 
     def _allocate(self, capacity: int) -> Buffer:
-        self.require_fits(capacity)
+        if not self.fits(capacity):
+            raise self.too_large(capacity, "An array")
         idle = self.idle
         if (
             idle > max(IDLE_ALLOWANCE, self.reserved // 2)
@@ -104,12 +105,14 @@ class Pool:
         self._scratch.update(found.values())
         return [found[number] for number in range(len(capacities))]
 
-    def require_fits(self, capacity: int, what: str = "An array") -> None:
-        if capacity > self.target.buffer_bytes:
-            raise OutOfMemoryError(
-                f"Out of device memory. {what} needs {amount(capacity)}, and {self.driver.info.name} "
-                f"allows {amount(self.target.buffer_bytes)} in one buffer. Use a smaller batch or model."
-            )
+    def fits(self, capacity: int) -> bool:
+        return capacity <= self.target.buffer_bytes
+
+    def too_large(self, capacity: int, what: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"Out of device memory. {what} needs {amount(capacity)}, and {self.driver.info.name} "
+            f"allows {amount(self.target.buffer_bytes)} in one buffer. Use a smaller batch or model."
+        )
 
     def shortage(self, needed: int) -> OutOfMemoryError:
         total = self.target.memory_bytes

@@ -17,9 +17,8 @@ from gingham.base.files import replace_file
 from gingham.base.messages import printable, say
 from gingham.devices.driver import KernelDriver
 from gingham.graph.fragment import Fragment
-from gingham.runtime.executable import Call
-from gingham.runtime.plan import Launch
-from gingham.runtime.runner import Runner
+from gingham.runtime.executor import Execution, Span
+from gingham.runtime.program import Launch, Program
 from gingham.tuning.ceilings import Ceilings
 
 ROWS = 25
@@ -46,47 +45,60 @@ class ProgramTimes:
         return sum(kernel.seconds for kernel in self.kernels.values())
 
 
+@dataclass
+class _TimedCall:
+    execution: Execution
+    launched: list[tuple[Launch, str, Any]] = field(default_factory=list)
+    """Each with its kernel's name, and what the driver needs to time it."""
+    host_seconds: float = 0.0
+
+
 class Profiler:
     """Sees the calls that run freely. An audited call would only show the audit."""
 
     def __init__(self, driver: KernelDriver) -> None:
         self.driver = driver
         self.programs: dict[str, ProgramTimes] = defaultdict(ProgramTimes)
-        self._unread: list[_TimedRunner] = []
+        self._unread: _TimedCall | None = None
         self._layers: dict[Launch, str] = {}
         self._trace: list[dict[str, Any]] = []
 
-    def runner(self, call: Call) -> Runner:
-        self._collect()
-        self._unread.append(_TimedRunner(call))
-        return self._unread[-1]
+    def queue(self, execution: Execution, span: Span) -> None:
+        if self._unread is None or self._unread.execution is not execution:
+            self._collect()
+            self._unread = _TimedCall(execution)
+        began = time.perf_counter()
+        for launch in execution.one_by_one(span):
+            started = execution.launch(launch)
+            if kernel := execution.executable.kernels[launch.number]:
+                self._unread.launched.append((launch, kernel.entry.name, started))
+        self._unread.host_seconds += time.perf_counter() - began
 
     def _collect(self) -> None:
+        call, self._unread = self._unread, None
+        if call is None:
+            return
         self.driver.finish()
-        for runner in self._unread:
-            program = self.programs[runner.executable.name]
-            program.calls += 1
-            program.host_seconds += runner.seconds
-            for launch, name, started in runner.launched:
-                begin, end = self.driver.interval(started)
-                if name not in program.kernels:
-                    program.kernels[name] = KernelTimes(name, launch.fragment)
-                times, layer = program.kernels[name], self._layer(launch)
-                times.seconds += end - begin
-                times.launches += 1
-                times.layers[layer] = None
-                self._note(layer, "device", begin, end - begin, kernel=name)
-            if runner.launched:
-                begin = self.driver.interval(runner.launched[0][2])[0]
-                self._note(runner.executable.name, "host", begin, runner.seconds)
-        self._unread.clear()
+        program = call.execution.program
+        total = self.programs[program.name]
+        total.calls += 1
+        total.host_seconds += call.host_seconds
+        for launch, name, started in call.launched:
+            begin, end = self.driver.interval(started)
+            if name not in total.kernels:
+                total.kernels[name] = KernelTimes(name, program.fragment(launch))
+            times, layer = total.kernels[name], self._layer(program, launch)
+            times.seconds += end - begin
+            times.launches += 1
+            times.layers[layer] = None
+            self._note(layer, "device", begin, end - begin, kernel=name)
+        for *_, started in call.launched[:1]:
+            self._note(program.name, "host", self.driver.interval(started)[0], call.host_seconds)
 
-    def _layer(self, launch: Launch) -> str:
+    def _layer(self, program: Program, launch: Launch) -> str:
         if launch not in self._layers:
-            locations = launch.fragment.locations()
-            self._layers[launch] = (
-                f"{locations[0].layer} {locations[0].op}".strip() if locations else "copy"
-            )
+            location = program.fragment(launch).locations()[0]
+            self._layers[launch] = f"{location.layer} {location.op}".strip()
         return self._layers[launch]
 
     def _note(self, name: str, track: str, begin: float, seconds: float, **details: str) -> None:
@@ -117,23 +129,6 @@ class Profiler:
             )
         else:
             say(f"open {path} at https://ui.perfetto.dev to see every launch.")
-
-
-class _TimedRunner(Runner):
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        self.launched: list[tuple[Launch, str, Any]] = []
-        self.seconds = 0.0
-
-    def run(self) -> None:
-        started = time.perf_counter()
-        super().run()
-        self.seconds = time.perf_counter() - started
-
-    def launch(self, launch: Launch) -> None:
-        started = super().launch(launch)
-        if kernel := self.executable.kernels[launch.number]:
-            self.launched.append((launch, kernel.entry.name, started))
 
 
 def _table(name: str, program: ProgramTimes, ceilings: Ceilings) -> Table:

@@ -1,19 +1,19 @@
 """Times one kernel on the device's own clock."""
 
-from gingham.runtime.building import Kernel
-from gingham.runtime.plan import Launch
-from gingham.runtime.runner import Runner
+from gingham.runtime.executor import Execution
+from gingham.runtime.kernel_cache import CompiledKernel
+from gingham.runtime.program import Launch
 
 RUNS = 5
 
 
-def seconds_of(runner: Runner, launch: Launch, kernel: Kernel) -> float:
+def seconds_of(execution: Execution, launch: Launch, kernel: CompiledKernel) -> float:
     """The median of a few runs, on whatever its buffers hold."""
-    device = runner.device
-    assert device.foundry
-    start = runner.executable.bind(launch, kernel, runner.table)
-    launches = [start(runner.table) for _ in range(RUNS)]
+    device = execution.device
+    assert device.kernel_cache
+    start = execution.executable.bind(launch, kernel)
+    launches = [start(execution.table) for _ in range(RUNS)]
     device.status.reset()
-    return sorted(end - begin for begin, end in map(device.foundry.driver.interval, launches))[
+    return sorted(end - begin for begin, end in map(device.kernel_cache.driver.interval, launches))[
         RUNS // 2
     ]

@@ -56,7 +56,7 @@ class _Staging:
         lib.wgpuBufferUnmap(self.buffer.handle)
 
 
-class Reading:
+class PendingRead:
     """A copy to the host that has been queued."""
 
     def __init__(self, staging: _Staging, data: Array, spares: deque[_Staging]) -> None:
@@ -122,14 +122,18 @@ class Copies:
             encoder = self.session.new_encoder()
             _copy(encoder, buffer, offset + start, staging.buffer, 0, piece.size)
             staging.map_after(self.session.submit(encoder))
-            Reading(staging, piece, spares).wait()
+            PendingRead(staging, piece, spares).wait()
 
-    def read_later(self, buffer: Buffer, data: Array) -> Reading:
+    def read_later(self, buffer: Buffer, data: Array) -> PendingRead:
         staging, spares = self._staging(data.size, MAP_READ)
         with self.session.lock:
             _copy(self.session.encoder(), buffer, 0, staging.buffer, 0, data.size)
             staging.map_after(self.session.flush())
-        return Reading(staging, data, spares)
+        return PendingRead(staging, data, spares)
+
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        with self.session.lock:
+            _copy(self.session.encoder(), source, 0, target, 0, size)
 
     def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
         session = self.session

@@ -96,6 +96,9 @@ class WebGPU(KernelDriver):
         self._work = 0
         return self._copies.read_later(buffer, data)
 
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        self._copies.copy(source, target, size)
+
     def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
         self._copies.fill(buffer, byte, offset, size)
 

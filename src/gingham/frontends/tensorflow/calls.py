@@ -66,7 +66,7 @@ class DeviceSegment:
     def _agrees(self, call: _Call, values: Values) -> bool:
         """Unless TensorFlow's CPU clearly does otherwise."""
         engine, version = local.engine(), call.version
-        asked = engine.watcher.wants_verdict(version.executable)
+        asked = engine.observer.wants_verdict(version.executable)
         is_due = not version.compared and engine.device.checked
         if not version.comparable or not (asked or (is_due and comparison.is_affordable(version))):
             version.compared = True
@@ -90,7 +90,7 @@ class DeviceSegment:
             return True
         engine.report.counts[COMPARED] += 1
         if asked:
-            engine.watcher.take_verdict(engine, version.executable, *verdict)
+            engine.observer.take_verdict(engine, version.executable, *verdict)
         if divergence := verdict.divergence:
             self._stays_on_cpu(divergence.message, divergence.source and f" at {divergence.source}")
             self.mistranslated = True

@@ -27,7 +27,6 @@ from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Tensor, tf
 from gingham.frontends.tensorflow.segments import Segment, Values
 from gingham.frontends.tensorflow.versions import Version
-from gingham.runtime.executable import OPERATIONS_PER_BYTE
 
 SECONDS = 4
 """For one run on the CPU."""
@@ -54,10 +53,9 @@ class RefusedError(Exception):
 
 def is_affordable(version: Version) -> bool:
     """A loop counts once here, and is stopped by the clock."""
-    plan = version.executable.plan
-    fragments = [x.fragment for x in plan.launches]
-    work = sum(x.arithmetic + OPERATIONS_PER_BYTE * x.traffic for x in fragments)
-    size = version.executable.bytes_needed + sum(x.nbytes for x in plan.parameters)
+    program = version.executable.program
+    work = sum(x.kernel.work for x in program.launches)
+    size = version.executable.bytes_needed + sum(x.nbytes for x in program.parameters)
     seconds = work / CPU_FLOPS + version.operations * SECONDS_TO_LOAD_AN_OPERATION
     return seconds <= SECONDS and size <= MOST_BYTES
 

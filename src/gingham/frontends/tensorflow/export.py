@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gingham.base import jax_private
 from gingham.base.dtypes import Array
 from gingham.base.interruptions import is_interruption
+from gingham.frontends import jax_private
 from gingham.frontends.tensorflow import lists, notices, private, variables
 from gingham.frontends.tensorflow.flow import uses
 from gingham.frontends.tensorflow.placement import is_numeric

@@ -13,7 +13,7 @@ from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 from gingham.frontends.tensorflow.program import Function
 from gingham.frontends.tensorflow.replay import Context
 from gingham.frontends.tensorflow.segments import OWN, Values
-from gingham.frontends.tensorflow.sessions import RunOnCPU, Session
+from gingham.frontends.tensorflow.sessions import RunOnCPU, SessionRunner
 
 HEAVY = frozenset({"MatMul", "BatchMatMulV2", "Conv2D", "Einsum"})
 """Whoever runs these eagerly may think that the device does."""
@@ -87,7 +87,7 @@ def _new_session(original: Any, session: Any, arguments: Any, options: Any) -> N
         given["config"].CopyFrom(config or private.default_config())
         given["config"].allow_soft_placement = True
     original(**given)
-    session._gingham = None if given.get("target") else Session()
+    session._gingham = None if given.get("target") else SessionRunner()
 
 
 def _run_session(original: Any, session: Any, arguments: Any, options: Any) -> Any:

@@ -139,7 +139,7 @@ def _needs_no_place(op: Operation, flow: Flow) -> bool:
     return passes_reference or op.type in ("Const", "NoOp", *REF_VARIABLES)
 
 
-def _side_of(op: Operation, flow: Flow, stage_of: dict[Operation, int]) -> Side:
+def _side_of(op: Operation, flow: Flow, phase_of: dict[Operation, int]) -> Side:
     if why_on_host(op):
         return Side.BOTH if regions(op) and is_work(op) else Side.HOST
     if op.type in optionals.RULES:  # Its branch is being steered from the host.
@@ -150,42 +150,42 @@ def _side_of(op: Operation, flow: Flow, stage_of: dict[Operation, int]) -> Side:
     opaque = next((x for x in op.inputs if x.dtype in (tf.string, tf.variant)), None)
     if opaque is None or opaque.op.type in lists.CREATORS:
         return Side.DEVICE
-    return Side.DEVICE if stage_of.get(opaque.op, 0) % 2 else Side.HOST
+    return Side.DEVICE if phase_of.get(opaque.op, 0) % 2 else Side.HOST
 
 
 def cut_into_runs(flow: Flow) -> list[Run]:
-    """Each operation comes as early as it can, so that few runs remain. Even stages are the host's."""
-    stage_of: dict[Operation, int] = {}
+    """Each operation comes as early as it can, so that few runs remain. Even phases are the host's."""
+    phase_of: dict[Operation, int] = {}
     touched: dict[str, int] = defaultdict(int)
     written: dict[str, int] = defaultdict(int)
-    stages: dict[int, list[tuple[Side, Operation]]] = defaultdict(list)
+    phases: dict[int, list[tuple[Side, Operation]]] = defaultdict(list)
     unused_lists: dict[Operation, None] = {}
 
-    def place(op: Operation, stage: int, side: Side) -> None:
+    def place(op: Operation, phase: int, side: Side) -> None:
         for creator in dict.fromkeys(x.op for x in op.inputs if x.op in unused_lists):
             del unused_lists[creator]
-            place(creator, stage, Side.HOST if side == Side.BOTH else side)
-        stages[stage].append((side, op))
-        stage_of[op] = stage
+            place(creator, phase, Side.HOST if side == Side.BOTH else side)
+        phases[phase].append((side, op))
+        phase_of[op] = phase
 
     for op in flow.ops:
-        stage_of[op] = stage = max((stage_of[x] for x in flow.before[op]), default=0)
+        phase_of[op] = phase = max((phase_of[x] for x in flow.before[op]), default=0)
         if op.type in lists.CREATORS and not why_on_host(op):
             unused_lists[op] = None
         elif not _needs_no_place(op, flow):
             resources = [origin(x).name for x in op.inputs if is_reference(x)]
             conflicts = touched if writes(op) else written
-            stage = max([stage, *(conflicts[name] for name in resources)])
-            side = _side_of(op, flow, stage_of)
-            place(op, stage := stage + (stage % 2 != (side == Side.DEVICE)), side)
+            phase = max([phase, *(conflicts[name] for name in resources)])
+            side = _side_of(op, flow, phase_of)
+            place(op, phase := phase + (phase % 2 != (side == Side.DEVICE)), side)
             for name in resources:
-                touched[name] = max(touched[name], stage)
-                written[name] = max(written[name], stage * writes(op))
+                touched[name] = max(touched[name], phase)
+                written[name] = max(written[name], phase * writes(op))
     while unused_lists:
         op, _ = unused_lists.popitem()
-        place(op, (max(stages, default=0) + 1) // 2 * 2, Side.HOST)
+        place(op, (max(phases, default=0) + 1) // 2 * 2, Side.HOST)
     runs: list[Run] = []
-    for side, op in (x for _, placed in sorted(stages.items()) for x in placed):
+    for side, op in (x for _, placed in sorted(phases.items()) for x in placed):
         if not runs or runs[-1].side != side or side == Side.BOTH:
             runs.append(Run(side, []))
         runs[-1].ops.append(op)

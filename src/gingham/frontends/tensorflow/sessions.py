@@ -63,7 +63,7 @@ class Twin:
         self.agreed = variables.resident(self.handle).writes
 
 
-class Session:
+class SessionRunner:
     def __init__(self) -> None:
         self.context = Context("session", {})
         self.twins: dict[Operation, Twin] = {}

@@ -21,13 +21,13 @@ from gingham.base.messages import say_once
 from gingham.checks.baseline import epsilon
 from gingham.checks.containment import is_a_bug
 from gingham.engine import local
+from gingham.frontends.stablehlo.importer import import_module
 from gingham.frontends.tensorflow import notices, variables
 from gingham.frontends.tensorflow.export import Exported, ObstacleError, export
 from gingham.frontends.tensorflow.locations import TensorFlowLocation
 from gingham.frontends.tensorflow.private import Tensor, tf
 from gingham.frontends.tensorflow.segments import Segment
 from gingham.graph.nodes import Graph
-from gingham.graph.stablehlo.importer import import_module
 from gingham.runtime.executable import Executable
 
 MOST_KEPT = 128
@@ -146,7 +146,7 @@ class Versions:
         module = import_module(
             exported.source, engine.device.settings.host == "allow", locate=locate
         )
-        engine.report.on_host.update(module.on_host)
+        module.signature.announce(engine.report)
         graph, every = module.graph, [*variables.distinct(handles), *exported.state]
         first = len(arrays) - len(baked)
         outputs = [x for x in self.segment.outputs for _ in range(1 + (x.dtype == tf.variant))]
@@ -163,11 +163,11 @@ class Versions:
         executable = engine.compile(graph, self.segment.context.name)
         executable.intermediates = {
             held.slot
-            for x, held in zip(outputs, executable.plan.results, strict=False)
+            for x, held in zip(outputs, executable.program.results, strict=False)
             if not self.segment.is_final(x)
         }
         # Under jit_compile, TensorFlow's own answer is that of XLA's CPU.
-        engine.watcher.compiled(
+        engine.observer.compiled(
             executable, graph, exported.source if replay.met_jit else None, kept
         )
         dtypes = {x.dtype.base_dtype for op in replay.originals for x in op.outputs}
@@ -176,7 +176,7 @@ class Versions:
             baked,
             exported.state,
             changed,
-            [module.result_types[n] for n in kept],
+            [module.signature.result_types[n] for n in kept],
             next((count + n for n, x in enumerate(changed) if every[x] is replay.flag), None),
             len(replay.originals),
             max((epsilon(np.dtype(x.as_numpy_dtype)) for x in dtypes if x.is_floating), default=0),

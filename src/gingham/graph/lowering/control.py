@@ -1,5 +1,6 @@
 """Loops, branches and host calls."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -45,17 +46,22 @@ def on_host(
     operands: Sequence[Tensor],
     results: Sequence[tuple[Shape, DType]],
 ) -> list[Tensor]:
-    shapes = [x.shape for x in operands]
-
-    def flat(*arrays: Array) -> list[Array]:
-        values = function(*map(np.reshape, arrays, shapes))
-        return [np.asarray(v, dtype).ravel() for v, (_, dtype) in zip(values, results, strict=True)]
-
+    flat = functools.partial(_flat, function, [x.shape for x in operands], [x for _, x in results])
     call = Node(HostCall(flat), [x.node for x in operands])
     return [
         Tensor(Node(Result(number), [call], dtype, math.prod(shape)), shape)
         for number, (shape, dtype) in enumerate(results)
     ]
+
+
+def _flat(
+    function: Callable[..., Sequence[Array]],
+    shapes: Sequence[Shape],
+    dtypes: Sequence[DType],
+    *arrays: Array,
+) -> list[Array]:
+    values = function(*map(np.reshape, arrays, shapes))
+    return [np.asarray(x, dtype).ravel() for x, dtype in zip(values, dtypes, strict=True)]
 
 
 def _results(op: Op, operands: Sequence[Node], like: Sequence[Tensor]) -> list[Tensor]:

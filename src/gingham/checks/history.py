@@ -1,0 +1,32 @@
+"""What the checks know about one program's calls so far."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+LATE = ", and any wrong results there cannot be undone"
+
+
+@dataclass
+class History:
+    calls: int = 0
+    last_good: int = 0
+    """The latest call that was audited throughout, with none unchecked before it."""
+    passed_before: bool = False
+    """It has passed an audit in an earlier run, so its first call needs none."""
+    slips: Counter[int] = field(default_factory=Counter)
+    """How often each launch was wrong once and then right. Any at all keeps the program audited."""
+    cursor: int = 0
+    """The patrol's next launch. Launches are counted as they happen, so it reaches every trip of a loop."""
+    patrol_in_line: bool = False
+    """There was no room to check that launch from copies, so the next patrol stops the program for it."""
+    explained_peak: int = 0
+    """Its results have held an infinity or a NaN that was the model's own."""
+
+    def unchecked(self, call: int, consequence: str = LATE) -> str:
+        """A sentence on the calls before that one, if any went unaudited."""
+        first, last = self.last_good + 1, call - 1
+        if last < first:
+            return ""
+        span = f"Calls {first} to {last} were" if last > first else f"Call {last} was"
+        good = f"; call {self.last_good} is the last known to be good" * bool(self.last_good)
+        return f" {span} not fully checked{consequence}{good}."

@@ -1,0 +1,234 @@
+"""Finds a kernel that works where one does not, by climbing a ladder of workarounds.
+
+Each rung adds a workaround to those below it, since a device may have several faults. Once the kernel
+is right, those that it can do without are dropped. The top of the ladder is the host. What was found
+is put on record, and the loader applies it from then on.
+"""
+
+from collections.abc import Callable, Sequence
+
+from gingham.base.errors import DeviceError
+from gingham.checks.history import History
+from gingham.checks.journal import Journal
+from gingham.checks.oracle import Failure
+from gingham.checks.trial import Trial
+from gingham.graph.fragment import Fragment
+from gingham.graph.location import Location
+from gingham.graph.nodes import ancestors
+from gingham.kernels.variant import OWN_BUILT_IN, Variant, Workaround
+from gingham.runtime.kernel_cache import CompiledKernel
+from gingham.runtime.loader import NO_REPAIR, Loader
+from gingham.runtime.planning import key_of
+from gingham.runtime.program import Program
+from gingham.runtime.repairs import SYNC_REPAIRS, SyncMode
+from gingham.runtime.report import finding
+
+MOST_WITH_SOURCE = 20
+RESHAPINGS = (
+    Workaround.SPARE_GROUP,
+    Workaround.OTHER_SCHEDULE,
+    Workaround.NO_BARRIERS,
+    Workaround.NO_VECTORS,
+    Workaround.NO_OPTIMISATION,
+)
+FOR_EVERY_KERNEL = dict.fromkeys(OWN_BUILT_IN.values(), 1)
+"""Once so many kernels have needed one of these, the fault is the device's and all get it."""
+FOR_EVERY_KERNEL |= {Workaround.SPARE_GROUP: 1, Workaround.NO_BARRIERS: 2}
+AUDIT_EVERY_CALL = "audit every call"
+OnFault = Callable[[Fragment, CompiledKernel, Failure], None]
+
+
+class Repairer:
+    def __init__(self, loader: Loader, on_fault: OnFault) -> None:
+        self.loader, self.device, self.report = loader, loader.device, loader.report
+        self.repairs, self.journal = loader.repairs, Journal(loader.repairs.folder)
+        self._on_fault = on_fault
+
+    def avoid_crashes(self, program: Program) -> None:
+        """Nothing says why an earlier run died in a kernel, so every precaution is taken at once."""
+        for launch in program.launches:
+            if (key := launch.kernel.watched) in self.journal.suspects:
+                self.journal.suspects.discard(key)
+                known = self.repairs.kernels.setdefault(key, set())
+                again = Workaround.NO_OPTIMISATION in known
+                own = (OWN_BUILT_IN[x] for x in launch.kernel.built_ins)
+                known.update([Workaround.HOST] if again else [*own, *RESHAPINGS])
+                self.repairs.save()
+                repair = str(Workaround.HOST) if again else "the plainest kernel"
+                locations = program.fragment(launch).locations()
+                text = (
+                    f"an earlier run died while {self.device.info.name} ran {locations[0]}. "
+                    f"It now gets {repair}."
+                )
+                self.report.add(finding("build-failure", locations, repair, text))
+
+    def mend_build(self, fragment: Fragment, kernel: CompiledKernel) -> None:
+        log = kernel.failure or ""
+        failure = Failure(f"does not build: {_gist(log)}", details={"log": log})
+        self._repair("build-failure", fragment, kernel, failure, lambda _: True)
+
+    def mend(
+        self, trial: Trial, kernel: CompiledKernel, failure: Failure, history: History, call: int
+    ) -> CompiledKernel | None:
+        """A kernel that has passed the trial, or None for the host. Results before `call` are out."""
+        executable, number = trial.executable, trial.launch.number
+        # A kernel that slips twice may owe its good runs to luck, so it must pass several times.
+        runs = 3 if history.slips[number] else 1
+        if history.slips[number] < 2 and not trial.attempt(kernel, again=True):
+            self.note_slip(trial, failure, history, call)
+            return kernel
+
+        def works(candidate: CompiledKernel) -> bool:
+            return not any(trial.attempt(candidate, again=True) for _ in range(runs))
+
+        if history.slips[number] and not kernel.has_barriers:
+            if any(not trial.attempt(kernel, again=True) for _ in range(runs)):
+                return kernel
+        self._repair(
+            "wrong-result", trial.fragment, kernel, failure, works, history.unchecked(call)
+        )
+        history.slips.pop(number, None)
+        self.loader.equip(executable, self.mend_build)
+        # The search may have ended on a candidate that failed, and left its results behind.
+        if (new := executable.kernels[number]) and (failure_now := trial.attempt(new)):
+            return self.mend(trial, new, failure_now, history, call)
+        return new
+
+    def note_slip(self, trial: Trial, failure: Failure, history: History, call: int) -> None:
+        history.slips[trial.launch.number] += 1
+        locations = trial.fragment.locations()
+        text = (
+            f"on {self.device.info.name}, the kernel for {locations[0]} {failure.text}, but was right "
+            f"when run again. From now on every call of {trial.executable.name} is audited, which is "
+            f"slow.{history.unchecked(call)}"
+        )
+        self.report.add(finding("race", locations, AUDIT_EVERY_CALL, text, **failure.details))
+
+    def _repair(
+        self,
+        kind: str,
+        fragment: Fragment,
+        kernel: CompiledKernel,
+        failure: Failure,
+        works: Callable[[CompiledKernel], bool],
+        note: str = "",
+    ) -> None:
+        """Looks for a kernel for which `works` holds, and remembers and reports the choice."""
+        self._on_fault(fragment, kernel, failure)
+        found = self._climb(fragment, kernel, failure, works)
+        new = found.variant.workarounds - kernel.variant.workarounds if found else [Workaround.HOST]
+        added = sorted(new, key=str)
+        hopeless = found is None and self.device.settings.host == "never"
+        if kernel.edited:
+            self.repairs.unedited.add(fragment.key)
+            self.repairs.revision += 1
+        elif not hopeless:
+            self._remember(fragment, added)
+        locations = _suspects(fragment, failure, added)
+        repair = "none" if hopeless else ", ".join(map(str, added))
+        subject = (
+            f"the edited kernel {kernel.entry.name} for"
+            if kernel.edited
+            else f"on {self.device.info.name}, the kernel for"
+        )
+        outcome = (
+            NO_REPAIR
+            if hopeless
+            else "It now runs on the host."
+            if found is None
+            else f"Repaired with {repair}."
+        )
+        text = f"{subject} {locations[0]} {failure.text}. {outcome}{note}"
+        details = failure.details | {"kernel": kernel.entry.name}
+        if len(self.report.findings) < MOST_WITH_SOURCE:
+            details["kernel_source"] = kernel.source
+        self.report.add(finding(kind, locations, repair, text, **details))
+        if hopeless:
+            raise DeviceError(text[0].upper() + text[1:])
+
+    def _climb(
+        self,
+        fragment: Fragment,
+        kernel: CompiledKernel,
+        failure: Failure,
+        works: Callable[[CompiledKernel], bool],
+    ) -> CompiledKernel | None:
+        kernel_cache = self.device.kernel_cache
+        assert kernel_cache
+
+        def tried(workarounds: Sequence[Workaround]) -> CompiledKernel | None:
+            variant = Variant(kernel.variant.workarounds | set(workarounds))
+            (candidate,) = kernel_cache.build([kernel_cache.request(fragment, variant)])
+            return candidate if candidate.program and works(candidate) else None
+
+        if kernel.edited:
+            return tried([Workaround.UNEDITED])
+        built_ins = key_of(fragment, target := self.device.info.target).built_ins
+        rungs = [
+            sorted(
+                (OWN_BUILT_IN[x] for x in built_ins if x not in target.dialect.lacking), key=str
+            ),
+            *([x] for x in RESHAPINGS if x != Workaround.NO_BARRIERS or kernel.has_barriers),
+        ]
+        if failure.unfinished:
+            rungs.insert(0, rungs.pop(1))
+        taken: list[Workaround] = []
+        for rung in rungs:
+            if new := [x for x in rung if x not in kernel.variant]:
+                taken += new
+                if best := tried(taken):
+                    for workaround in list(taken if len(new) > 1 else taken[:-1]):
+                        fewer = [x for x in taken if x != workaround]
+                        if fewer and (simpler := tried(fewer)):
+                            taken, best = fewer, simpler
+                    return best
+        return None
+
+    def _remember(self, fragment: Fragment, workarounds: Sequence[Workaround]) -> None:
+        repairs = self.repairs
+        repairs.kernels.setdefault(fragment.key, set()).update(workarounds)
+        for workaround in set(workarounds) & FOR_EVERY_KERNEL.keys():
+            if (
+                sum(workaround in known for known in repairs.kernels.values())
+                >= FOR_EVERY_KERNEL[workaround]
+            ):
+                repairs.everywhere.add(workaround)
+        repairs.save()
+
+    def slow_down(
+        self, sync: SyncMode, problem: str, locations: Sequence[Location], note: str = ""
+    ) -> None:
+        """A race concerns the whole device."""
+        if sync > self.device.sync:
+            self.repairs.sync = sync
+            self.repairs.save()
+            text = (
+                f"{self.device.info.name} {problem}. Repaired by {SYNC_REPAIRS[sync]}, which "
+                f"is slower.{note}"
+            )
+            self.report.add(finding("race", locations, SYNC_REPAIRS[sync], text))
+
+
+def _suspects(
+    fragment: Fragment, failure: Failure | None = None, repairs: Sequence[Workaround] = ()
+) -> list[Location]:
+    """The fragment's locations, the most likely first: a replaced built-in, or what led to the wrong output."""
+    replaced = [
+        node.location for name, node in fragment.operations() if OWN_BUILT_IN.get(name) in repairs
+    ]
+    behind = (
+        {node.location for node in ancestors([failure.node])} if failure and failure.node else set()
+    )
+    ordered = [
+        *replaced,
+        *sorted(fragment.locations(), key=lambda location: location not in behind),
+    ]
+    return list(dict.fromkeys(filter(None, ordered)))
+
+
+def _gist(log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    return next(
+        (line for line in lines if "error:" in line.lower()),
+        lines[0] if lines else "no reason given",
+    )[:160]

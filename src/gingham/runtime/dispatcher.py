@@ -1,0 +1,85 @@
+"""Queues calls, and knows when their results may be read. The checks' supervisor extends this."""
+
+from collections.abc import Callable
+from typing import Generic
+
+from gingham.devices.driver import Fence
+from gingham.runtime.device import Device
+from gingham.runtime.executable import Call, Executable
+from gingham.runtime.executor import Execution, Span
+from gingham.runtime.in_flight import F, InFlight
+from gingham.runtime.memory import Allocation
+
+Queue = Callable[[Execution, Span], None]
+"""Queues a span that runs freely: `Execution.queue`, or the profiler's way."""
+
+
+class Dispatcher(Generic[F]):
+    def __init__(self, device: Device, mark: Callable[[], F], queue: Queue) -> None:
+        self.device, self._queue = device, queue
+        self._in_flight = InFlight(device.info.target, lambda: self._marked(mark))
+        self._interrupted = False
+        """Queueing was cut short. A driver may have dropped what it had not yet handed to the device."""
+
+    def _marked(self, mark: Callable[[], F]) -> F:
+        before, self._interrupted = self._interrupted, True
+        fence, self._interrupted = mark(), before
+        return fence
+
+    def admit(self, executable: Executable, equip: Callable[[], None]) -> None:
+        """Has a new program get its kernels."""
+        equip()
+
+    def distrust(self, executable: Executable) -> None:
+        """Has every kernel audited in its next call, if there are checks."""
+
+    def make_room(self) -> None:
+        """Before the next call takes its buffers."""
+        while self._in_flight.is_full:
+            self._retire_oldest()
+
+    def submit(self, call: Call) -> None:
+        if self._interrupted:
+            self.settle()
+        self._interrupted = True
+        self._run_freely(Execution(call))
+        self._in_flight.add(call)
+        self._interrupted = False
+
+    def _run_freely(self, execution: Execution) -> None:
+        for span in execution.spans():
+            self._queue(execution, span)
+
+    def aside(self, errand: Callable[[], object]) -> None:
+        """Does something with the device that no result depends on, such as tuning."""
+        self.settle()
+        errand()
+
+    def fence_for(self, allocation: Allocation) -> Fence | None:
+        """What ends the call that makes this allocation, unless that call has been settled."""
+        batch = self._in_flight.maker_of(allocation)
+        return self._in_flight.fence_of(batch) if batch else None
+
+    def settle(self) -> None:
+        """Returns once every submitted call is done, and its results can be trusted."""
+        while self._in_flight.batches:
+            self._retire_oldest()
+
+    def settle_after(self, fence: Fence) -> None:
+        """As `settle`, but leaves later calls running."""
+        while any(fence is batch.fence for batch in self._in_flight.batches):
+            self._retire_oldest()
+
+    def conclude(self) -> None:
+        """As `settle`, and also ends whatever else goes on beside the calls."""
+        self.settle()
+
+    def _retire_oldest(self) -> None:
+        if self._interrupted:
+            for call in self._in_flight.calls():
+                Execution(call).run()
+            self.device.driver.finish()
+            self._in_flight.batches.clear()
+        else:
+            self._in_flight.fence_of(self._in_flight.batches[0]).wait()
+            self._in_flight.batches.popleft()

@@ -1,0 +1,292 @@
+"""From fragments to loaded kernels: generated once each, built in batches, and cached on disk.
+
+The cache has three kinds of entry. A fragment's key and variant lead to a kernel's source, that
+source leads to the batch in which it was built, and the batch to the driver's binary. So a warm start
+needs no fragment, and a kernel whose source has not changed survives an update of gingham.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import queue
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
+from typing import Any, NamedTuple
+
+from gingham.base.errors import SettingError
+from gingham.base.files import Cache, Quota, digest, replace_file, source_digest
+from gingham.base.messages import printable, say_once
+from gingham.base.progress import showing
+from gingham.base.settings import Settings
+from gingham.devices.driver import BuildError, KernelDriver
+from gingham.graph.fragment import Fragment
+from gingham.kernels import ir
+from gingham.kernels.generate import generate
+from gingham.kernels.variant import Variant, Workaround
+from gingham.runtime.worker import CrashError, Entry, Worker
+
+BATCH_BYTES = 60_000
+MOST_WORKERS = 8
+MEMORY_PER_WORKER = 4 << 30
+"""Each worker opens the device, which takes memory there."""
+
+
+@dataclass(eq=False)
+class CompiledKernel:
+    variant: Variant
+    entry: Entry
+    groups: int
+    source: str
+    has_barriers: bool
+    edited: bool = False
+    program: Any = None
+    failure: str | None = None
+    """Why it does not build. With neither this nor a program, it has not been tried alone yet."""
+
+
+class Request(NamedTuple):
+    key: str
+    """That of the fragment as it will run, with or without the sentinel."""
+    variant: Variant
+    fragment: Callable[[], Fragment]
+    """Called only if the kernel must be generated."""
+
+
+class KernelCache:
+    def __init__(self, driver: KernelDriver, settings: Settings, quota: Quota) -> None:
+        self.driver, self.settings = driver, settings
+        self._cache = Cache(settings.cache_dir / "binaries" / digest(driver.info.identity), quota)
+        self._checked = settings.check != "off"
+        self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], CompiledKernel] = (
+            weakref.WeakValueDictionary()
+        )
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._workers: list[Worker] = []
+        self._files: set[str] = set()
+        """What each kernel so far is called when it is dumped."""
+
+    def request(self, fragment: Fragment, variant: Variant) -> Request:
+        return Request(
+            (fragment if self._checked else fragment.unwatched).key, variant, lambda: fragment
+        )
+
+    def build(self, wanted: Sequence[Request]) -> list[CompiledKernel]:
+        """Of a batch that fails, only the first culprit is found: its repair may mend the others."""
+        with showing("compiling kernels") as progress:
+            return self._build(wanted, progress)
+
+    def _build(
+        self, wanted: Sequence[Request], progress: Callable[[int, int], None]
+    ) -> list[CompiledKernel]:
+        kernels: list[CompiledKernel] = []
+        seen: set[CompiledKernel] = set()
+        programs: dict[bytes, Any] = {}
+        batches: list[tuple[list[CompiledKernel], AsyncResult[bytes]]] = []
+        waiting: dict[bool, list[CompiledKernel]] = {False: [], True: []}
+        try:
+            for request in wanted:
+                kernels.append(kernel := self._unbuilt(request))
+                if (
+                    kernel in seen
+                    or kernel.program
+                    or kernel.failure
+                    or self._load_cached(kernel, programs)
+                ):
+                    continue
+                seen.add(kernel)
+                progress(0, len(seen))
+                batch = waiting[_optimised(kernel)]
+                batch.append(kernel)
+                if sum(len(x.source) for x in batch) > BATCH_BYTES:
+                    batches.append((batch, self._threads.apply_async(self._compile, [batch])))
+                    waiting[_optimised(kernel)] = []
+            batches += [
+                (x, self._threads.apply_async(self._compile, [x])) for x in waiting.values() if x
+            ]
+            failed = []
+            for batch, binary in batches:
+                while not binary.ready():
+                    progress(sum(len(x) for x, result in batches if result.ready()), len(seen))
+                    binary.wait(0.2)
+                try:
+                    self._install(batch, binary.get())
+                except BuildError as error:
+                    failed.append((batch, error))
+        except BaseException:
+            self.close()
+            raise
+        self._dismiss_all_but_one()
+        for batch, reason in failed:
+            if self._find_culprit(batch, reason):
+                break
+        return kernels
+
+    @functools.cached_property
+    def _threads(self) -> ThreadPool:
+        """Unlike an executor, this still takes work at exit, when the last call may need a repair."""
+        affordable = self.driver.info.target.memory_bytes // MEMORY_PER_WORKER
+        return ThreadPool(max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1))
+
+    def _find_culprit(self, batch: Sequence[CompiledKernel], reason: BuildError) -> bool:
+        for kernel in batch:
+            try:
+                if len(batch) == 1:
+                    raise reason
+                self._install([kernel], self._compile([kernel]))
+            except BuildError as error:
+                kernel.failure = str(error)
+                return True
+        return False
+
+    def _unbuilt(self, request: Request) -> CompiledKernel:
+        key, variant, _ = request
+        if kernel := self._kernels.get((key, variant)):
+            return kernel
+        dialect, by_hand = self.driver.info.target.dialect, self.settings.dump or self.settings.load
+        name = digest(source_digest(), dialect.key, self._checked, key, variant) + ".source"
+        if not by_hand and (stored := self._cache.get(name)):
+            kernel = CompiledKernel(variant, *pickle.loads(stored))
+        else:
+            kernel = self._generated(request.fragment(), variant)
+            if not by_hand:
+                parts = kernel.entry, kernel.groups, kernel.source, kernel.has_barriers
+                self._cache.put(name, pickle.dumps(parts))
+        self._kernels[key, variant] = kernel
+        return kernel
+
+    def _generated(self, fragment: Fragment, variant: Variant) -> CompiledKernel:
+        fragment = fragment if self._checked else fragment.unwatched
+        code = generate(fragment, self.driver.info.target, variant, self._checked)
+        kernel = self.rendered(fragment, variant, code)
+        self._files.add(file := kernel.entry.name + self.driver.suffix)
+        if (
+            self.settings.load
+            and Workaround.UNEDITED not in variant
+            and (self.settings.load / file).exists()
+        ):
+            text = (self.settings.load / file).read_text(encoding="utf-8-sig", errors="replace")
+            kernel.edited = text != _header(fragment, kernel) + kernel.source
+            kernel.source = text + "\n"
+            if kernel.edited:
+                say_once(f"using {self.settings.load / file}")
+        elif self.settings.dump:
+            try:
+                replace_file(
+                    self.settings.dump / file, (_header(fragment, kernel) + kernel.source).encode()
+                )
+            except OSError as error:
+                raise SettingError(
+                    f"Cannot write to GINGHAM_DUMP: {error}. Name a writable folder."
+                ) from None
+        return kernel
+
+    def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> CompiledKernel:
+        part = fragment.parts[0]
+        kind = "contract" if part.contraction else "reduce" if part.reductions else "map"
+        name = f"{kind}_{digest(fragment.key, variant)[:12]}"
+        outputs = len(fragment.outputs)
+        largest = max(node.nbytes for node in fragment.arguments)
+        entry = Entry(
+            name, code.item.extent, len(fragment.arguments) - outputs, outputs, code.status, largest
+        )
+        has_barriers = bool(code.locals)
+        return CompiledKernel(
+            variant, entry, code.group.extent, self.driver.render(code, name), has_barriers
+        )
+
+    def _load_cached(self, kernel: CompiledKernel, programs: dict[bytes, Any]) -> bool:
+        """A kernel's entry in the cache names the batch whose binary holds it."""
+        if (batch := self._cache.get(_cache_key([kernel]) + ".kernel")) is None:
+            return False
+        if batch not in programs:
+            binary = self._cache.get(batch.decode())
+            try:
+                programs[batch] = binary and self.driver.load(binary, _optimised(kernel))
+            except BuildError:
+                programs[batch] = None
+        kernel.program = programs[batch] or None
+        return kernel.program is not None
+
+    def _compile(self, batch: Sequence[CompiledKernel]) -> bytes:
+        """One crash proves nothing: PoCL has them when two processes build the same source."""
+        try:
+            return self._compile_once(batch)
+        except CrashError:
+            return self._compile_once(batch)
+
+    def _compile_once(self, batch: Sequence[CompiledKernel]) -> bytes:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            self._workers.append(worker := Worker(self.driver.info))
+        try:
+            entries = [kernel.entry for kernel in batch]
+            return worker.build(
+                _sources(batch), _optimised(batch[0]), entries, self.settings.build_timeout
+            )
+        finally:
+            if worker.alive:
+                self._idle.put(worker)
+
+    def _install(self, batch: Sequence[CompiledKernel], binary: bytes) -> None:
+        optimise = _optimised(batch[0])
+        try:
+            program = self.driver.load(binary, optimise)
+        except (
+            BuildError
+        ):  # Not every driver takes its own binaries back. The source is now known safe.
+            program = self.driver.compile(_sources(batch), optimise)
+        else:
+            self._cache.put(key := _cache_key(batch), binary)
+            for kernel in batch:
+                self._cache.put(_cache_key([kernel]) + ".kernel", key.encode())
+        for kernel in batch:
+            kernel.program = program
+
+    def _dismiss_all_but_one(self) -> None:
+        while self._idle.qsize() > 1:
+            self._idle.get().close()
+        self._workers = [worker for worker in self._workers if worker.alive]
+
+    def mention_unused_edits(self) -> None:
+        if not self.settings.load:
+            return
+        given = {path.name for path in self.settings.load.glob(f"*{self.driver.suffix}")}
+        if unused := sorted(given - self._files):
+            others = f" and {len(unused) - 1} more" * (len(unused) > 1)
+            say_once(
+                f"no kernel of this run matched {unused[0]}{others} in {self.settings.load}. Names "
+                "change with the program, the checks and gingham's version: dump again with GINGHAM_DUMP."
+            )
+
+    def close(self) -> None:
+        if threads := self.__dict__.pop("_threads", None):
+            threads.terminate()
+        self._idle = queue.SimpleQueue()
+        while self._workers:
+            self._workers.pop().process.kill()
+
+
+def _optimised(kernel: CompiledKernel) -> bool:
+    return Workaround.NO_OPTIMISATION not in kernel.variant
+
+
+def _sources(batch: Sequence[CompiledKernel]) -> list[str]:
+    return [kernel.source for kernel in batch]
+
+
+def _cache_key(batch: Sequence[CompiledKernel]) -> str:
+    return digest("\n".join(_sources(batch)), _optimised(batch[0]))
+
+
+def _header(fragment: Fragment, kernel: CompiledKernel) -> str:
+    """Says what a dumped kernel is for. A backslash or trigraph could join the next line to a comment."""
+    lines = list(dict.fromkeys(map(str, fragment.locations())))
+    lines.append(
+        f"Launched as {kernel.groups} groups of {kernel.entry.group_size}. {kernel.variant}"
+    )
+    return "".join(f"// {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines)

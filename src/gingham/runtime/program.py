@@ -1,0 +1,172 @@
+"""A compiled program as plain data: a table of slots, and a flat list of steps over them.
+
+A slot is a place for a buffer. A call's table has the program's arguments first, then its fresh
+results, then its constants and scratch. A launch names its kernel by a key and its buffers by their
+slots. A loop or a branch is one step, followed by the steps inside it, and says where those end:
+
+    0  Launch      fill the state
+    1  LoopStep    test_end=2, end=4, trips=200
+    2  Launch      the body's first kernel
+    3  Launch      and its second
+    4  Launch      what comes after the loop
+
+Nothing here refers to a device, a graph or a framework, so a program can be stored and loaded. What
+only the checks, the tuner or a build need lies in a side table.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gingham.base.dtypes import Array, DType
+from gingham.base.files import digest
+from gingham.graph.fragment import Fragment
+from gingham.runtime.side_table import SideTable
+
+Slot = int
+Swaps = tuple[tuple[Slot, Slot], ...]
+
+
+class TypedSlot(NamedTuple):
+    slot: Slot
+    dtype: DType
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class KernelKey(NamedTuple):
+    """What it takes to choose a fragment's kernel and find it in the cache, without the fragment."""
+
+    watched: str
+    unwatched: str
+    """The keys of the fragment, with and without the sentinel."""
+    built_ins: tuple[str, ...]
+    """Its operations that gingham has its own version of."""
+    work: int
+    """In arithmetic operations, with memory traffic counted as what it costs."""
+    needs: str
+    """What the target would need to run it, if anything."""
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    number: int
+    kernel: KernelKey
+    inputs: Sequence[TypedSlot]
+    outputs: Sequence[TypedSlot]
+    arguments: Sequence[Slot]
+    """As the kernel takes them. An input that it overwrites is given only as that output."""
+
+
+@dataclass(frozen=True)
+class LoopStep:
+    test_end: int
+    end: int
+    trips: int | None
+    predicate: TypedSlot | None
+    swaps: Swaps
+    """After each trip, what the body wrote becomes what it reads."""
+    predicated: bool
+    """A trip too many changes nothing, so several can be queued between two tests."""
+
+
+@dataclass(frozen=True)
+class BranchStep:
+    selector: TypedSlot
+    ends: Sequence[int]
+
+
+@dataclass(frozen=True, repr=False)
+class HostStep:
+    function: Callable[..., Sequence[Array]]
+    inputs: Sequence[TypedSlot]
+    outputs: dict[int, TypedSlot]
+
+    def __repr__(self) -> str:
+        return f"HostStep({self.inputs}, {self.outputs})"
+
+
+Step = Launch | LoopStep | BranchStep | HostStep
+
+
+class Cost(NamedTuple):
+    launches: int
+    work: int
+    bytes_held: int
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    steps: Sequence[Step]
+    parameters: Sequence[TypedSlot]
+    fresh: Sequence[int]
+    """The capacity of each buffer that a call hands out."""
+    results: Sequence[TypedSlot]
+    slots: int
+    constants: dict[Slot, Array]
+    scratch: Sequence[int]
+    """The capacity of each scratch buffer."""
+    scratch_of: dict[Slot, int]
+    largest: int
+    """Bytes in its largest array, whose location is in the side table."""
+    side: SideTable
+
+    def fragment(self, launch: Launch) -> Fragment:
+        return self.side.fragment(launch.kernel.watched, launch.number)
+
+    @functools.cached_property
+    def launches(self) -> list[Launch]:
+        return self.launches_in(0, len(self.steps))
+
+    def launches_in(self, start: int, stop: int) -> list[Launch]:
+        return [x for x in self.steps[start:stop] if isinstance(x, Launch)]
+
+    @functools.cached_property
+    def cost(self) -> Cost:
+        """Of one call. A loop may cost anything."""
+        work = sum(x.kernel.work for x in self.launches)
+        work = work if len(self.steps) == len(self.launches) else sys.maxsize
+        held = sum(self.fresh) + sum(x.nbytes for x in self.parameters)
+        return Cost(max(len(self.launches), 1), work, held)
+
+    @functools.cached_property
+    def moving(self) -> set[Slot]:
+        """The slots that hold a different buffer from one launch to the next."""
+        pairs = (pair for x in self.steps if isinstance(x, LoopStep) for pair in x.swaps)
+        return set(range(len(self.parameters) + len(self.fresh))).union(*pairs)
+
+    @functools.cached_property
+    def stretch_ends(self) -> list[int]:
+        """For each step, the first from there on that is no launch."""
+        ends = [len(self.steps)]
+        for number in reversed(range(len(self.steps))):
+            ends.append(ends[-1] if isinstance(self.steps[number], Launch) else number)
+        return ends[::-1]
+
+    @functools.cached_property
+    def calls_host(self) -> bool:
+        return any(isinstance(x, HostStep) for x in self.steps)
+
+    @functools.cached_property
+    def reads_back(self) -> bool:
+        """The host acts on what the device has computed, before the call is over."""
+        return any(
+            x.trips is None if isinstance(x, LoopStep) else not isinstance(x, Launch)
+            for x in self.steps
+        )
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for programs that give a driver the same work."""
+        steps = [
+            (x.kernel.watched, x.arguments) if isinstance(x, Launch) else x for x in self.steps
+        ]
+        return digest(steps, self.scratch_of)

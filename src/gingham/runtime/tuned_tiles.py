@@ -1,0 +1,36 @@
+"""The tuner's winners for one device, by fragment key. Each is a cache entry of its own."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from gingham.base.files import Cache, digest
+from gingham.devices.driver import DeviceInfo
+from gingham.passes.tiles import EFFICIENCY, Tile
+
+FORMAT_VERSION = 1
+
+
+class TunedTiles(Mapping[str, Tile]):
+    def __init__(self, cache_dir: Path, info: DeviceInfo) -> None:
+        self._cache = Cache(cache_dir / "tuning" / digest(info.identity))
+        self._read: dict[str, Tile | None] = {}
+
+    def __getitem__(self, key: str) -> Tile:
+        if key not in self._read:
+            stored = json.loads(self._cache.get(key) or "{}")
+            tile = Tile(*stored["tile"]) if stored.get("version") == FORMAT_VERSION else None
+            self._read[key] = tile if tile in EFFICIENCY else None
+        if (found := self._read[key]) is None:
+            raise KeyError(key)
+        return found
+
+    def __setitem__(self, key: str, tile: Tile) -> None:
+        self._read[key] = tile
+        self._cache.put(key, json.dumps({"version": FORMAT_VERSION, "tile": tile}).encode())
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, tile in self._read.items() if tile)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
