@@ -10,6 +10,21 @@ os.environ.setdefault("GINGHAM_DEVICE", "opencl")
 import pytest
 from harness import using_engine
 
+from gingham.graph.verifier import verify
+from gingham.passes.pipeline import PASSES
+
+
+def verified(rewrite):
+    def run(graph, target):
+        verify(graph)
+        verify(graph := rewrite(graph, target))
+        return graph
+
+    return run
+
+
+PASSES.update({name: verified(rewrite) for name, rewrite in PASSES.items()})
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from gingham.base.settings import read_settings
-from gingham.checks.report import FAILED_CHECKS, Report
 from gingham.devices import discovery
 from gingham.engine import local
 from gingham.engine.engine import Engine
+from gingham.runtime.report import FAILED_CHECKS, Report
 
 TARGETS = {
     "cpu": {},
@@ -63,8 +63,11 @@ def require_webgpu():
 
 
 @contextlib.contextmanager
-def using_engine(limits, **changes):
-    """`limits` names or gives changes to the device's real ones, and `changes` to the settings."""
+def using_engine(limits, generic=False, **changes):
+    """`limits` names or gives changes to the device's real ones, and `changes` to the settings.
+
+    Unless they may be `generic`, small programs get the kernels that large ones would.
+    """
     jax.devices("gingham")
     settings = dataclasses.replace(read_settings(), **{"host": "never", **changes})
     limits = dict(TARGETS[limits] if isinstance(limits, str) else limits)
@@ -79,6 +82,8 @@ def using_engine(limits, **changes):
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(local.opened, 0, engine)
+        if not generic:
+            patch.setattr("gingham.runtime.loader.MOST_EAGER_LAUNCHES", 0)
         try:
             yield engine
         finally:
@@ -162,7 +167,7 @@ def run_python(folder, *arguments, launcher=(), **variables):
         env=os.environ | settings | variables,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=int(os.environ.get("TT", 600)),
         cwd=folder,
     )
     return Outcome(

@@ -153,12 +153,13 @@ def test_an_infinite_argument_or_a_captured_array_is_named(findings, function, w
     assert [words in x.message for x in findings] == [True]
 
 
-def test_a_nan_that_a_flushed_denormal_makes(findings, monkeypatch):
+def test_a_nan_that_a_flushed_denormal_makes(monkeypatch, tmp_path):
     """Many GPUs flush them. This driver is made to, in products."""
     flushing = Spelling("fabs({0} * {1}) < FLT_MIN ? 0 : {0} * {1}")
     monkeypatch.setitem(SPELLINGS, "multiply", flushing)
-    on("gingham", lambda x: (x * 1e-20) / (x * 2e-20), np.float32([1e-20]))
-    (finding,) = findings
+    with using_engine("cpu", cache_dir=tmp_path) as engine:
+        on("gingham", lambda x: (x * 1e-20) / (x * 2e-20), np.float32([1e-20]))
+    (finding,) = engine.report.findings
     assert "made nan from 0 and 0" in finding.message and "denormal" in finding.message
 
 

@@ -9,16 +9,19 @@ from hostile_graphs import try_programs
 from jax import lax
 
 from gingham.graph.nodes import Reduce, Scatter
+from gingham.passes.pipeline import PASSES
 
 F = np.float32
 
 
 def ops_of(engine, monkeypatch, function, *arguments):
     """Those of the graph that the function is imported as."""
-    graphs, plan = [], engine.plan
-    monkeypatch.setattr(engine, "plan", lambda graph: graphs.append(graph) or plan(graph))
+    graphs, simplify = [], PASSES["simplify"]
+    monkeypatch.setitem(
+        PASSES, "simplify", lambda *given: graphs.append(given[0]) or simplify(*given)
+    )
     assert_agrees(engine, function, *arguments)
-    return [node.op for node in graphs[-1].nodes]
+    return [node.op for node in graphs[0].nodes]
 
 
 def test_argmax_takes_the_first_of_ties_masks_and_nans(engine, monkeypatch):

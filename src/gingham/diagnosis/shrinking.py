@@ -154,6 +154,7 @@ def _try(
         else np.full(node.nbytes, poison_for(node.dtype), U8).view(node.dtype)
         for node in fragment.arguments
     ]
+    buffers += [np.array(kernel.entry.constants, U32)] * bool(kernel.entry.constants)
     buffers += [np.zeros(2, U32)] * kernel.entry.status
     name, group_size = kernel.entry[:2]
     reproducer = Reproducer(about, buffers, [], kernel.source, name, kernel.groups, group_size)

@@ -10,6 +10,7 @@ from gingham.kernels.builder import Builder
 from gingham.kernels.contract import schedule_contraction
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
+from gingham.kernels.generic import LiftedConstants
 from gingham.kernels.legalise import legalise
 from gingham.kernels.sweep import GROUP, schedule_sweep
 from gingham.kernels.variant import Variant, Workaround
@@ -75,7 +76,8 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         k.body,
         checked,
     )
-    return legalise(kernel, target)
+    is_generic = variant.generic and k.index_dtype == I32
+    return legalise(LiftedConstants(kernel).rewritten() if is_generic else kernel, target)
 
 
 def obstacle(fragment: Fragment, target: Target) -> tuple[Node, str] | None:

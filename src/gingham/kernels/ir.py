@@ -155,6 +155,8 @@ class Kernel:
     body: list[Statement]
     status: bool
     """It takes the status buffer after its other arguments."""
+    constants: tuple[int, ...] = ()
+    """If there are any, the last of `arguments` is a table that must hold them."""
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

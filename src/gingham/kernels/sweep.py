@@ -21,7 +21,7 @@ from gingham.kernels.elements import Elements, identities
 from gingham.kernels.formats import decode, encode
 from gingham.kernels.variant import Variant, Workaround
 
-GROUP = 256
+GROUP, GENERIC_GROUP = 256, 64
 ITEMS_PER_UNIT = 1024
 """A GPU hides memory latency once it has about this many items for each compute unit."""
 SHORT_ROW = 32
@@ -45,6 +45,8 @@ class Sweep:
     """Team mates are neighbouring items."""
     unroll: int = 0
     """Terms in flight at once. A CPU gains nothing, and PoCL may then compile for a minute."""
+    generic: bool = False
+    """Nothing is unrolled, and spare groups keep every test of a bound from being proved needless."""
 
     @property
     def group_size(self) -> int:
@@ -56,7 +58,8 @@ class Sweep:
 
     @property
     def groups(self) -> int:
-        return self.part.axes.split.extent * ceil_div(self.row_vectors, self.slots * self.steps)
+        blocks = ceil_div(self.row_vectors, self.slots * self.steps) + self.generic
+        return self.part.axes.split.extent * blocks
 
     def emit(self, elements: Elements, group: Index, item: Index) -> None:
         k = elements.k
@@ -82,6 +85,11 @@ def schedule_sweep(
     ops = [node.op for node in part.reductions if isinstance(node.op, Reduce)]
     ordered = any(op.ordered for op in ops)
     lengthwise = bool(ops) and ops[0].lengthwise and not ordered
+    if variant.generic and not group_size:
+        size = power_of_two_below(min(GENERIC_GROUP, target.group_size))
+        in_teams = part.chunk > SHORT_ROW and not (ordered or target.emulated_barriers)
+        team = size if in_teams and target.gpu else 1
+        return Sweep(part, team=team, slots=size // team, lengthwise=lengthwise, generic=True)
     widest = max(node.dtype.itemsize for node in part.nodes)
     lanes = (
         1 if Workaround.NO_VECTORS in variant else max(target.vector_lanes * 4 // max(widest, 4), 1)
@@ -238,7 +246,12 @@ class _Row:
             ) as vector:
                 yield vector * lanes + lane(lanes).index
 
-        if short and chunk == vectors and vectors % sweep.team == 0:
+        if (
+            short
+            and not (sweep.generic and length > 1)
+            and chunk == vectors
+            and vectors % sweep.team == 0
+        ):
             for first in range(0, vectors, sweep.team):
                 yield contextlib.nullcontext((self.mate + first) * lanes + lane(lanes).index)
         else:

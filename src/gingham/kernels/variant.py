@@ -48,13 +48,17 @@ class Variant:
     workarounds: frozenset[Workaround] = frozenset()
     tile: Tile | None = None
     """The tuner's choice, in place of the default."""
+    generic: bool = False
+    """It takes its sizes from a table, and so serves others too."""
 
     def __contains__(self, workaround: Workaround) -> bool:
         return workaround in self.workarounds
 
     def __str__(self) -> str:
         names = sorted(x.name.lower() for x in self.workarounds)
-        return ", ".join([*names, *([str(self.tile)] if self.tile else [])])
+        return ", ".join(
+            [*names, *([str(self.tile)] if self.tile else []), *["generic"] * self.generic]
+        )
 
     @property
     def own(self) -> set[str]:

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import is_float
 from gingham.base.target import Target
 from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
-from gingham.graph.nodes import Control, Graph, Node, ancestors, parameter
+from gingham.graph.nodes import Control, Graph, Node, ancestors
+from gingham.graph.subgraph import extract
 from gingham.passes import packing
 from gingham.passes.bundling import bundle_operands
 from gingham.passes.fusion import Group, fuse
 from gingham.passes.ownership import own_buffers
+from gingham.passes.predication import predicate
 from gingham.passes.shaping import shape_sums
 from gingham.passes.simplify import simplify
 from gingham.passes.storing import choose_stored
+
+PASSES: dict[str, Callable[[Graph, Target], Graph]] = {
+    "simplify": lambda graph, _: simplify(graph),
+    "predication": predicate,
+    "shaping": shape_sums,
+    "bundling": bundle_operands,
+    "ownership": lambda graph, _: own_buffers(graph),
+}
+"""Those that give another graph, in order."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,8 @@ class Schedule:
 
 def schedule_program(graph: Graph, target: Target, watch: bool = True) -> Schedule:
     """With `watch`, the outputs that are the program's results are marked for the sentinel."""
-    graph = own_buffers(bundle_operands(shape_sums(simplify(graph), target), target))
+    for rewrite in PASSES.values():
+        graph = rewrite(graph, target)
     watched = set()
     for node in graph.results if watch else ():
         while is_float(node.dtype) and node not in watched:
@@ -66,14 +78,8 @@ def _schedule(graph: Graph, target: Target, watched: set[Node]) -> Schedule:
 
 def _cut_out(pack: Sequence[Group], written: set[Node], watched: set[Node]) -> Task:
     outside = {node for group in pack for node in group.inputs}
-    inputs: list[Node] = []
-    copies: dict[Node, Node] = {}
-    for node in ancestors((x for group in pack for x in group.positions), outside.__contains__):
-        for operand in node.operands:
-            if operand not in copies:
-                copies[operand] = parameter(len(inputs), operand)
-                inputs.append(operand)
-        copies[node] = node.changed(operands=[copies[operand] for operand in node.operands])
+    members = (x for group in pack for x in group.positions)
+    inputs, copies = extract(ancestors(members, outside.__contains__))
     parts = [
         Part(
             group.axes,

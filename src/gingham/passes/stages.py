@@ -20,8 +20,8 @@ from gingham.graph.nodes import (
     Result,
     View,
     ancestors,
-    parameter,
 )  # fmt: skip
+from gingham.graph.subgraph import extract
 from gingham.graph.tensor import Tensor, concatenate
 
 PACKED_BELOW = 1 << 20
@@ -127,10 +127,7 @@ def _homes(graph: Graph, rounds: dict[Node, int], given: set[Node], last: int) -
 
 def _compute(outputs: list[Node], outside: Collection[Node]) -> Compute:
     inside = sorted(ancestors(outputs, outside.__contains__), key=lambda node: node.serial)
-    inputs = list(dict.fromkeys(x for node in inside for x in node.operands if x in outside))
-    copies = {node: parameter(number, node) for number, node in enumerate(inputs)}
-    for node in inside:
-        copies[node] = node.changed(operands=[copies[x] for x in node.operands])
+    inputs, copies = extract(inside)
     return Compute(
         Graph(map(copies.__getitem__, inputs), [copies[x] for x in outputs]), inputs, outputs
     )

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gingham.base.dtypes import Array
+import numpy as np
+
+from gingham.base.dtypes import U32, Array
 from gingham.devices.driver import Buffer, Replay, Start
 from gingham.runtime.device import Device
 from gingham.runtime.kernel_cache import CompiledKernel
@@ -30,6 +32,8 @@ class Executable:
         self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
         self._first_resident = len(program.parameters) + len(program.fresh)
         self._resident: list[Buffer] | None = None
+        self._tables: dict[tuple[int, ...], Allocation] = {}
+        """The constants of its generic kernels."""
         self._starts: dict[int, Start] = {}
         self._replays: dict[tuple[int, int], Replay] = {}
 
@@ -60,8 +64,12 @@ class Executable:
             else:
                 assert self._resident
                 fixed[number] = self._resident[slot - self._first_resident]
+        if words := kernel.entry.constants:
+            if words not in self._tables:
+                self._tables[words] = self.device.upload(np.array(words, U32))
+            fixed[len(launch.arguments)] = self._tables[words].buffer
         if kernel.entry.status:
-            fixed[len(launch.arguments)] = self.device.status.buffer
+            fixed[len(fixed) + len(moving)] = self.device.status.buffer
         name, group_size = kernel.entry[:2]
         return self.device.kernel_cache.driver.bind(
             kernel.program, name, kernel.groups, group_size, fixed, moving, launch.kernel.work

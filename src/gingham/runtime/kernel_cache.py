@@ -64,6 +64,8 @@ class KernelCache:
         self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], CompiledKernel] = (
             weakref.WeakValueDictionary()
         )
+        self._generic: dict[str, Any] = {}
+        """Loaded programs by the name of a generic kernel, which outlives any one size."""
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._workers: list[Worker] = []
         self._files: set[str] = set()
@@ -90,6 +92,7 @@ class KernelCache:
         try:
             for request in wanted:
                 kernels.append(kernel := self._unbuilt(request))
+                kernel.program = kernel.program or self._generic.get(kernel.entry.name)
                 if (
                     kernel in seen
                     or kernel.program
@@ -123,6 +126,7 @@ class KernelCache:
         for batch, reason in failed:
             if self._find_culprit(batch, reason):
                 break
+        self._generic |= {x.entry.name: x.program for x in kernels if x.entry.constants}
         return kernels
 
     @functools.cached_property
@@ -187,12 +191,11 @@ class KernelCache:
     def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> CompiledKernel:
         part = fragment.parts[0]
         kind = "contract" if part.contraction else "reduce" if part.reductions else "map"
-        name = f"{kind}_{digest(fragment.key, variant)[:12]}"
-        outputs = len(fragment.outputs)
+        identity = [self.driver.render(code, kind)] if code.constants else [fragment.key, variant]
+        name = f"{kind}_{digest(*identity)[:12]}"
+        inputs, outputs = len(fragment.arguments) - len(fragment.outputs), len(fragment.outputs)
         largest = max(node.nbytes for node in fragment.arguments)
-        entry = Entry(
-            name, code.item.extent, len(fragment.arguments) - outputs, outputs, code.status, largest
-        )
+        entry = Entry(name, code.item.extent, inputs, outputs, code.status, largest, code.constants)
         has_barriers = bool(code.locals)
         return CompiledKernel(
             variant, entry, code.group.extent, self.driver.render(code, name), has_barriers
@@ -276,7 +279,8 @@ def _optimised(kernel: CompiledKernel) -> bool:
 
 
 def _sources(batch: Sequence[CompiledKernel]) -> list[str]:
-    return [kernel.source for kernel in batch]
+    """Several generic kernels may be one and the same."""
+    return list(dict.fromkeys(kernel.source for kernel in batch))
 
 
 def _cache_key(batch: Sequence[CompiledKernel]) -> str:

@@ -15,6 +15,7 @@ from gingham.runtime.program import KernelKey, Launch, Program
 from gingham.runtime.report import Report
 from gingham.runtime.tuned_tiles import TunedTiles
 
+MOST_EAGER_LAUNCHES, MOST_EAGER_WORK = 3, 1 << 24
 NO_REPAIR = "No repair on the device works. Set GINGHAM_HOST=allow to run it on the host, or update the driver."
 
 
@@ -53,9 +54,16 @@ class Loader:
 
     def _request(self, program: Program, launch: Launch) -> Request:
         key = launch.kernel.watched if self.device.checked else launch.kernel.unwatched
-        return Request(
-            key, self.variant(launch.kernel), functools.partial(program.fragment, launch)
-        )
+        variant = self.variant(launch.kernel)
+        if variant == Variant() and self._is_eager(program) and launch.kernel.is_sweep:
+            variant = Variant(generic=True)
+        return Request(key, variant, functools.partial(program.fragment, launch))
+
+    def _is_eager(self, program: Program) -> bool:
+        """It looks like one small operation, and nobody is going to read its kernels."""
+        settings, cost = self.device.settings, program.cost
+        is_small = cost.launches <= MOST_EAGER_LAUNCHES and cost.work <= MOST_EAGER_WORK
+        return is_small and not (settings.dump or settings.load)
 
     def _runs_on_device(self, program: Program, launch: Launch) -> bool:
         info, never = self.device.info, self.device.settings.host == "never"

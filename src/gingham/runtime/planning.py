@@ -58,6 +58,7 @@ def key_of(fragment: Fragment, target: Target) -> KernelKey:
         tuple(sorted(set(built_ins))),
         fragment.arithmetic + OPERATIONS_PER_BYTE * fragment.traffic,
         found[1] if (found := obstacle(fragment, target)) else "",
+        len(fragment.parts) == 1 and not fragment.parts[0].contraction,
     )
 
 

@@ -53,6 +53,8 @@ class KernelKey(NamedTuple):
     """In arithmetic operations, with memory traffic counted as what it costs."""
     needs: str
     """What the target would need to run it, if anything."""
+    is_sweep: bool
+    """It is one map, reduction or scatter."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,9 +15,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from gingham.base.dtypes import U8, U32
 from gingham.base.errors import DeviceError
 from gingham.devices.discovery import open_driver
-from gingham.devices.driver import BuildError, DeviceInfo, KernelDriver
+from gingham.devices.driver import Buffer, BuildError, DeviceInfo, KernelDriver
 from gingham.runtime.memory import capacity_for
 
 LARGEST_TRIAL = 16 << 20
@@ -36,6 +39,7 @@ class Entry(NamedTuple):
     outputs: int
     status: bool
     largest: int
+    constants: tuple[int, ...] = ()
 
 
 class Worker:
@@ -110,14 +114,18 @@ class Worker:
 
 def _try_out(driver: KernelDriver, program: object, entries: Sequence[Entry]) -> None:
     """Some drivers compile only at the first launch, and crash there."""
+
+    def blank(size: int) -> Buffer:
+        driver.fill(buffer := driver.allocate(capacity_for(size)), 0, 0, capacity_for(size))
+        return buffer
+
     for entry in (entry for entry in entries if entry.largest <= LARGEST_TRIAL):
-        sizes = [capacity_for(entry.largest)] * (1 + entry.outputs) + [
-            capacity_for(0)
-        ] * entry.status
-        zeros, *written = buffers = [driver.allocate(size) for size in sizes]
-        for buffer, size in zip(buffers, sizes, strict=True):
-            driver.fill(buffer, 0, 0, size)
-        arguments = dict(enumerate([zeros] * entry.inputs + written))
+        zeros, *written = (blank(entry.largest) for _ in range(1 + entry.outputs))
+        written += [blank(4 * len(entry.constants))] * bool(entry.constants)
+        if entry.constants:
+            driver.finish()
+            driver.write(written[-1], np.array(entry.constants, U32).view(U8))
+        arguments = dict(enumerate([zeros] * entry.inputs + written + [blank(0)] * entry.status))
         driver.bind(program, entry.name, 1, entry.group_size, arguments, {})([])
         driver.finish()
 

@@ -19,6 +19,7 @@ from gingham.graph.nodes import (
     ancestors,
     parameter,
 )  # fmt: skip
+from gingham.graph.subgraph import extract
 from gingham.graph.tensor import Function, Shape, Tensor, scalar
 
 
@@ -88,13 +89,7 @@ def _trace(
         return node.serial < boundary
 
     inside = sorted(ancestors(roots, is_outside), key=lambda node: node.serial)
-    used = [*(operand for node in inside for operand in node.operands), *roots]
-    captured = list(dict.fromkeys(filter(is_outside, used)))
-    new = {node: parameter(len(like) + n, node) for n, node in enumerate(captured)}
-    new |= {x.node: x.node for x in arguments}
+    captured, new = extract(inside, roots, [x.node for x in arguments])
     parameters = [*(x.node for x in arguments), *(new[node] for node in captured)]
-    for node in inside:
-        if node not in new:
-            new[node] = node.changed(operands=[new[operand] for operand in node.operands])
     graphs = [Graph(parameters, [new[x.node] for x in outputs]) for outputs in results]
     return graphs, captured, results[-1]

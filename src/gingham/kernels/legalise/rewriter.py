@@ -23,6 +23,10 @@ class Rewriter:
         """Emits what takes the statement's place, or says that it can stay."""
         raise NotImplementedError
 
+    def loop_like(self, loop: ir.Loop) -> ir.Loop:
+        """With an empty body."""
+        return dataclasses.replace(loop, body=[])
+
     def rewritten(self) -> ir.Kernel:
         self._copy(self.kernel.body)
         arguments, locals_ = (
@@ -37,7 +41,7 @@ class Rewriter:
         k = self.k
         for statement in body:
             if isinstance(statement, ir.Loop):
-                k.emit(loop := dataclasses.replace(statement, body=[]))
+                k.emit(loop := self.loop_like(statement))
                 with k.inside(loop.body):
                     self._copy(statement.body)
             elif isinstance(statement, ir.If):

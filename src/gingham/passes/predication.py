@@ -1,0 +1,102 @@
+"""Takes small decisions away from the host, for which each costs a wait as long as several launches.
+
+A branch whose sides are all cheap becomes a `select` among their results. A cheap loop that tests its
+data gets that test in its body too:
+
+    while test(x): x = body(x)    becomes    while test(x): x = select(test(x), body(x), x)
+
+A trip too many then changes nothing, so the executor can queue several trips between two looks at the
+test. Both are safe because no operation on the device can trap, and `select` keeps a NaN of the side
+not taken out of the result.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gingham.base.dtypes import BOOL, is_small
+from gingham.base.target import Target
+from gingham.graph.access import is_lazy
+from gingham.graph.nodes import (
+    Case,
+    Constant,
+    Control,
+    Elementwise,
+    Exchange,
+    Graph,
+    Node,
+    Parameter,
+    Result,
+    Summation,
+    While,
+    constant,
+    with_regions,
+)
+from gingham.passes.simplify import simplify
+
+MOST_WORK_ON_A_GPU, MOST_WORK_ON_A_CPU = 1 << 24, 1 << 18
+"""Operations that may be done for nothing in one trip, or on the sides not taken."""
+MOST_SELECTED = 1 << 16
+"""Elements. A larger array may be updated in place, which a `select` would prevent."""
+MOST_KERNELS_IN_A_BRANCH, MOST_KERNELS_IN_A_LOOP = 4, 32
+
+
+def predicate(graph: Graph, target: Target) -> Graph:
+    if not any(node.regions for node in graph.nodes):
+        return graph
+    selected: dict[Node, list[Node]] = {}
+
+    def rebuild(node: Node, operands: list[Node]) -> Node:
+        if isinstance(node.op, Result) and operands[0] in selected:
+            return selected[operands[0]][node.op.number]
+        node = node.changed(with_regions(node.op, lambda x: predicate(x, target)), operands)
+        match node.op:
+            case Case(branches) if _is_cheap(branches, MOST_KERNELS_IN_A_BRANCH, target):
+                selected[node] = _select_among(node, branches)
+            case While(test, body, None) if _is_cheap([test, body], MOST_KERNELS_IN_A_LOOP, target):
+                return node.changed(While(test, _guarded(node, test, body), predicated=True))
+        return node
+
+    return graph.rebuilt(rebuild)
+
+
+def _is_cheap(regions: Sequence[Graph], most_kernels: int, target: Target) -> bool:
+    nodes = [
+        x for graph in regions for x in graph.nodes if not isinstance(x.op, Parameter | Constant)
+    ]
+    results = [x for graph in regions for x in graph.results]
+    work = sum(x.size * (x.op.chunk if isinstance(x.op, Summation) else 1) for x in nodes)
+    return (
+        not any(isinstance(x.op, Control | Exchange) for x in nodes)
+        and sum(not is_lazy(x) for x in nodes) <= most_kernels
+        and work <= (MOST_WORK_ON_A_GPU if target.gpu else MOST_WORK_ON_A_CPU)
+        and all(x.size <= MOST_SELECTED and not is_small(x.dtype) for x in results)
+    )
+
+
+def _inlined(region: Graph, arguments: Sequence[Node]) -> Sequence[Node]:
+    given = dict(zip(region.parameters, arguments, strict=True))
+    return region.rebuilt(lambda node, operands: node.changed(operands=operands), given).results
+
+
+def _select(control: Node, test: Node, chosen: Node, other: Node) -> Node:
+    if chosen is other or not chosen.size:
+        return chosen
+    operands = [test, chosen, other]
+    return Node(Elementwise("select"), operands, chosen.dtype, chosen.size, control.location)
+
+
+def _select_among(case: Node, branches: Sequence[Graph]) -> list[Node]:
+    selector, *captured = case.operands
+    *earlier, results = (list(_inlined(branch, captured)) for branch in branches)
+    for number, own in enumerate(earlier):
+        operands = [selector, constant(np.array(number, selector.dtype))]
+        test = Node(Elementwise("eq"), operands, BOOL, 1, case.location)
+        results = [_select(case, test, *pair) for pair in zip(own, results, strict=True)]
+    return results
+
+
+def _guarded(loop: Node, test: Graph, body: Graph) -> Graph:
+    goes_on = _inlined(test, body.parameters)[0]
+    pairs = zip(body.results, body.parameters, strict=False)
+    return simplify(Graph(body.parameters, [_select(loop, goes_on, *pair) for pair in pairs]))

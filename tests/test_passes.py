@@ -1,0 +1,179 @@
+"""What the passes make of small programs: their graphs before and after, and their launches."""
+
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import pytest
+from cases import adam_step, attention, batch_norm, with_gradients
+from harness import normal
+from jax import lax
+
+from gingham.base.dtypes import F32, I32
+from gingham.base.target import Target
+from gingham.frontends.stablehlo.importer import import_module
+from gingham.graph.nodes import Elementwise, Graph, Node, Parameter
+from gingham.graph.printer import show
+from gingham.graph.verifier import MalformedError, verify
+from gingham.passes.pipeline import PASSES
+from gingham.runtime.planning import compile_graph
+
+GPU = Target()
+X, W, B = normal(256, 128), normal(128, 128), normal(128)
+
+
+def graph_of(function, *arguments):
+    return import_module(jax.jit(function).lower(*arguments).compiler_ir()).graph
+
+
+def assert_rewrites(name, function, arguments, before, after):
+    graph = graph_of(function, *arguments)
+    graph = graph if name == "simplify" else PASSES["simplify"](graph, GPU)
+    shown = show(graph), show(PASSES[name](graph, GPU))
+    assert shown == tuple(textwrap.dedent(x).strip() for x in (before, after))
+
+
+def test_simplify_joins_views_and_folds_constants():
+    before = """
+        (%0: float32[6]) {
+          %1: float32[6] = view[(3*(1*i<6>+0)%2+1*(1*i<6>+0)//2+0)](%0)
+          %2: float32[6] = view[(2*(1*i<6>+0)%3+1*(1*i<6>+0)//3+0)](%1)
+          %3: float32[1] = add(2.0, 1.0)
+          %4: float32[6] = view[(0)](%3)
+          %5: float32[6] = multiply(%2, %4)
+          return %5
+        }"""
+    after = """
+        (%0: float32[6]) {
+          %1: float32[6] = multiply(%0, 3.0)
+          return %1
+        }"""
+    assert_rewrites(
+        "simplify", lambda x: x.T.T * (jnp.float32(2) + 1), [normal(2, 3)], before, after
+    )
+
+
+def test_predication_selects_among_cheap_branches():
+    before = """
+        (%0: int32[1], %1: float32[128]) {
+          %2: int32[1] = maximum(%0, 0)
+          %3: int32[1] = minimum(%2, 1)
+          %4: results = case(%3, %1)
+            (%5: float32[128]) {
+              %6: float32[128] = sine(%5)
+              return %6
+            }
+            (%7: float32[128]) {
+              %8: float32[128] = exponential(%7)
+              return %8
+            }
+          %9: float32[128] = result[number=0](%4)
+          return %9
+        }"""
+    after = """
+        (%0: int32[1], %1: float32[128]) {
+          %2: int32[1] = maximum(%0, 0)
+          %3: int32[1] = minimum(%2, 1)
+          %4: float32[128] = sine(%1)
+          %5: float32[128] = exponential(%1)
+          %6: bool[1] = eq(%3, 0)
+          %7: float32[128] = select(%6, %4, %5)
+          return %7
+        }"""
+    assert_rewrites(
+        "predication", lambda n, x: lax.switch(n, [jnp.sin, jnp.exp], x), [0, B], before, after
+    )
+
+
+def test_predication_makes_a_trip_too_many_harmless():
+    before = """
+        (%0: float32[1]) {
+          %1: results = while(%0)
+            (%2: float32[1]) {
+              %3: bool[1] = lt(%2, 9.0)
+              return %3
+            }
+            (%4: float32[1]) {
+              %5: float32[1] = exponential(%4)
+              return %5
+            }
+          %6: float32[1] = result[number=0](%1)
+          return %6
+        }"""
+    after = """
+        (%0: float32[1]) {
+          %1: results = while[predicated=True](%0)
+            (%2: float32[1]) {
+              %3: bool[1] = lt(%2, 9.0)
+              return %3
+            }
+            (%4: float32[1]) {
+              %5: float32[1] = exponential(%4)
+              %6: bool[1] = lt(%4, 9.0)
+              %7: float32[1] = select(%6, %5, %4)
+              return %7
+            }
+          %8: float32[1] = result[number=0](%1)
+          return %8
+        }"""
+    assert_rewrites(
+        "predication", lambda x: lax.while_loop(lambda x: x < 9, jnp.exp, x), [0.0], before, after
+    )
+
+
+def test_ownership_copies_an_argument_before_it_is_updated():
+    def put(x, new, n):
+        return lax.dynamic_update_slice(x, new, [n], allow_negative_indices=False)
+
+    before = """
+        (%0: float32[128], %1: float32[1], %2: int32[1]) {
+          %3: float32[128] = update[address=(1*start0<128>+0), starts=(start0<128>,)](%0, %1, %2)
+          return %3
+        }"""
+    after = """
+        (%0: float32[128], %1: float32[1], %2: int32[1]) {
+          %3: float32[128] = copy(%0)
+          %4: float32[128] = update[address=(1*start0<128>+0), starts=(start0<128>,)](%3, %1, %2)
+          return %4
+        }"""
+    assert_rewrites("ownership", put, [B, B[:1], 0], before, after)
+
+
+def solver(y, w):
+    def step(state):
+        return state[0] + 0.01, state[1] + 0.01 * jnp.tanh(w @ state[1])
+
+    return lax.while_loop(lambda state: state[0] < 20, step, (0.0, y))
+
+
+def recurrence(w, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1]
+
+
+LAUNCHES = {
+    "a chain of maps and views": (1, lambda x: jnp.tanh(x.T[::-1] * 2).reshape(-1) + 1, X),
+    "a product with its epilogue": (1, lambda x, w, b: jax.nn.relu(x @ w + b), X, W, B),
+    "a softmax": (1, jax.nn.softmax, X),
+    "a layer normalisation": (4, jax.nn.standardize, X),
+    "small independent maps": (1, lambda *xs: [x + 1 for x in xs], *map(normal, range(1, 20))),
+    "an optimizer's step": (2, adam_step, W, W, W, X),
+    "attention with gradients": (10, with_gradients(attention), *[normal(4, 64, 32)] * 2),
+    "batch normalisation with gradients": (10, with_gradients(batch_norm), normal(64, 50, 128), B),
+    "a solver's loop": (4, solver, B, W),
+    "a recurrence with gradients": (6, with_gradients(recurrence), W, normal(9, 32, 128)),
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_launches(name):
+    """A smaller number is good news, and should be written down."""
+    expected, *case = LAUNCHES[name]
+    assert len(compile_graph(graph_of(*case), name, GPU).launches) == expected
+
+
+def test_the_verifier_names_the_broken_rule():
+    x, n = Node(Parameter(0), (), F32, 4), Node(Parameter(1), (), I32, 4)
+    with pytest.raises(MalformedError, match=r"(?s)operands of one type.*add\(%0, %1\)"):
+        verify(Graph([x, n], [Node(Elementwise("add"), [x, n], F32, 4)]))
+    with pytest.raises(MalformedError, match="its place in the graph"):
+        verify(Graph([n], [Node(Elementwise("negate"), [x], F32, 4)]))
