@@ -9,6 +9,7 @@ from gingham.base.messages import amount
 from gingham.cli import output
 
 PARTS = {
+    "programs": "compiled programs",
     "binaries": "built kernels",
     "tuning": "the tuner's choices",
     "repairs": "remembered repairs, and what has passed an audit",

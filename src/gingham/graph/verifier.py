@@ -92,8 +92,11 @@ def _rules(node: Node) -> Iterator[Rule]:
             yield all(x.size * op.splits == node.size * op.length for x in terms), "whole rows"
             yield all(x.size == 1 for x in identities), "scalar identities"
         case Contract() as op:
-            sizes = [op.batch * op.length * x for x in (op.rows, op.columns)]
-            yield [x.size for x in operands] == sizes, "operands of its shape"
+            (rows, columns), rests = zip(
+                *(divmod(x.size, op.batch * op.length or 1) for x in operands), strict=True
+            )
+            fits = rows == op.rows and columns >= op.columns and not any(rests)
+            yield fits or not op.batch * op.length, "operands of its shape, but for spare columns"
             yield node.size == op.splits * op.batch * op.rows * op.columns, "a size of its shape"
         case While(condition, body):
             yield (

@@ -30,7 +30,7 @@ from gingham.graph.nodes import (
     element,
 )  # fmt: skip
 from gingham.passes.bundling import bindings, room_for_buffers
-from gingham.passes.ownership import overwritten
+from gingham.passes.ownership import origin, overwritten
 from gingham.passes.storing import cost
 
 SMALL = 4096
@@ -105,7 +105,8 @@ def fuse(graph: Graph, stored: set[Node], target: Target) -> list[Group]:
         shared = [producer.get(x, x) for x in sources if 4 * x.size >= candidate.size]
         siblings = [group for key in shared for group in readers[key][-2:] if group.rank > floor]
         for group in [*filter(None, [latest]), *siblings]:
-            buffers = bindings({*group.inputs, *group.positions, node, *sources}, target)
+            arrays = {*group.inputs, *group.positions, node, *sources}
+            buffers = bindings(set(map(origin, arrays)), target)
             if (
                 group not in earlier
                 and buffers <= min(room_for_buffers(target), MOST_BUFFERS)
