@@ -63,10 +63,11 @@ def require_webgpu():
 
 
 @contextlib.contextmanager
-def using_engine(limits, generic=False, **changes):
+def using_engine(limits, *faults, generic=False, **changes):
     """`limits` names or gives changes to the device's real ones, and `changes` to the settings.
 
-    Unless they may be `generic`, small programs get the kernels that large ones would.
+    Each of the `faults`, from `faulty_driver`, is put into the driver. Unless they may be `generic`,
+    small programs get the kernels that large ones would.
     """
     jax.devices("gingham")
     settings = dataclasses.replace(read_settings(), **{"host": "never", **changes})
@@ -78,6 +79,8 @@ def using_engine(limits, generic=False, **changes):
     limits["dialect"] = dataclasses.replace(info.target.dialect, **limits.get("dialect", {}))
     info = dataclasses.replace(info, target=dataclasses.replace(info.target, **limits))
     driver = discovery.open_driver(info, timed=bool(settings.tune or settings.profile))
+    for fault in faults:
+        fault(driver)
     engine = Engine(settings, driver, Report(settings.report))
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:

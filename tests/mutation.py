@@ -165,7 +165,7 @@ def campaign(limits, cases, per_kernel, seed=0):
     with (
         using_engine(limits),
         mock.patch.object(Audit, "examine", examine_mutants),
-        mock.patch.object(AuditCache, "left_to_audit", return_value=None),
+        mock.patch.object(AuditCache, "recall", return_value=0),
     ):
         for case in cases:
             on("gingham", *case)

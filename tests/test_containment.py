@@ -31,7 +31,7 @@ def assert_right(result):
 @pytest.fixture
 def engine(monkeypatch):
     """With no memory of earlier audits, and no patrol on another thread."""
-    monkeypatch.setattr("gingham.checks.audit_cache.AuditCache.left_to_audit", lambda *_: None)
+    monkeypatch.setattr("gingham.checks.audit_cache.AuditCache.recall", lambda *_: 0)
     monkeypatch.setattr("gingham.checks.budget.Budget.seconds", 0)
     with using_engine("cpu") as engine, jax.default_device(jax.devices("gingham")[0]):
         yield engine

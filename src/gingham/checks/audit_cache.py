@@ -24,14 +24,17 @@ class AuditCache:
             self._known.add(digest(text))
             self._cache.put(digest(text), b"")
 
-    def add_program(self, executable: Executable) -> None:
-        """With the launches that the audit did not reach, as in a branch not taken."""
-        self._cache.put(_key(executable), json.dumps(sorted(executable.unaudited)).encode())
+    def add_program(self, executable: Executable, call: int) -> None:
+        """It has passed its checks up to that call, but for the launches that none has reached."""
+        self._cache.put(_key(executable), json.dumps([call, sorted(executable.unaudited)]).encode())
 
-    def left_to_audit(self, executable: Executable) -> set[int] | None:
-        """None if the program has not passed with these very kernels."""
-        stored = self._cache.get(_key(executable))
-        return None if stored is None else set(json.loads(stored))
+    def recall(self, executable: Executable) -> int:
+        """Up to which call it has passed with these very kernels, which then count as audited."""
+        if (stored := self._cache.get(_key(executable))) is None:
+            return 0
+        call, unaudited = json.loads(stored)
+        executable.unaudited = set(unaudited)
+        return int(call)
 
 
 def _key(executable: Executable) -> str:

@@ -11,8 +11,8 @@ class History:
     calls: int = 0
     last_good: int = 0
     """The latest call that was audited throughout, with none unchecked before it."""
-    passed_before: bool = False
-    """It has passed an audit in an earlier run, so its first call needs none."""
+    passed_before: int = 0
+    """Up to this call, the audit and the early patrols were passed in an earlier run."""
     slips: Counter[int] = field(default_factory=Counter)
     """How often each launch was wrong once and then right. Any at all keeps the program audited."""
     cursor: int = 0

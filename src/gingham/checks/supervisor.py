@@ -75,9 +75,7 @@ class Supervisor(Dispatcher[PendingReading]):
             if self.device.kernel_cache and name not in self.passed:
                 self.aside(functools.partial(self._probe, name, program))
         equip()
-        history = self._histories[executable] = History()
-        if (left := self.passed.left_to_audit(executable)) is not None:
-            executable.unaudited, history.passed_before = left, True
+        self._histories[executable] = History(passed_before=self.passed.recall(executable))
 
     def _probe(self, name: str, user: Program) -> None:
         graph, inputs = probes.probe(name, probes.first_use(user, name))
@@ -139,7 +137,8 @@ class Supervisor(Dispatcher[PendingReading]):
         if self.strict or history.slips or (number == 1 and not history.passed_before):
             return self._audit
         is_due = not self._patrol.under_way and self._budget.seconds > 0
-        if number in EARLY_PATROLS or (is_due and (history.patrol_in_line or executable.unaudited)):
+        is_early = number in EARLY_PATROLS and number > history.passed_before
+        if is_early or (is_due and (history.patrol_in_line or executable.unaudited)):
             return self._patrol_in_line
         if executable.unaudited:
             return self._try_new
@@ -242,7 +241,7 @@ class Supervisor(Dispatcher[PendingReading]):
         return Audit(call, self.repairer, self.passed, self._histories[call.executable])
 
     def _audit(self, call: Call) -> Execution:
-        audit, failed = self._audit_of(call), self.report.counts[FAILED_CHECKS]
+        audit = self._audit_of(call)
         history, every_trip = audit.history, self.strict or bool(audit.history.slips)
         execution = self._finished(call, functools.partial(audit.run, every_trip=every_trip))
         self.report.counts["calls audited"] += 1
@@ -250,9 +249,12 @@ class Supervisor(Dispatcher[PendingReading]):
             history.last_good = call.number
         if audit.first_trials and not history.slips:
             execution = self._rerun(execution)
-            if not history.slips and self.report.counts[FAILED_CHECKS] == failed:
-                self.passed.add_program(call.executable)
+            self._remember_passed(call)
         return execution
+
+    def _remember_passed(self, call: Call) -> None:
+        if not (self._histories[call.executable].slips or self.report.counts[FAILED_CHECKS]):
+            self.passed.add_program(call.executable, call.number)
 
     def _try_new(self, call: Call) -> Execution:
         """Only a span that has new kernels leaves the fast path."""
@@ -269,7 +271,8 @@ class Supervisor(Dispatcher[PendingReading]):
         return self._rerun(execution) if audit.first_trials else execution
 
     def _patrol_in_line(self, call: Call) -> Execution:
-        audit, early = self._audit_of(call), call.number in EARLY_PATROLS
+        audit = self._audit_of(call)
+        early = call.number in EARLY_PATROLS and call.number > audit.history.passed_before
         seconds = EARLY_SECONDS if early else max(self._budget.seconds, 1e-6)
         audit.history.patrol_in_line = False
         execution = self._complete(call, functools.partial(audit.run_for, seconds=seconds))
@@ -278,7 +281,9 @@ class Supervisor(Dispatcher[PendingReading]):
             return self._audit(call)
         if audit.first_trials or audit.ended_round:
             with self._budget.spending(free=early):
-                return self._rerun(execution)
+                execution = self._rerun(execution)
+        if early:
+            self._remember_passed(call)
         return execution
 
     def _accompany(self, call: Call) -> Execution:

@@ -13,7 +13,7 @@ the audit, the patrol, the tuner and the profiler do, takes a span's launches on
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,9 +96,11 @@ class Execution:
 
     def spans(
         self, sampled: bool = False, after_host: Callable[[HostStep], None] | None = None
-    ) -> Iterator[Span]:
+    ) -> Iterable[Span]:
         """Each must have been run before the next is asked for. Unless loops are `sampled`, all their
         trips count as notable."""
+        if 0 < (count := len(self.program.steps)) == len(self.program.launches):
+            return (Span(0, count),)
         self._sampled, self._after_host = sampled, after_host
         return self._spans(0, len(self.program.steps), True)
 

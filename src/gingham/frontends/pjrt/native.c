@@ -1,5 +1,5 @@
 /* The PJRT functions that must not enter Python. JAX destroys buffers while an exception is pending
- * and while the interpreter exits, and it asks each buffer for its shape on every call. */
+ * and while the interpreter exits, and it asks each buffer and executable for its shape on every call. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,9 +49,9 @@ size_t take_retired(int64_t *out, size_t most) {
   return count;
 }
 
-Executable *new_executable(int64_t handle) {
+Executable *new_executable(Executable like) {
   Executable *executable = malloc(sizeof(Executable));
-  executable->handle = handle;
+  *executable = like;
   return executable;
 }
 
@@ -96,6 +96,9 @@ void release_nothing(void *owner) {}
   F(Event_OnReady, Event_OnReady, Error, a->callback(error_of(self), a->argument))                 \
   F(Executable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))              \
   F(LoadedExecutable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))        \
+  F(Executable_NumReplicas, Size, void, a->value = 1)                                              \
+  F(Executable_NumPartitions, Size, Executable, a->value = self->partitions)                       \
+  F(Executable_NumOutputs, Size, Executable, a->value = self->outputs)                             \
   F(Buffer_Destroy, Self, Buffer, if (self) delete_buffer(self); free(self))                       \
   F(Buffer_Delete, Self, Buffer, delete_buffer(self))                                              \
   F(Buffer_IsDeleted, Bool, Buffer, a->value = self->deleted)                                      \

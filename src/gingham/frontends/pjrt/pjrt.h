@@ -2,7 +2,7 @@
  * HEAD stands for the two fields with which every argument structure begins. */
 
 typedef struct { const void *table; int code; size_t size; char *text; } Error;
-typedef struct { int64_t handle; } Executable;
+typedef struct { int64_t handle; size_t partitions, outputs; } Executable;
 typedef struct {
   int64_t handle; /* Python's key for the contents. */
   int type; size_t rank; int64_t *dims; size_t bytes;
@@ -65,7 +65,7 @@ extern Error *(*python_entry)(int function, void *arguments);
 void raise_later(void *exception); /* Takes over a reference. */
 void *native_function(const char *name, int number);
 Error *new_error(int code, const char *text, size_t size);
-Executable *new_executable(int64_t handle);
+Executable *new_executable(Executable like);
 void new_buffers(const Buffer *like, size_t count, int64_t first_handle, Buffer **out);
 bool read_handles(Buffer **buffers, size_t count, int64_t *out);
 void delete_buffers(Buffer **buffers, const int64_t *which, size_t count);

@@ -32,6 +32,9 @@ class LoadedProgram:
         self.lent: dict[str, Any] = {}
         """Memory that JAX has been pointed to."""
 
+    def new_handle(self) -> Any:
+        return lib.new_executable((handles.add([self]), len(self.devices), self.types.count))
+
 
 def program_of(a: Any) -> LoadedProgram:
     program: LoadedProgram = handles.objects[ffi.cast("Executable *", a.self).handle]
@@ -40,7 +43,7 @@ def program_of(a: Any) -> LoadedProgram:
 
 def load(code: bytes, options: bytes) -> Any:
     handles.collect()
-    return lib.new_executable(handles.add([LoadedProgram(code, options)]))
+    return LoadedProgram(code, options).new_handle()
 
 
 @serves("Client_Compile")
@@ -92,7 +95,7 @@ when_interrupted("Client_Compile", give_up_compiling)
 
 @serves("LoadedExecutable_GetExecutable", "Pointer")
 def _share_executable(a: Any) -> None:
-    a.value = lib.new_executable(handles.add([program_of(a)]))
+    a.value = program_of(a).new_handle()
 
 
 @serves("Executable_OutputDimensions", "Ragged")
@@ -122,12 +125,7 @@ def _parameter_memory_kinds(a: Any) -> None:
 
 
 answer("Bool", {"LoadedExecutable_IsDeleted": lambda _: False})
-answer("Size", {
-    "Executable_NumReplicas": lambda _: 1,
-    "Executable_NumPartitions": lambda a: len(program_of(a).devices),
-    "Executable_NumOutputs": lambda a: program_of(a).types.count,
-    "Executable_SizeOfGeneratedCodeInBytes": lambda _: 0,
-})  # fmt: skip
+answer("Size", {"Executable_SizeOfGeneratedCodeInBytes": lambda _: 0})
 answer("List", {
     "Executable_Name": lambda a: (program_of(a).name, len(program_of(a).name) - 1),
     "Executable_OutputElementTypes": lambda a: (program_of(a).types.codes, program_of(a).types.count),

@@ -1,0 +1,88 @@
+"""Faults for a driver of any API, put in within this process. Each takes the driver and changes it."""
+
+import functools
+
+import numpy as np
+
+from gingham.devices.driver import KernelDriver
+
+
+def around_launches(wrapper):
+    """`wrapper` takes a function that queues the launch, and the launch's buffers."""
+
+    def fault(driver):
+        bind = driver.bind
+
+        def wrapped(program, name, groups, group_size, fixed, moving, work=0):
+            start = bind(program, name, groups, group_size, fixed, moving, work)
+
+            def launch(table):
+                buffers = dict(fixed) | {number: table[place] for number, place in moving.items()}
+                wrapper(
+                    driver, functools.partial(start, table), [x for _, x in sorted(buffers.items())]
+                )
+
+            return launch
+
+        driver.bind, driver.prepare = wrapped, functools.partial(KernelDriver.prepare, driver)
+
+    return fault
+
+
+def losing_launches(is_lost):
+    """`is_lost` is asked for each."""
+    return around_launches(lambda _, start, __: is_lost() or start())
+
+
+def spoiling_outputs(is_spoilt, byte=0x3F):
+    """The first word of a checked kernel's last output, which the byte 0xFF makes a NaN."""
+
+    def launch(driver, start, buffers):
+        start()
+        if is_spoilt():
+            driver.fill(buffers[-2], byte, 0, 4)
+
+    return around_launches(launch)
+
+
+def editing_source(edit):
+    def fault(driver):
+        render = driver.render
+        driver.render = lambda *kernel: edit(render(*kernel))
+
+    return fault
+
+
+def losing_the_last_group(driver):
+    bind = driver.bind
+    driver.bind = lambda program, name, groups, *rest: bind(
+        program, name, max(groups - 1, 1), *rest
+    )
+
+
+def damaging_uploads(least):
+    def fault(driver):
+        write = driver.write
+
+        def damaged(buffer, data, offset=0, mapped=False):
+            if data.size >= least and not mapped:
+                data = np.append(data[:-1], data[-1] ^ 0x40)
+            write(buffer, data, offset, mapped)
+
+        driver.write = damaged
+
+    return fault
+
+
+def damaging_downloads(least):
+    def fault(driver):
+        read = driver.read
+
+        def damaged(buffer, data, offset=0, mapped=False):
+            read(buffer, data, offset, mapped)
+            if data.size >= least and not mapped:
+                data[data.size // 2] ^= 0x10
+
+        driver.read = damaged
+
+    return fault

@@ -1,0 +1,45 @@
+"""Imports flow one way."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+from harness import run_python
+
+import gingham
+
+ROOT = Path(gingham.__file__).parent
+LAYERS = "base graph reference passes kernels devices runtime checks tuning engine frontends diagnosis cli"
+MODULES = {
+    ".".join(x.relative_to(ROOT).with_suffix("").parts): x
+    for x in ROOT.glob("*/**/*.py")
+    if x.stem != "__init__"
+}
+
+
+def imports_of(path):
+    statements = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom))
+    names = (y for x in statements for y in (x.module, *(f"{x.module}.{n.name}" for n in x.names)))
+    return {x.removeprefix("gingham.") for x in names} & MODULES.keys()
+
+
+def test_no_module_imports_from_a_later_folder_or_in_a_circle():
+    imports = {name: imports_of(path) for name, path in MODULES.items()}
+    level = {name: LAYERS.split().index(name.partition(".")[0]) for name in MODULES}
+    assert [(a, b) for a in imports for b in imports[a] if level[b] > level[a]] == []
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(MODULES)
+
+
+def test_the_engine_runs_without_jax(tmp_path):
+    script = """if True:
+        import sys
+        import numpy as np
+        from gingham.engine import local
+        from gingham.graph.nodes import Elementwise, Graph, Node, Parameter
+
+        x = Node(Parameter(0), (), np.dtype("f4"), 2)
+        engine, graph = local.engine(), Graph([x], [Node(Elementwise("add"), [x, x], x.dtype, 2)])
+        (y,) = engine.call(engine.compile(graph, "double"), [engine.upload(np.float32([1, 2]))])
+        print(engine.fetch(y, x.dtype, 2), [name for name in sys.modules if name.startswith("jax")])
+    """
+    assert run_python(tmp_path, "-c", script).stdout == "[2. 4.] []\n"

@@ -1,0 +1,166 @@
+"""Calls in flight, patrols on the side, and what leaves the fast path."""
+
+import contextlib
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from faulty_driver import editing_source, losing_launches, spoiling_outputs
+from harness import assert_no_alarm, normal, using_engine
+from jax import lax
+
+from gingham.checks.budget import Budget
+from gingham.runtime.executor import Execution
+
+PAST_EARLY_PATROLS = 17
+
+
+@pytest.fixture
+def budget(monkeypatch):
+    """The test says when a patrol is due."""
+    given = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(Budget, "seconds", property(lambda _: given.seconds))
+    return given
+
+
+@pytest.fixture
+def start(tmp_path, budget):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.default_device(jax.devices("gingham")[0]))
+        yield lambda *faults, limits="cpu", **changes: stack.enter_context(
+            using_engine(limits, *faults, cache_dir=tmp_path, **changes)
+        )
+
+
+def settled(function, x):
+    for _ in range(PAST_EARLY_PATROLS):
+        function(x).block_until_ready()
+    return function
+
+
+def summary(engine):
+    engine.settle()
+    return [(x.kind, x.repair) for x in engine.report.findings]
+
+
+@pytest.mark.parametrize("limits", ["cpu", "webgpu"])
+@pytest.mark.parametrize("lost", [0, 70, 149])
+def test_a_lost_launch_is_made_up_for_in_all_calls_behind_it(start, limits, lost):
+    losses = []
+    engine = start(losing_launches(lambda: losses and losses.pop(0)), limits=limits)
+    step, history = settled(jax.jit(lambda x: x + 1), x := jnp.asarray(np.zeros(5, "f4"))), []
+    losses += [False] * lost + [True]
+    for _ in range(150):
+        history.append(x := step(x))
+    assert len(engine.dispatcher._in_flight.calls()) > 64
+    assert [np.asarray(x)[4] for x in history] == list(range(1, 151))
+    assert summary(engine) == [("race", "waiting after every launch")]
+
+
+def test_a_callback_never_sees_an_unjudged_result(start):
+    losses, seen = [], []
+    start(losing_launches(lambda: losses and losses.pop()))
+    step = settled(jax.jit(lambda x: x + 1), x := jnp.asarray(np.float32(1000)))
+    show = settled(jax.jit(lambda x: jax.debug.callback(seen.append, x) or -x), x)
+    step(step(x)).block_until_ready()
+    losses.append(True)
+    show(step(step(jnp.asarray(np.float32(5))))).block_until_ready()
+    assert seen[PAST_EARLY_PATROLS:] == [7]
+
+
+def test_a_nan_in_a_batch_is_blamed_on_its_own_call(start):
+    engine, root = start(), settled(jax.jit(jnp.sqrt), np.float32(1))
+    roots = [root(np.float32(-1 if n == 4 else n)) for n in range(9)]
+    assert np.isnan(jax.device_get(roots)).tolist() == [n == 4 for n in range(9)]
+    (finding,) = engine.report.findings
+    assert finding.blame == "model" and f"call {PAST_EARLY_PATROLS + 5} " in finding.message
+
+
+def test_a_nan_that_the_device_makes_in_a_batch_is_never_seen(start):
+    spoilt = []
+    engine = start(spoiling_outputs(lambda: spoilt and spoilt.pop(), 0xFF))
+    step = settled(jax.jit(lambda x: x + 1), x := jnp.asarray(np.zeros(5, "f4")))
+    spoilt.append(True)
+    assert np.asarray(step(step(step(x)))).tolist() == [3] * 5
+    assert summary(engine) == [("race", "audit every call")]
+
+
+@pytest.mark.parametrize("limits", ["cpu", "webgpu"])
+def test_patrols_reach_every_trip_from_copies_and_raise_no_alarm(
+    start, budget, monkeypatch, limits
+):
+    def program(x):
+        return lax.scan(lambda x, n: (x.at[n].mul(2)[::-1] + 1, x.sum()), x, jnp.arange(3))[1]
+
+    engine, x = start(limits=limits), normal(7)
+    step, looked_at = settled(jax.jit(program), x), []
+    want, patrol = np.asarray(step(x)), engine.dispatcher._patrol
+    begin, audited = patrol._start, engine.report.counts["kernels audited"]
+    monkeypatch.setattr(
+        patrol, "_start", lambda *x: (looked_at.append(type(x[0]).__name__), begin(*x))
+    )
+    budget.seconds = 1
+    while looked_at.count("Repetition") < 2:
+        with assert_no_alarm(engine):
+            assert np.array_equal(step(x), want)
+    assert looked_at.count("Snapshot") > 6 and engine.report.counts["kernels audited"] == audited
+
+
+def test_a_patrol_repairs_a_kernel_that_is_wrong_for_later_data(start, budget):
+    prelude = "#undef fabs\n#define fabs(x) ((x) > 100 ? (x) * 1.1f : (x))\n"
+    faulty = editing_source(
+        lambda text: prelude + text if "void map_" in text and "fabs" in text else text
+    )
+    engine = start(faulty, host="allow")
+    step = settled(jax.jit(jnp.abs), np.float32([1, 2, 3]))
+    large = np.float32([1, 200, 3])
+    assert step(large).tolist() != [1, 200, 3]
+    budget.seconds = 1
+    step(large)
+    assert summary(engine) == [("wrong-result", "the host")]
+    assert "Calls 2 to 19 were not fully checked" in engine.report.findings[0].message
+    assert step(large).tolist() == [1, 200, 3]
+
+
+@pytest.mark.parametrize("calls_before", [0, 1], ids=["in a snapshot", "in a repetition"])
+def test_a_patrol_notices_a_passing_fault(start, budget, calls_before):
+    spoilt = []
+    engine = start(spoiling_outputs(lambda: spoilt and spoilt.pop()))
+    step, budget.seconds = settled(jax.jit(jnp.negative), x := normal(5)), 1
+    for _ in range(calls_before):
+        step(x)
+        assert not summary(engine)
+    spoilt.append(True)
+    step(x)
+    assert summary(engine) == [
+        ("race", ["audit every call", "waiting after every launch"][calls_before])
+    ]
+
+
+def test_a_branch_not_taken_costs_nothing_and_is_audited_when_it_is(start, monkeypatch):
+    engine, x = start(), normal(300, 300)
+    step = jax.jit(lambda n: lax.cond(n > 0, jnp.negative, jnp.transpose, x))
+    settled(step, 1)
+    audited = engine.report.counts["kernels audited"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Execution, "one_by_one", None)
+        with assert_no_alarm(engine):
+            assert np.array_equal(step(1), -x)
+    assert np.array_equal(step(0), x.T) and engine.report.counts["kernels audited"] == audited + 1
+
+
+def test_a_loop_that_tests_its_data_seldom_waits(start, monkeypatch):
+    def collatz(n):
+        def step(state):
+            n, steps = state
+            return lax.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1), steps + 1
+
+        return lax.while_loop(lambda state: state[0] != 1, step, (n, 0))[1]
+
+    start()
+    steps, waits, wait = settled(jax.jit(collatz), 6), [], Execution.synchronise
+    assert [steps(n) for n in (1, 2, 3, 7, 27)] == [0, 1, 7, 16, 111]
+    monkeypatch.setattr(Execution, "synchronise", lambda self: waits.append(wait(self)))
+    assert steps(77_031) == 350 and len(waits) < 20
