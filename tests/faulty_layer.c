@@ -8,11 +8,11 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { DEVICE_INFO = 3, CREATE_PROGRAM = 26, WAIT = 41, FINISH = 47, READ = 48, WRITE = 49, LAUNCH = 59, ENTRIES = 149 };
+enum { DEVICE_INFO = 3, CREATE_PROGRAM = 26, WAIT = 41, FINISH = 47, WRITE = 49, LAUNCH = 59, ENTRIES = 149 };
 enum { DEVICE_TYPE = 0x1000, DRIVER_VERSION = 0x102d, GPU = 4 };
 static void *layer[ENTRIES];
 static void *const *driver;
-static atomic_long launches, in_flight, overlapped;
+static atomic_long in_flight, overlapped;
 #define REAL(entry, function) ((__typeof__(function) *)driver[entry])
 
 static long number(const char *name) { return getenv(name) ? atol(getenv(name)) : 0; }
@@ -27,25 +27,16 @@ static void *create_program(void *context, unsigned count, const char **texts, c
 
 static int launch(void *queue, void *kernel, unsigned rank, const size_t *offset, const size_t *global,
                   const size_t *local, unsigned waits, const void *list, void *event) {
-  long count = ++launches, every = number("FAULT_RACE_EVERY"), after = number("FAULT_LOSE_AFTER");
+  long every = number("FAULT_RACE_EVERY");
   size_t items = global[0];
   if (items > local[0] && number("FAULT_CRASH_AT_LAUNCH")) raise(SIGKILL);
   if (items > local[0] && number("FAULT_TAIL")) items -= local[0];
   if (in_flight++ && every && ++overlapped % every == 0) return 0;
-  if (after && count > after && count % number("FAULT_LOSE_EVERY") == 0) return 0;
   return REAL(LAUNCH, launch)(queue, kernel, rank, offset, &items, local, waits, list, event);
 }
 
 static int finish(void *queue) { return in_flight = 0, REAL(FINISH, finish)(queue); }
 static int wait_for(unsigned count, const void *events) { return in_flight = 0, REAL(WAIT, wait_for)(count, events); }
-
-static int read_buffer(void *queue, void *buffer, unsigned blocking, size_t offset, size_t size, char *host,
-                       unsigned waits, const void *list, void *event) {
-  int damaged = number("FAULT_DOWNLOAD_FROM") && size >= number("FAULT_DOWNLOAD_FROM");
-  int status = REAL(READ, read_buffer)(queue, buffer, blocking || damaged, offset, size, host, waits, list, event);
-  if (damaged) host[size / 2] ^= 0x10;
-  return status;
-}
 
 static int write_buffer(void *queue, void *buffer, unsigned blocking, size_t offset, size_t size, const char *host,
                         unsigned waits, const void *list, void *event) {
@@ -75,7 +66,7 @@ int clGetLayerInfo(unsigned name, size_t size, unsigned *value, size_t *written)
 int clInitLayer(unsigned entries, void *const *target, unsigned *count, void ***table) {
   driver = target;
   layer[DEVICE_INFO] = device_info, layer[CREATE_PROGRAM] = create_program, layer[LAUNCH] = launch;
-  layer[WAIT] = wait_for, layer[FINISH] = finish, layer[READ] = read_buffer, layer[WRITE] = write_buffer;
+  layer[WAIT] = wait_for, layer[FINISH] = finish, layer[WRITE] = write_buffer;
   *count = ENTRIES, *table = layer;
   return 0;
 }

@@ -170,7 +170,7 @@ def run_python(folder, *arguments, launcher=(), **variables):
         env=os.environ | settings | variables,
         capture_output=True,
         text=True,
-        timeout=int(os.environ.get("TT", 600)),
+        timeout=600,
         cwd=folder,
     )
     return Outcome(

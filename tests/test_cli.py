@@ -97,7 +97,7 @@ def test_advice_fits_the_system(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_shown_and_only_its_own_folders_are_cleared(tmp_path):
-    for name in ("binaries/a/b", "repairs/c", "mine"):
+    for name in ("programs/p", "binaries/a/b", "repairs/c", "mine"):
         (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "cache" / name).write_text("1234")
 
@@ -105,11 +105,8 @@ def test_the_cache_is_shown_and_only_its_own_folders_are_cleared(tmp_path):
         parts = json.loads(gingham(tmp_path, "cache", "--json", *options).stdout)["parts"]
         return [x["bytes"] for x in parts.values()]
 
-    assert [sizes(), sizes("--clear", "Binaries"), sizes("--clear")] == [
-        [4, 0, 4],
-        [0, 0, 4],
-        [0] * 3,
-    ]
+    seen = [sizes(), sizes("--clear", "Binaries"), sizes("--clear")]
+    assert seen == [[4, 4, 0, 4], [4, 0, 0, 4], [0] * 4]
     assert (tmp_path / "cache/mine").exists()
 
 

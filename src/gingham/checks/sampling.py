@@ -1,4 +1,9 @@
-"""Chooses where a large kernel is compared with the reference. A small one is compared everywhere."""
+"""Chooses where a large kernel is compared with the reference. A small one is compared everywhere.
+
+A sample is a grid: some places along each axis, in all combinations. A product of m rows by n columns
+then gives m * n results for the price of reading m + n lines. The longest axis shrinks until the
+reference's work is within what is allowed.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -75,7 +75,8 @@ class Supervisor(Dispatcher[PendingReading]):
             if self.device.kernel_cache and name not in self.passed:
                 self.aside(functools.partial(self._probe, name, program))
         equip()
-        self._histories[executable] = History(passed_before=self.passed.recall(executable))
+        recalled = 0 if self.strict else self.passed.recall(executable)
+        self._histories[executable] = History(passed_before=recalled)
 
     def _probe(self, name: str, user: Program) -> None:
         graph, inputs = probes.probe(name, probes.first_use(user, name))

@@ -1,4 +1,9 @@
-"""Checks copies to and from the device: the first of each size, and then within a budget."""
+"""Checks copies to and from the device: the first of each size, and then within a budget.
+
+There is no reference for a copy but another copy. A buffer can be read whole, in small pieces or by
+mapping it, and drivers that damage one way seldom damage the others alike. So a copy is wrong if both
+other ways disagree with it, and the repair is to use one of those from then on.
+"""
 
 import threading
 from collections.abc import Callable
@@ -21,8 +26,6 @@ MOST_SIZES = 4096
 
 
 class CheckedCopier(Copier):
-    """A copy is checked by reading the buffer in another way, so one fault cannot hide itself."""
-
     def __init__(self, driver: Driver, repairs: Repairs, report: Report, strict: bool) -> None:
         super().__init__(driver, repairs.copies)
         self.repairs, self.report, self.strict = repairs, report, strict

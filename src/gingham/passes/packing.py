@@ -1,4 +1,9 @@
-"""Puts small, independent kernels into one launch. A launch costs more than any of them does."""
+"""Puts small, independent kernels into one launch. A launch costs more than any of them does.
+
+An optimizer updates hundreds of small arrays, none of which needs another. Each becomes a part of one
+kernel, which picks the part by its group's number. Small groups wait in a list of packs, each in the
+first that comes after all that it reads, until a large group needs one of them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

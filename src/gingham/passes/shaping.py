@@ -1,4 +1,12 @@
-"""Fits sums to the device: turns them the way memory runs, and splits the long ones."""
+"""Fits sums to the device: turns them the way memory runs, and splits the long ones.
+
+A reduction notes whether its terms or its rows are neighbours in memory, so that neighbouring items
+read neighbouring addresses. A product that is only read transposed swaps its operands instead.
+
+A sum of a million terms into one result would keep one group busy and the rest of the device idle. It
+becomes two nodes: partial sums over fixed chunks, and their total. Unlike atomics, that adds in the same
+order in every run.
+"""
 
 import dataclasses
 

@@ -1,4 +1,9 @@
-"""Local rewrites, constant folding and merging of equal nodes. None changes a NaN or an infinity."""
+"""Local rewrites, constant folding and merging of equal nodes. None changes a NaN or an infinity.
+
+Nodes are visited once, operands first. Each gets the first rewrite for its kind that applies, and what
+that makes is simplified in turn. A table by operation and operands then merges equal nodes, so that a
+rewrite can compare operands by identity.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping

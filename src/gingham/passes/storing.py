@@ -1,6 +1,11 @@
 """Decides which nodes are computed once and kept, and which again wherever they are read.
 
 A kept node need not reach memory: fusion may put it in one kernel with all of its readers.
+
+Some must be kept: results, sums, whatever a loop or an update takes, and the operands of a product,
+which reads each element many times. For the rest, a walk from the results counts how often each
+element is read, and one from the arguments counts what it costs. In `exp(x) / sum(exp(x))`, the
+exponential is read twice and is slow, so it is kept. `x * 2` in its place would be computed twice.
 """
 
 from collections import Counter, defaultdict

@@ -1,4 +1,10 @@
-"""Tile shapes for contractions, and a model of their cost that picks good ones untuned."""
+"""Tile shapes for contractions, and a model of their cost that picks good ones untuned.
+
+A large tile reuses each loaded value more often, but leaves a small product with too few groups to
+fill the device. So the model takes the longer of two times: that of the arithmetic, at the tile's
+measured efficiency and with the groups that can be resident, and that of waiting for memory at each
+step. Splitting the sum makes more groups, at the price of another launch to add up their results.
+"""
 
 import functools
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""Device memory: a pool that recycles buffers, and scratch space that all programs share."""
+"""Device memory: a pool that recycles buffers, and scratch space that all programs share.
+
+Asking a driver for a buffer may take longer than a kernel, and a training step wants the same sizes
+every time. So a buffer whose last reference dies goes on a shelf for its exact capacity. The shelves
+are emptied only when they hold too much, or when memory runs short.
+"""
 
 from __future__ import annotations
 

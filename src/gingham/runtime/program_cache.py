@@ -16,6 +16,8 @@ from gingham.graph.location import current_location
 from gingham.runtime.program import Program
 
 T = TypeVar("T")
+LARGEST_SOURCE = 64 << 20
+"""Beyond this a module is mostly constants, which a pickle would only copy."""
 
 
 class ProgramCache:
@@ -24,6 +26,8 @@ class ProgramCache:
 
     def get(self, source: bytes, compile_: Callable[[], tuple[Program, T]]) -> tuple[Program, T]:
         """`source` must decide all that `compile_` gives: the program, and what its front end adds."""
+        if len(source) > LARGEST_SOURCE:
+            return compile_()
         target, code = self._target, hashlib.sha256(source).hexdigest()
         key, found = digest(source_digest(), target, target.dialect.key, code), None
         if stored := self._cache.get(key):
