@@ -5,24 +5,23 @@ import time
 from collections.abc import Iterator
 
 SHARE = 0.01
-MOST_SAVED = 0.25
+MOST_SAVED = 0.02
+"""Seconds. More would make the checks come in bursts after every pause."""
 
 
 class Budget:
     """Earns a share of the time that passes. A check may overdraw it, and the next one then waits."""
 
     def __init__(self, share: float = SHARE) -> None:
-        self.share, self._balance, self._updated = share, 0.0, time.perf_counter()
+        self.share, self._earning_since = share, time.perf_counter()
 
     @property
     def seconds(self) -> float:
-        now = time.perf_counter()
-        self._balance = min(self._balance + self.share * (now - self._updated), MOST_SAVED)
-        self._updated = now
-        return self._balance
+        earned = self.share * (time.perf_counter() - self._earning_since)
+        return earned if earned < MOST_SAVED else MOST_SAVED
 
     def spend(self, seconds: float) -> None:
-        self._balance -= seconds
+        self._earning_since = time.perf_counter() + (seconds - self.seconds) / self.share
 
     @contextlib.contextmanager
     def spending(self, free: bool = False) -> Iterator[None]:

@@ -53,7 +53,7 @@ UNREPEATED_NAN = "gave a NaN or an infinity that a replay did not, in or after"
 
 
 class Supervisor(Dispatcher[PendingReading]):
-    def __init__(self, repairer: Repairer, copier: CheckedCopier, queue: Queue) -> None:
+    def __init__(self, repairer: Repairer, copier: CheckedCopier, queue: Queue | None) -> None:
         super().__init__(device := repairer.device, device.status.request, queue)
         self.repairer, self.report, self._copier = repairer, repairer.report, copier
         self.strict = device.settings.check == "strict"
@@ -117,11 +117,13 @@ class Supervisor(Dispatcher[PendingReading]):
         check = self._check_for(executable, history, number)
         stands_alone = self._interrupted or self._expects_peak or history.explained_peak
         waits = executable.program.reads_back or self.device.sync or not executable.is_whole
-        if stands_alone or waits or check not in (None, self._accompany):
+        if stands_alone or waits or (check and check != self._accompany):
             self.settle()
             check = self._check_for(executable, history, number)
         call.number = history.calls = number
         self.report.counts["calls"] += 1
+        if not (check or waits or stands_alone):
+            return super().submit(call)
         self._interrupted = True
         execution = (
             self._contained(check, call) if check else self._complete(call, self._run_freely)

@@ -3,17 +3,43 @@
 typedef struct { uintptr_t kernel; size_t items, group_size, moves; } Launch;
 typedef struct { uint32_t first, second; } Pair;
 typedef struct {
-  uintptr_t queue;
   size_t launch_count, swap_count;
   const Launch *launches;
   const Pair *moves; /* For one launch after another: an argument's number, and its place in the table. */
   const Pair *swaps;
 } Stretch;
 
-typedef int (*SetArgument)(uintptr_t kernel, uint32_t number, size_t size, const void *value);
-typedef int (*Enqueue)(uintptr_t queue, uintptr_t kernel, uint32_t rank, const size_t *offset, const size_t *items,
-                       const size_t *group_size, uint32_t waits, const void *wait_list, void *event);
-extern SetArgument set_argument;
-extern Enqueue enqueue;
+/* A stretch to queue some number of times, or else a fence: a read, or without a buffer a marker. */
+typedef struct Job {
+  const Stretch *stretch;
+  uintptr_t *table;
+  size_t times, launched; /* `launched` counts within the present time. */
+  uintptr_t buffer;
+  void *landing;
+  size_t size;
+  uintptr_t event;
+  size_t ticket; /* How many jobs must be done for this one to be. */
+  struct Job *next;
+} Job;
+typedef struct Launcher Launcher;
 
-int replay(const Stretch *stretch, uintptr_t *table, size_t times);
+typedef struct {
+  int (*clSetKernelArg)(uintptr_t kernel, uint32_t number, size_t size, const void *value);
+  int (*clEnqueueNDRangeKernel)(uintptr_t queue, uintptr_t kernel, uint32_t rank, const size_t *offset, const size_t *items,
+                                const size_t *group_size, uint32_t waits, const void *wait_list, uintptr_t *event);
+  int (*clEnqueueReadBuffer)(uintptr_t queue, uintptr_t buffer, uint32_t blocking, size_t offset, size_t size, void *to,
+                             uint32_t waits, const void *wait_list, uintptr_t *event);
+  int (*clEnqueueMarkerWithWaitList)(uintptr_t queue, uint32_t waits, const void *wait_list, uintptr_t *event);
+  int (*clFlush)(uintptr_t queue);
+  int (*clReleaseEvent)(uintptr_t event);
+} Functions;
+extern Functions cl;
+
+int replay(uintptr_t queue, const Stretch *stretch, uintptr_t *table, size_t times);
+int run_fence(uintptr_t queue, Job *job);
+Launcher *new_launcher(uintptr_t queue);
+void close_launcher(Launcher *launcher);
+void post(Launcher *launcher, Job *job);
+void release_event(Job *job);
+size_t jobs_done(Launcher *launcher);
+int work_until(Launcher *launcher, size_t count);

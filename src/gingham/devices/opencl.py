@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import importlib
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import pyopencl
 
 from gingham.base.dtypes import U8, Array
-from gingham.base.errors import DeviceError
 from gingham.base.target import Target
 from gingham.base.threads import in_shares
 from gingham.devices import opencl_c
@@ -32,6 +26,8 @@ from gingham.devices.driver import (
     Replay,
     Start,
 )
+from gingham.devices.opencl_errors import cl, translated
+from gingham.devices.opencl_launcher import BoundKernel, Launcher, Stretch
 
 if TYPE_CHECKING:
     from gingham.kernels.ir import Kernel
@@ -39,26 +35,11 @@ if TYPE_CHECKING:
 # Kernels state their group size, so PoCL would only compile each one twice.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
-cl: Any = pyopencl
-P = ParamSpec("P")
-T = TypeVar("T")
 APPLE = 0
 """The vendor's number as Metal gives it. Apple's OpenCL has another."""
 STAGED_FROM, STAGING_BYTES = 2 << 20, 32 << 20
 FILL_WINDOW = 1 << 30
 """NVIDIA's driver faults on a fill that reaches 2 GiB into a buffer."""
-
-_native = importlib.import_module("gingham.devices._launch_loop")
-ffi, lib = _native.ffi, _native.lib
-# They must be those of the loader that pyopencl uses, which may be a copy of its own.
-_loader = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__)
-lib.set_argument, lib.enqueue = (
-    ffi.cast(kind, ctypes.cast(function, ctypes.c_void_p).value)
-    for kind, function in (
-        ("SetArgument", _loader.clSetKernelArg),
-        ("Enqueue", _loader.clEnqueueNDRangeKernel),
-    )
-)
 
 
 def _devices() -> list[Any]:
@@ -99,46 +80,28 @@ def _describe(number: int, device: Any, again: bool) -> DeviceInfo:
     return DeviceInfo("opencl", number, name, driver, target, strength, kind, vendor, route)
 
 
-def _failure(error: Exception) -> Exception:
-    if isinstance(error, cl.MemoryError):
-        return MemoryError(str(error))
-    return DeviceError(
-        f"The OpenCL driver failed: {error}. If this happens again, update the driver, "
-        "or choose another device with GINGHAM_DEVICE."
-    )
-
-
-def _translated(method: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(method)
-    def translating(*arguments: P.args, **options: P.kwargs) -> T:
-        try:
-            return method(*arguments, **options)
-        except cl.Error as error:
-            raise _failure(error) from None
-
-    return translating
-
-
 class OpenCL(KernelDriver):
     suffix = ".cl"
     ulps = opencl_c.ULPS
 
-    @_translated
+    @translated
     def __init__(self, info: DeviceInfo, timed: bool = False) -> None:
         self.info, self.device = info, _devices()[info.number]
         self.context = cl.Context([self.device])
         properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         self.queue = cl.CommandQueue(self.context, properties=properties)
+        self.launcher = Launcher(self.queue)
         self.uploads, self.downloads = cl.CommandQueue(self.context), cl.CommandQueue(self.context)
         self.timed, self._unified = timed, bool(self.device.host_unified_memory)
         self._staging: Array | None = None
         self._staging_lock = threading.Lock()
 
-    @_translated
+    @translated
     def allocate(self, size: int) -> Buffer:
+        self.launcher.has_new_buffers = True
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
 
-    @_translated
+    @translated
     def host_memory(self, size: int) -> Array:
         if self._unified:
             return np.empty(size, U8)
@@ -156,8 +119,9 @@ class OpenCL(KernelDriver):
         finally:
             mapped.base.release(queue).wait()
 
-    @_translated
+    @translated
     def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+        self.launcher.recover()
         if mapped:
             with self._mapping(
                 self.uploads, buffer, cl.map_flags.WRITE, offset, data.size
@@ -188,7 +152,7 @@ class OpenCL(KernelDriver):
 
         in_shares(send, data.size)
 
-    @_translated
+    @translated
     def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
         if mapped:
             with self._mapping(
@@ -198,32 +162,31 @@ class OpenCL(KernelDriver):
         else:
             cl.enqueue_copy(self.downloads, data, buffer, src_offset=offset)
 
-    @_translated
+    @translated
     def read_later(self, buffer: Buffer, data: Array) -> Fence:
-        event: Fence = cl.enqueue_copy(self.queue, data, buffer, is_blocking=False)
-        self.queue.flush()
-        return event
+        return self.launcher.fence(buffer, data)
 
-    @_translated
+    @translated
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        self.launcher.drain()
         if size:
             cl.enqueue_copy(self.queue, target, source, byte_count=size)
 
-    @_translated
+    @translated
     def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
+        self.launcher.drain()
         for base in range(offset - offset % FILL_WINDOW, offset + size, FILL_WINDOW):
             start, stop = max(offset - base, 0), min(offset + size - base, FILL_WINDOW)
             window = buffer.get_sub_region(base, stop) if base else buffer
             cl.enqueue_fill_buffer(self.queue, window, np.uint8(byte), start, stop - start)
 
-    @_translated
+    @translated
     def fence(self) -> Fence:
-        event: Fence = cl.enqueue_marker(self.queue)
-        self.queue.flush()
-        return event
+        return self.launcher.fence()
 
-    @_translated
+    @translated
     def finish(self) -> None:
+        self.launcher.drain()
         self.queue.finish()
 
     def render(self, kernel: Kernel, name: str) -> str:
@@ -252,7 +215,7 @@ class OpenCL(KernelDriver):
     def binary(self, program: Any) -> bytes:
         return bytes(program.get_info(cl.program_info.BINARIES)[0])
 
-    @_translated
+    @translated
     def bind(
         self,
         program: Any,
@@ -266,58 +229,33 @@ class OpenCL(KernelDriver):
         kernel = cl.Kernel(program, name)
         for number, buffer in fixed.items():
             kernel.set_arg(number, buffer)
-        return _Bound(self.queue, kernel, groups * group_size, group_size, moving, self.timed)
+        return _Start(self, BoundKernel(kernel, groups * group_size, group_size, fixed, moving))
 
     def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
-        return _Stretch(self.queue, cast("Sequence[_Bound]", starts), swaps)
+        stretch = Stretch([cast(_Start, x).bound for x in starts], swaps)
+        return functools.partial(self.launcher.replay, stretch)
 
     def interval(self, started: Any) -> tuple[float, float]:
         return started.profile.start * 1e-9, started.profile.end * 1e-9
 
 
-@dataclass(frozen=True)
-class _Bound:
-    """A kernel whose fixed arguments are set."""
-
-    queue: Any
-    kernel: Any
-    items: int
-    group_size: int
-    moving: Mapping[int, int]
-    timed: bool
+class _Start:
+    def __init__(self, driver: OpenCL, bound: BoundKernel) -> None:
+        self.driver, self.bound = driver, bound
 
     @functools.cached_property
-    def _alone(self) -> _Stretch:
-        return _Stretch(self.queue, [self], ())
+    def _alone(self) -> Stretch:
+        return Stretch([self.bound], ())
 
-    @_translated
+    @translated
     def __call__(self, table: Sequence[Buffer]) -> Any:
         """pyopencl asks for an event with every launch, which may cost more than the launch."""
-        if not self.timed:
-            return self._alone(table, 1)
-        for number, place in self.moving.items():
-            self.kernel.set_arg(number, table[place])
-        return cl.enqueue_nd_range_kernel(self.queue, self.kernel, [self.items], [self.group_size])
-
-
-class _Stretch:
-    """Launches in the form that `launch_loop.c` takes. Its table has only the places that they use."""
-
-    def __init__(
-        self, queue: Any, launches: Sequence[_Bound], swaps: Sequence[tuple[int, int]]
-    ) -> None:
-        used = [*(x.moving.values() for x in launches), *swaps]
-        self._places = list(dict.fromkeys(place for places in used for place in places))
-        own = {place: number for number, place in enumerate(self._places)}
-        moves = [(n, own[place]) for x in launches for n, place in x.moving.items()]
-        rows = [(x.kernel.int_ptr, x.items, x.group_size, len(x.moving)) for x in launches]
-        pairs = [(own[first], own[second]) for first, second in swaps]
-        arrays = ffi.new("Launch[]", rows), ffi.new("Pair[]", moves), ffi.new("Pair[]", pairs)
-        self._stretch = ffi.new("Stretch *", (queue.int_ptr, len(rows), len(pairs), *arrays))
-        self._alive = [x.kernel for x in launches], arrays
-
-    def __call__(self, table: Sequence[Buffer], times: int) -> None:
-        if status := lib.replay(self._stretch, [table[x].int_ptr for x in self._places], times):
-            text = f"a launch failed: {cl.status_code.to_string(status, '<status %d>')}"
-            lacks_memory = status == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
-            raise MemoryError(text) if lacks_memory else _failure(RuntimeError(text))
+        driver, bound = self.driver, self.bound
+        if not driver.timed:
+            return driver.launcher.replay(self._alone, table, 1)
+        driver.launcher.drain()
+        for number, place in bound.moving.items():
+            bound.kernel.set_arg(number, table[place])
+        return cl.enqueue_nd_range_kernel(
+            driver.queue, bound.kernel, [bound.items], [bound.group_size]
+        )

@@ -8,7 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -22,14 +22,13 @@ from gingham.checks.repairer import Repairer
 from gingham.checks.supervisor import Supervisor
 from gingham.checks.transfers import CheckedCopier
 from gingham.devices import discovery
-from gingham.devices.driver import DeviceInfo, Driver, KernelDriver
+from gingham.devices.driver import DeviceInfo, Driver, Fence, KernelDriver
 from gingham.devices.host import HOST
 from gingham.engine.observer import Observer
 from gingham.graph.nodes import Graph
 from gingham.runtime.device import Copier, Device
 from gingham.runtime.dispatcher import Dispatcher
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.executor import Execution
 from gingham.runtime.loader import Loader
 from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
@@ -43,6 +42,7 @@ from gingham.tuning.tuner import Tuner
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concatenate[Engine, P], T]:
@@ -75,7 +75,7 @@ class Engine:
         self._profiler = (
             Profiler(driver) if settings.profile and isinstance(driver, KernelDriver) else None
         )
-        queue = self._profiler.queue if self._profiler else Execution.queue
+        queue = self._profiler.queue if self._profiler else None
         self.dispatcher: Dispatcher[Any] = (
             Supervisor(self.repairer, copier, queue)
             if isinstance(copier, CheckedCopier)
@@ -97,7 +97,7 @@ class Engine:
     def load(self, program: Program) -> Executable:
         """One program serves every device that has the target which it was compiled for."""
         constants = sum(values.nbytes for values in program.constants.values())
-        executable = self._with_room(lambda: Executable(program, self.device), lambda: constants)
+        executable = self._with_room(constants, Executable, program, self.device)
         self._executables.add(executable)
         self.repairer.avoid_crashes(program)
         self.dispatcher.admit(executable, functools.partial(self._equip, executable))
@@ -113,33 +113,35 @@ class Engine:
         self.dispatcher.aside(lambda: contained(lambda: self._tuner.tune(call), self.report))
         self._equip(call.executable)
 
-    @_exclusive
     def call(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
         """Returns at once. The results are judged before they can be read."""
-
-        def submit() -> list[Allocation]:
-            self.dispatcher.make_room()
-            if executable.revision != self.device.repairs.revision:
-                self.dispatcher.settle()
-                self._equip(executable)
-            call = executable.prepare(arguments)
-            if self._tuner.seconds > 0 and executable in self._untuned:
-                self._tune(call)
-            self.dispatcher.submit(call)
-            return call.results
-
+        claim_drivers()
         _require_trusted(arguments)
-        if self._calling:
-            raise GinghamError(
-                "A callback cannot compute on gingham. Use NumPy there, or arrays on JAX's CPU."
-            )
-        try:
-            self._calling = True
-            results = self._with_room(submit, lambda: executable.bytes_needed)
-        finally:
-            self._calling = False
-        self.observer.called(self, executable, arguments, results)
+        with self.lock:
+            if self._calling:
+                raise GinghamError(
+                    "A callback cannot compute on gingham. Use NumPy there, or arrays on JAX's CPU."
+                )
+            try:
+                self._calling = True
+                results = self._with_room(
+                    executable.bytes_needed, self._submit, executable, arguments
+                )
+            finally:
+                self._calling = False
+            self.observer.called(self, executable, arguments, results)
         return results
+
+    def _submit(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
+        self.dispatcher.make_room()
+        if executable.revision != self.device.repairs.revision:
+            self.dispatcher.settle()
+            self._equip(executable)
+        call = executable.prepare(arguments)
+        if self._tuner.seconds > 0 and executable in self._untuned:
+            self._tune(call)
+        self.dispatcher.submit(call)
+        return call.results
 
     @_exclusive
     def distrust(self, executable: Executable) -> None:
@@ -164,7 +166,7 @@ class Engine:
 
     def upload(self, values: Array) -> Allocation:
         claim_drivers()
-        return self._with_room(lambda: self.device.upload(values), lambda: values.nbytes)
+        return self._with_room(values.nbytes, self.device.upload, values)
 
     def download(self, allocation: Allocation, into: Array) -> None:
         self.wait(allocation)
@@ -179,35 +181,39 @@ class Engine:
         with self.lock:
             fence = self.dispatcher.fence_for(allocation)
         if fence:
-            fence.wait()
-            with self.lock:
-                self.dispatcher.settle_after(fence)
+            self._with_room(allocation.capacity, self._settle_after, fence)
         _require_trusted([allocation])
+
+    def _settle_after(self, fence: Fence) -> None:
+        fence.wait()
+        with self.lock:
+            self.dispatcher.settle_after(fence)
 
     @_exclusive
     def settle(self) -> None:
         """Returns once all calls so far are judged, and all that the checks have found is reported."""
         self.dispatcher.conclude()
 
-    def _with_room(self, action: Callable[[], T], needed: Callable[[], int]) -> T:
+    def _with_room(self, needed: int, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """If memory runs out, frees all that programs can do without and tries once more."""
-        for _ in range(2):
+        for _ in (1, 2):
             try:
-                return action()
+                return action(*arguments)
             except MemoryError:
                 pass  # Its traceback holds the buffers that must go.
             except BaseException:
                 # Work already queued must end before its buffers can be given to anyone else.
-                with contextlib.suppress(GinghamError):
+                with contextlib.suppress(GinghamError, MemoryError):
                     self.device.driver.finish()
                 raise
-            with self.lock:
+            with self.lock, contextlib.suppress(MemoryError):
+                self.device.pool.release_idle()  # Work that is already queued may lack room too.
                 self.dispatcher.conclude()
                 self.device.driver.finish()
                 for executable in self._executables:
                     executable.release_scratch()
                 self.device.pool.release_idle()
-        raise self.device.pool.shortage(needed())
+        raise self.device.pool.shortage(needed)
 
     def _close_at_exit(self) -> None:
         if not is_forked():  # The workers, the journal and the report are the parent's.
@@ -216,7 +222,7 @@ class Engine:
     @_exclusive
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)
-        with contextlib.suppress(GinghamError):  # It has been reported as a finding.
+        with contextlib.suppress(GinghamError, MemoryError):  # It has been reported as a finding.
             self.dispatcher.conclude()
             if self._profiler and self.device.settings.profile:
                 self._profiler.finish(self.device.settings.profile, measure_ceilings(self.repairer))

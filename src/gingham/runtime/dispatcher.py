@@ -6,17 +6,17 @@ from typing import Generic
 from gingham.devices.driver import Fence
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.executor import Execution, Span
+from gingham.runtime.executor import Execution, Span, queue_call
 from gingham.runtime.in_flight import F, InFlight
 from gingham.runtime.memory import Allocation
 
 Queue = Callable[[Execution, Span], None]
-"""Queues a span that runs freely: `Execution.queue`, or the profiler's way."""
+"""Queues a span that runs freely, in the profiler's way."""
 
 
 class Dispatcher(Generic[F]):
-    def __init__(self, device: Device, mark: Callable[[], F], queue: Queue) -> None:
-        self.device, self._queue = device, queue
+    def __init__(self, device: Device, mark: Callable[[], F], queue: Queue | None) -> None:
+        self.device, self._queue, self._is_profiled = device, queue or Execution.queue, bool(queue)
         self._in_flight = InFlight(device.info.target, lambda: self._marked(mark))
         self._interrupted = False
         """Queueing was cut short. A driver may have dropped what it had not yet handed to the device."""
@@ -42,7 +42,10 @@ class Dispatcher(Generic[F]):
         if self._interrupted:
             self.settle()
         self._interrupted = True
-        self._run_freely(Execution(call))
+        if self._is_profiled:
+            self._run_freely(Execution(call))
+        else:
+            queue_call(call)
         self._in_flight.add(call)
         self._interrupted = False
 

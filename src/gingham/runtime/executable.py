@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ from gingham.runtime.device import Device
 from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.memory import Allocation, capacity_for
 from gingham.runtime.program import Launch, Program, Slot, Swaps
+
+_buffer_of = operator.attrgetter("buffer")
 
 
 class Executable:
@@ -28,18 +31,17 @@ class Executable:
         """Launches whose present kernels have not been on trial."""
         self.intermediates: set[Slot] = set()
         """Results that only the next part of the user's program sees. An infinity there is no news."""
+        self.bytes_needed = sum(program.scratch) + sum(program.fresh)
         self.scratch: list[Allocation] = []
         self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
         self._first_resident = len(program.parameters) + len(program.fresh)
+        fresh = range(len(program.parameters), self._first_resident)
+        self._returns_fresh = [x.slot for x in program.results] == list(fresh)
         self._resident: list[Buffer] | None = None
         self._tables: dict[tuple[int, ...], Allocation] = {}
         """The constants of its generic kernels."""
         self._starts: dict[int, Start] = {}
         self._replays: dict[tuple[int, int], Replay] = {}
-
-    @property
-    def bytes_needed(self) -> int:
-        return sum(self.program.scratch) + sum(self.program.fresh)
 
     def install(self, kernels: Sequence[CompiledKernel | None]) -> None:
         for number, (old, new) in enumerate(zip(self.kernels, kernels, strict=True)):
@@ -105,8 +107,12 @@ class Executable:
             ]
         fresh = list(map(self.device.pool.take, program.fresh))
         moving = [*arguments, *fresh]
-        results = [moving[n] if n < count else self._constants[n] for n, _, _ in program.results]
-        return Call(self, arguments, fresh, [x.buffer for x in moving] + self._resident, results)
+        results = (
+            fresh[:]
+            if self._returns_fresh
+            else [moving[n] if n < count else self._constants[n] for n, _, _ in program.results]
+        )
+        return Call(self, arguments, fresh, [*map(_buffer_of, moving), *self._resident], results)
 
 
 @dataclass(eq=False, slots=True)

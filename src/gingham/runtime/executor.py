@@ -13,7 +13,7 @@ the audit, the patrol, the tuner and the profiler do, takes a span's launches on
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,17 @@ class Span(NamedTuple):
     times: int = 1
     swaps: Swaps = ()
     """After each time."""
+
+
+def queue_call(call: Call) -> None:
+    """As `Execution.run`. Eager code makes many calls of one span, which need no execution."""
+    executable = call.executable
+    program, device = executable.program, executable.device
+    if program.is_straight and program.steps and executable.is_whole and not device.sync:
+        executable.replay_of(0, count := len(program.steps), ())(call.table, 1)
+        device.status.expected += count
+    else:
+        Execution(call).run()
 
 
 class Execution:
@@ -96,11 +107,9 @@ class Execution:
 
     def spans(
         self, sampled: bool = False, after_host: Callable[[HostStep], None] | None = None
-    ) -> Iterable[Span]:
+    ) -> Iterator[Span]:
         """Each must have been run before the next is asked for. Unless loops are `sampled`, all their
         trips count as notable."""
-        if 0 < (count := len(self.program.steps)) == len(self.program.launches):
-            return (Span(0, count),)
         self._sampled, self._after_host = sampled, after_host
         return self._spans(0, len(self.program.steps), True)
 

@@ -50,8 +50,13 @@ class InFlight(Generic[F]):
         batch.launches += launches
         batch.work += work
         batch.bytes_held += bytes_held
-        batch.peak = max(batch.peak, peak)
-        if batch.launches >= LAUNCHES_IN_A_BATCH or batch.work >= WORK_IN_A_BATCH:
+        if peak > batch.peak:
+            batch.peak = peak
+        if (
+            batch.launches >= LAUNCHES_IN_A_BATCH
+            or batch.work >= WORK_IN_A_BATCH
+            or batch.bytes_held > self._spare
+        ):
             self.fence_of(batch)
 
     def fence_of(self, batch: Batch[F]) -> F:
@@ -66,9 +71,7 @@ class InFlight(Generic[F]):
 
     @property
     def is_full(self) -> bool:
-        held = 0
-        for batch in self.batches:
-            held += batch.bytes_held
-        return held > self._spare or (
-            len(self.batches) >= MOST_BATCHES and self.batches[-1].fence is not None
-        )
+        if not (self.batches and self.batches[-1].fence):
+            return False
+        held = sum(batch.bytes_held for batch in self.batches)
+        return held > self._spare or len(self.batches) >= MOST_BATCHES

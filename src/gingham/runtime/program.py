@@ -132,10 +132,15 @@ class Program:
         return [x for x in self.steps[start:stop] if isinstance(x, Launch)]
 
     @functools.cached_property
+    def is_straight(self) -> bool:
+        """All its steps are launches."""
+        return len(self.steps) == len(self.launches)
+
+    @functools.cached_property
     def cost(self) -> Cost:
         """Of one call. A loop may cost anything."""
         work = sum(x.kernel.work for x in self.launches)
-        work = work if len(self.steps) == len(self.launches) else sys.maxsize
+        work = work if self.is_straight else sys.maxsize
         held = sum(self.fresh) + sum(x.nbytes for x in self.parameters)
         return Cost(max(len(self.launches), 1), work, held)
 

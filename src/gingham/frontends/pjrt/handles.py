@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ _IN_PJRT_ORDER = """
     int2 uint2 float8_e4m3 float8_e3m4 float8_e8m0fnu float4_e2m1fn
 """.split()
 TYPE_CODES: dict[DType, int] = {np.dtype(x): n for n, x in enumerate(_IN_PJRT_ORDER) if x != "-"}
+MOST_AT_ONCE = 1 << 24
 READY = ffi.addressof(lib, "ready_event")
 DELETED = "This array has been deleted or donated. Keep a copy of any array that you need after donating it."
 
@@ -54,14 +56,13 @@ class Handles:
 
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}
-        self._next = 0
+        self._firsts = itertools.count(step=MOST_AT_ONCE)
         self._retired = ffi.new("int64_t[4096]")
         self._lock = threading.RLock()
 
     def add(self, objects: Sequence[object]) -> int:
-        with self._lock:
-            first, self._next = self._next, self._next + len(objects)
-        self.objects.update(enumerate(objects, first))
+        """They get consecutive handles, of which this returns the first."""
+        self.objects.update(enumerate(objects, first := next(self._firsts)))
         return first
 
     def collect(self) -> None:

@@ -31,8 +31,10 @@ static Error *error_of(Error *event) {
 
 typedef struct Retired { int64_t handle; struct Retired *next; } Retired;
 static _Atomic(Retired *) retired;
+static atomic_size_t retired_bytes; /* Each counts for a little more, so that small ones add up too. */
 
-static void retire(int64_t handle) {
+static void retire(int64_t handle, size_t bytes) {
+  retired_bytes += bytes + (32 << 10);
   Retired *entry = malloc(sizeof(Retired));
   *entry = (Retired){handle, atomic_load(&retired)};
   while (!atomic_compare_exchange_weak(&retired, &entry->next, entry)) {}
@@ -40,9 +42,10 @@ static void retire(int64_t handle) {
 
 size_t take_retired(int64_t *out, size_t most) {
   size_t count = 0;
+  retired_bytes = 0;
   for (Retired *entry = atomic_exchange(&retired, NULL), *next; entry; entry = next) {
     if (count < most) out[count++] = entry->handle;
-    else retire(entry->handle);
+    else retire(entry->handle, 0);
     next = entry->next;
     free(entry);
   }
@@ -66,19 +69,29 @@ void new_buffers(const Buffer *like, size_t count, int64_t first_handle, Buffer 
   }
 }
 
-bool read_handles(Buffer **buffers, size_t count, int64_t *out) {
-  bool alive = true;
-  for (size_t n = 0; n < count; n++) out[n] = buffers[n]->handle, alive &= !buffers[n]->deleted;
-  return alive;
+/* Fills `out` for the device at `place`. */
+enum Start start_call(LoadedExecutable_Execute_Args *a, size_t place, size_t count, int64_t *out) {
+  if (a->argument_count != count) return WRONG_COUNT;
+  for (size_t n = 0; n < count; n++) {
+    if (a->arguments[place][n]->deleted) return DELETED;
+    out[n] = a->arguments[place][n]->handle;
+  }
+  return retired_bytes < 1 << 20 ? STARTED : WORTH_COLLECTING;
 }
 
 static void delete_buffer(Buffer *buffer) {
-  if (!buffer->deleted) retire(buffer->handle);
+  if (!buffer->deleted) retire(buffer->handle, buffer->bytes);
   buffer->deleted = true;
 }
 
-void delete_buffers(Buffer **buffers, const int64_t *which, size_t count) {
-  for (size_t n = 0; n < count; n++) delete_buffer(buffers[which[n]]);
+void end_call(LoadedExecutable_Execute_Args *a, size_t place, const Outcome *outcome, int64_t first_handle) {
+  new_buffers(outcome->results, outcome->result_count, first_handle, a->results[place]);
+  for (size_t n = 0; n < outcome->donated_count; n++) {
+    bool kept = false;
+    for (size_t k = 0; k < a->options->kept_count; k++) kept |= a->options->kept[k] == outcome->donated[n];
+    if (!kept) delete_buffer(a->arguments[place][outcome->donated[n]]);
+  }
+  if (a->done) a->done[place] = &ready_event;
 }
 
 void release_nothing(void *owner) {}
@@ -94,8 +107,8 @@ void release_nothing(void *owner) {}
   F(Event_Await, Self, Error, return error_of(self))                                               \
   F(Event_IsReady, Bool, void, a->value = true)                                                    \
   F(Event_OnReady, Event_OnReady, Error, a->callback(error_of(self), a->argument))                 \
-  F(Executable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))              \
-  F(LoadedExecutable_Destroy, Self, Executable, if (self) retire(self->handle); free(self))        \
+  F(Executable_Destroy, Self, Executable, if (self) retire(self->handle, 1 << 20); free(self))     \
+  F(LoadedExecutable_Destroy, Self, Executable, if (self) retire(self->handle, 1 << 20); free(self)) \
   F(Executable_NumReplicas, Size, void, a->value = 1)                                              \
   F(Executable_NumPartitions, Size, Executable, a->value = self->partitions)                       \
   F(Executable_NumOutputs, Size, Executable, a->value = self->outputs)                             \

@@ -25,7 +25,11 @@ class LoadedProgram:
         self.name = ffi.new("char[]", compiled.name.encode())
         self.types = Shapes(compiled.result_types, 0)
         self.results = [Shapes(compiled.result_types, device) for device in self.own]
-        self.donated = ffi.new("int64_t[]", compiled.donated)
+        self.donated = donated = ffi.new("int64_t[]", compiled.donated)
+        self.outcomes = [
+            ffi.new("Outcome *", (x.buffers, x.count, donated, len(donated))) for x in self.results
+        ]
+        self.given = ffi.typeof(f"int64_t[{max(self.arguments, 1)}]")
         count = max(self.types.count, self.arguments)
         self.memory_kinds = ffi.new("char *[]", [c_text("device")] * count)
         self.memory_kind_sizes = ffi.new("size_t[]", [len("device")] * count)
@@ -54,24 +58,24 @@ def _compile(a: Any) -> None:
 
 @serves("LoadedExecutable_Execute")
 def _execute(a: Any) -> None:
+    objects, arguments = handles.objects, []
+    program: LoadedProgram = objects[a.self.handle]
+    count, given = program.arguments, ffi.new(program.given)
+    for place in range(len(program.own)):
+        if obstacle := lib.start_call(a, place, count, given):
+            _deal_with(obstacle, count, a)
+        arguments.append([*map(objects.__getitem__, ffi.unpack(given, count))])
+    for place, results in enumerate(program.run(arguments) if arguments else ()):
+        first = handles.add(results[: program.types.count])
+        lib.end_call(a, place, program.outcomes[place], first)
+
+
+def _deal_with(obstacle: int, count: int, a: Any) -> None:
+    if obstacle == lib.WRONG_COUNT:
+        raise GinghamError(f"The program takes {count} arguments, but got {a.argument_count}.")
+    if obstacle == lib.DELETED:
+        raise GinghamError(DELETED)
     handles.collect()
-    program, count, objects = program_of(a), a.argument_count, handles.objects
-    if count != program.arguments:
-        raise GinghamError(f"The program takes {program.arguments} arguments, but got {count}.")
-    given, arguments, own = ffi.new("int64_t[]", count), [], range(len(program.own))
-    for place in own:
-        if not lib.read_handles(a.arguments[place], count, given):
-            raise GinghamError(DELETED)
-        arguments.append([objects[x] for x in ffi.unpack(given, count)])
-    results = program.run(arguments) if arguments else []
-    donated = program.donated
-    if len(donated) and a.options.kept_count:
-        donated = sorted(set(donated) - set(ffi.unpack(a.options.kept, a.options.kept_count)))
-    for place in own:
-        program.results[place].make(results[place][: program.types.count], a.results[place])
-        lib.delete_buffers(a.arguments[place], donated, len(donated))
-        if a.done:
-            a.done[place] = READY
 
 
 def _give_up_executing(a: Any, interruption: BaseException) -> None:
