@@ -21,6 +21,16 @@ def with_gradients(function):
     return both
 
 
+def lstm(xs, weights, reverse=False):
+    def cell(state, x):
+        gates = jnp.split(jnp.concatenate([x, state[0]], -1) @ weights, 4, -1)
+        enter, keep, leave = map(jax.nn.sigmoid, gates[:3])
+        memory = keep * state[1] + enter * jnp.tanh(gates[3])
+        return (output := leave * jnp.tanh(memory), memory), output
+
+    return lax.scan(cell, (jnp.zeros_like(xs[0]),) * 2, xs, reverse=reverse)[1]
+
+
 def convolution(x, kernel, strides, padding="SAME", layout=None, **options):
     space = "DHW"[5 - len(x) :]
     layout = layout or (f"N{space}C", f"{space}IO", f"N{space}C")

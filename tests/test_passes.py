@@ -5,7 +5,7 @@ import textwrap
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import adam_step, attention, batch_norm, with_gradients
+from cases import adam_step, attention, batch_norm, lstm, with_gradients
 from harness import normal
 from jax import lax
 
@@ -161,6 +161,7 @@ LAUNCHES = {
     "batch normalisation with gradients": (10, with_gradients(batch_norm), normal(64, 50, 128), B),
     "a solver's loop": (4, solver, B, W),
     "a recurrence with gradients": (6, with_gradients(recurrence), W, normal(9, 32, 128)),
+    "an LSTM with gradients": (10, with_gradients(lstm), normal(9, 64, 256), normal(512, 1024)),
 }
 
 
@@ -169,6 +170,16 @@ def test_launches(name):
     """A smaller number is good news, and should be written down."""
     expected, *case = LAUNCHES[name]
     assert len(compile_graph(graph_of(*case), name, GPU).launches) == expected
+
+
+def test_stacking_leaves_the_launches_of_a_recurrence_few_buffers(monkeypatch):
+    def most_buffers():
+        program = compile_graph(graph_of(with_gradients(lstm), normal(9, 8, 32), W[:64]), "", GPU)
+        return max(len(x.arguments) for x in program.launches)
+
+    joined = most_buffers()
+    monkeypatch.setitem(PASSES, "stacking", lambda graph, _: graph)
+    assert (most_buffers(), joined) == (21, 11)
 
 
 def test_the_verifier_names_the_broken_rule():

@@ -345,6 +345,10 @@ class Graph:
                 new[node] = rebuild(node, [new[operand] for operand in node.operands])
         return Graph(self.parameters, [new[result] for result in self.results])
 
+    def inlined(self, given: Mapping[Node, Node]) -> Sequence[Node]:
+        """Copies of its results, computed from the nodes that are given for its parameters."""
+        return self.rebuilt(lambda node, operands: node.changed(operands=operands), given).results
+
     @property
     def monoid(self) -> str | None:
         """The name of the one associative operation, if this combiner is no more than that."""

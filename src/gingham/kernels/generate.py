@@ -52,9 +52,6 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         with k.when(k.holds([launched.index - groups])):
             k.keyword("return")
     group = k.define("group", launched.index, groups)
-    if checked:
-        with k.when(k.holds([group + 1 - groups, 0 - item.index])):
-            k.emit(ir.Atomic("add", ir.LAUNCHES, ir.Literal(1, U32)))
     first = 0
     for schedule in schedules:
         with k.below("group", group - first, schedule.groups) as own:
@@ -67,6 +64,9 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
             first += schedule.groups
             if first < groups:
                 k.keyword("return")
+    if checked:  # At the start, this made NVIDIA's compiler slow large products by a tenth.
+        with k.when(k.holds([group + 1 - groups, 0 - item.index])):
+            k.emit(ir.Atomic("add", ir.LAUNCHES, ir.Literal(1, U32)))
     kernel = ir.Kernel(
         list(buffers.values()),
         list(k.locals.values()),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gingham.base.dtypes import is_float
 from gingham.base.target import Target
 from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
-from gingham.graph.nodes import Control, Graph, Node, ancestors
+from gingham.graph.nodes import Control, Graph, Node, While, ancestors
 from gingham.graph.subgraph import extract
 from gingham.passes import packing
 from gingham.passes.bundling import bundle_operands
@@ -17,11 +17,13 @@ from gingham.passes.ownership import own_buffers
 from gingham.passes.predication import predicate
 from gingham.passes.shaping import shape_sums
 from gingham.passes.simplify import simplify
+from gingham.passes.stacking import join_stacks
 from gingham.passes.storing import choose_stored
 
 PASSES: dict[str, Callable[[Graph, Target], Graph]] = {
     "simplify": lambda graph, _: simplify(graph),
     "predication": predicate,
+    "stacking": join_stacks,
     "shaping": shape_sums,
     "bundling": bundle_operands,
     "ownership": lambda graph, _: own_buffers(graph),
@@ -62,15 +64,14 @@ def schedule_program(graph: Graph, target: Target, watch: bool = True) -> Schedu
     return _schedule(graph, target, watched)
 
 
-def _schedule(graph: Graph, target: Target, watched: set[Node]) -> Schedule:
-    groups = fuse(graph, choose_stored(graph, target), target)
+def _schedule(graph: Graph, target: Target, watched: set[Node], in_loop: bool = False) -> Schedule:
+    groups = fuse(graph, choose_stored(graph, target, in_loop), target)
     written = {*graph.results, *(node for group in groups for node in group.inputs)}
     steps: list[Task | Nested] = []
     for pack in packing.pack(groups, target):
         if isinstance((node := pack[0].leader).op, Control):
-            steps.append(
-                Nested(node, [_schedule(region, target, set()) for region in node.regions])
-            )
+            repeats = in_loop or isinstance(node.op, While)
+            steps.append(Nested(node, [_schedule(x, target, set(), repeats) for x in node.regions]))
         else:
             steps.append(_cut_out(pack, written, watched))
     return Schedule(graph, steps)

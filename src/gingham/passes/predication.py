@@ -75,8 +75,7 @@ def _is_cheap(regions: Sequence[Graph], most_kernels: int, target: Target) -> bo
 
 
 def _inlined(region: Graph, arguments: Sequence[Node]) -> Sequence[Node]:
-    given = dict(zip(region.parameters, arguments, strict=True))
-    return region.rebuilt(lambda node, operands: node.changed(operands=operands), given).results
+    return region.inlined(dict(zip(region.parameters, arguments, strict=True)))
 
 
 def _select(control: Node, test: Node, chosen: Node, other: Node) -> Node:

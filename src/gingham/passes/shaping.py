@@ -23,6 +23,7 @@ from gingham.graph.nodes import (
     Node,
     Reduce,
     View,
+    While,
     constant,
     view,
     with_regions,
@@ -33,7 +34,7 @@ from gingham.passes.tiles import CPU_CHUNK, LONGEST_CHUNK, best_splits, panel_wi
 GROUPS_PER_UNIT = 4
 
 
-def shape_sums(graph: Graph, target: Target) -> Graph:
+def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
     users = graph.users()
     turned = {
         node
@@ -52,7 +53,7 @@ def shape_sums(graph: Graph, target: Target) -> Graph:
                         dataclasses.replace(op, rows=op.columns, columns=op.rows),
                         operands[::-1],
                     )
-                return _contraction(node, op, operands, target)
+                return _contraction(node, op, operands, target, in_loop)
             case Reduce() as op:
                 op = dataclasses.replace(op, lengthwise=_runs_lengthwise(operands[0], op.length))
                 siblings = partial_sums.setdefault((op.combiner, op.length, *operands), [])
@@ -65,8 +66,9 @@ def shape_sums(graph: Graph, target: Target) -> Graph:
                 )
                 address = flatten([batch, column, row], (old.batch, old.columns, old.rows))
                 return view(operands[0], address, node.size, node.location)
+        repeats = in_loop or isinstance(node.op, While)
         return node.changed(
-            with_regions(node.op, lambda region: shape_sums(region, target)), operands
+            with_regions(node.op, lambda x: shape_sums(x, target, repeats)), operands
         )
 
     return graph.rebuilt(rebuild)
@@ -90,11 +92,13 @@ def _runs_lengthwise(terms: Node, length: int) -> bool:
     return 2 * sum(votes) >= len(votes)
 
 
-def _contraction(node: Node, op: Contract, operands: list[Node], target: Target) -> Node:
+def _contraction(
+    node: Node, op: Contract, operands: list[Node], target: Target, in_loop: bool
+) -> Node:
     left, right = operands
     if not target.gpu:
         right = _in_panels(right, op, target)
-    splits = best_splits(op, node.dtype, target)
+    splits = best_splits(op, node.dtype, target, in_loop)
     op = dataclasses.replace(op, splits=splits)
     partial = Node(op, [left, right], node.dtype, node.size * splits, node.location)
     if splits == 1:

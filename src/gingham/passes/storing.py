@@ -32,6 +32,8 @@ SLOW_OPERATIONS = dict.fromkeys(
 ) | {"divide": 3}
 CHEAP = 8
 """The most work worth repeating to save a store and a load."""
+FREE_IN_A_LOOP = 1 << 16
+"""Instructions that each unit of a GPU may repeat, since storing a node may take another launch."""
 MOST_INPUTS = 16
 LARGEST_EXPRESSION = 400
 
@@ -45,10 +47,11 @@ def cost(node: Node) -> int:
     return int(isinstance(node.op, Gather))
 
 
-def choose_stored(graph: Graph, target: Target) -> set[Node]:
+def choose_stored(graph: Graph, target: Target, in_loop: bool = False) -> set[Node]:
     users = graph.users()
     required = _required(graph, users)
-    optional = _worth_keeping(graph, required)
+    free = FREE_IN_A_LOOP * target.units if in_loop and target.gpu else 0
+    optional = _worth_keeping(graph, required, free)
     stored = required | _needed_in_several_places(graph, users, required, optional)
     _keep_within_bindings(graph, stored, target)
     return stored
@@ -118,8 +121,8 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
     return total, most
 
 
-def _worth_keeping(graph: Graph, required: set[Node]) -> set[Node]:
-    """Nodes that are read repeatedly, and cost more to recompute than to load."""
+def _worth_keeping(graph: Graph, required: set[Node], free: int) -> set[Node]:
+    """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`."""
     total, most = _demand(graph, required)
     work: dict[Node, int] = {}
     inputs: dict[Node, frozenset[Node]] = {}
@@ -143,6 +146,8 @@ def _worth_keeping(graph: Graph, required: set[Node]) -> set[Node]:
         if node in required or work[node] > LARGEST_EXPRESSION:
             keep(node)
         elif node.plain_address is not None or not work[node] or total[node] <= 1:
+            continue
+        elif total[node] * node.size * work[node] < free and most[node] < 2:
             continue
         elif work[node] > CHEAP or (node.size > 1 and inputs[node] and most[node] >= 2):
             keep(node)

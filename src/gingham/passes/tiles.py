@@ -111,7 +111,7 @@ def whole_splits(length: int, wanted: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def best_splits(op: Contract, dtype: DType, target: Target) -> int:
+def best_splits(op: Contract, dtype: DType, target: Target, in_loop: bool = False) -> int:
     fewest = ceil_div(op.length, LONGEST_CHUNK)
     if not target.gpu:
         # Short chunks keep both operands in the cache, if the partial sums cost little.
@@ -124,6 +124,8 @@ def best_splits(op: Contract, dtype: DType, target: Target) -> int:
 
     def cost(splits: int) -> float:
         split = Contract(op.length, op.batch, op.rows, op.columns, splits=splits)
-        return min(estimated_cycles(split, tile, target) for tile in fitting_tiles(dtype, target))
+        cycles = min(estimated_cycles(split, x, target) for x in fitting_tiles(dtype, target))
+        # A loop's trips are seldom long enough to hide the host's share of another launch.
+        return cycles + LAUNCH / 2 * (in_loop and splits > 1)
 
     return min(options, key=cost)
