@@ -10,10 +10,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/gingham demo
 
+# Three workers keep two cores busy, since some tests wait for a timeout or for another process.
 test: CHOICE := -m "not slow"
 test test-all: setup
 	$(MAKE) -j 2 lint programs
-	$(BIN)/pytest -q -n 2 --dist worksteal $(CHOICE)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(CHOICE)
 
 programs: setup
 	$(BIN)/python scripts/provide_driver.py --tests

@@ -6,6 +6,8 @@ from pathlib import Path
 os.environ["JAX_PLATFORMS"] = "cpu,gingham"
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ.setdefault("GINGHAM_DEVICE", "opencl")
+# Each of its programs runs once or twice, on small arrays.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import pytest
 from harness import using_engine

@@ -1,5 +1,6 @@
 """Runs a function on gingham and on JAX's CPU."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -62,6 +63,27 @@ def require_webgpu():
         pytest.skip("there is no WebGPU device")
 
 
+SPARE_WORKERS = collections.defaultdict(list)
+
+
+@contextlib.contextmanager
+def lending_workers(cache):
+    """Starting a build process takes longer than most tests' builds, so engines hand theirs on."""
+    if cache is None:
+        yield
+        return
+    info = cache.driver.info
+    variables = frozenset(x for x in os.environ.items() if x[0].startswith(("OPENCL_", "FAULT_")))
+    spare = SPARE_WORKERS[info.label if info.api == "opencl" else info, variables]
+    if spare:
+        cache._workers.append(spare[-1])
+        cache._idle.put(spare.pop())
+    yield
+    while not cache._idle.empty():
+        cache._workers.remove(worker := cache._idle.get())
+        spare.append(worker)
+
+
 @contextlib.contextmanager
 def using_engine(limits, *faults, generic=False, **changes):
     """`limits` names or gives changes to the device's real ones, and `changes` to the settings.
@@ -87,8 +109,11 @@ def using_engine(limits, *faults, generic=False, **changes):
         patch.setitem(local.opened, 0, engine)
         if not generic:
             patch.setattr("gingham.runtime.loader.MOST_EAGER_LAUNCHES", 0)
+        # A test with a cache of its own may ask whether anything was built.
+        borrower = None if "cache_dir" in changes else engine.device.kernel_cache
         try:
-            yield engine
+            with lending_workers(borrower):
+                yield engine
         finally:
             engine.close()
             jax.clear_caches()

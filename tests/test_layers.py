@@ -30,6 +30,12 @@ def test_no_module_imports_from_a_later_folder_or_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(MODULES)
 
 
+def test_a_build_process_starts_without_the_compiler(tmp_path):
+    script = "import sys, gingham.runtime.worker, gingham.devices.opencl; print(*sys.modules)"
+    loaded = run_python(tmp_path, "-c", script).stdout.split()
+    assert "pyopencl" in loaded and not {"ml_dtypes", "gingham.graph"} & set(loaded)
+
+
 def test_the_engine_runs_without_jax(tmp_path):
     script = """if True:
         import sys

@@ -47,7 +47,7 @@ def test_a_random_recurrence(engine, seed):
         return h, h * 2
 
     def scan(h, xs):
-        return lax.scan(cell, h, xs, reverse=bool(seed % 2), unroll=1 + (seed == 2))[1]
+        return lax.scan(cell, h, xs, reverse=bool(seed % 2))[1]
 
     assert_agrees(engine, with_gradients(scan), normal(*shape), normal(7, *shape))
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from gingham.base.dtypes import Array
 from gingham.base.target import Target
 
 if TYPE_CHECKING:
+    from gingham.base.dtypes import Array
     from gingham.kernels.ir import Kernel
 
 Buffer = Any
@@ -105,8 +105,11 @@ class Driver(abc.ABC):
 
 class KernelDriver(Driver):
     suffix: str
-    ulps: Mapping[str, float]
-    """The error that the API allows each operation."""
+
+    @property
+    @abc.abstractmethod
+    def ulps(self) -> Mapping[str, float]:
+        """The error that the API allows each operation."""
 
     @abc.abstractmethod
     def render(self, kernel: Kernel, name: str) -> str:

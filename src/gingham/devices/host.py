@@ -1,10 +1,16 @@
 """Stands in for a device where there is no driver. The reference then runs every fragment."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from gingham.base.dtypes import U8, Array
 from gingham.base.target import Target
 from gingham.devices.driver import Buffer, DeviceInfo, Driver, Fence
+
+if TYPE_CHECKING:
+    from gingham.base.dtypes import Array
 
 HOST = DeviceInfo(
     "host",
@@ -19,7 +25,7 @@ class HostDriver(Driver):
     info = HOST
 
     def allocate(self, size: int) -> Buffer:
-        return np.empty(size, U8)
+        return np.empty(size, np.uint8)
 
     host_memory = allocate
 

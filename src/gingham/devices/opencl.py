@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from gingham.base.dtypes import U8, Array
 from gingham.base.target import Target
 from gingham.base.threads import in_shares
-from gingham.devices import opencl_c
 from gingham.devices.driver import (
     Buffer,
     BuildError,
@@ -30,6 +28,7 @@ from gingham.devices.opencl_errors import cl, translated
 from gingham.devices.opencl_launcher import BoundKernel, Launcher, Stretch
 
 if TYPE_CHECKING:
+    from gingham.base.dtypes import Array
     from gingham.kernels.ir import Kernel
 
 # Kernels state their group size, so PoCL would only compile each one twice.
@@ -82,7 +81,6 @@ def _describe(number: int, device: Any, again: bool) -> DeviceInfo:
 
 class OpenCL(KernelDriver):
     suffix = ".cl"
-    ulps = opencl_c.ULPS
 
     @translated
     def __init__(self, info: DeviceInfo, timed: bool = False) -> None:
@@ -104,16 +102,16 @@ class OpenCL(KernelDriver):
     @translated
     def host_memory(self, size: int) -> Array:
         if self._unified:
-            return np.empty(size, U8)
+            return np.empty(size, np.uint8)
         pinned = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
         flags = cl.map_flags.READ | cl.map_flags.WRITE
-        return np.asarray(cl.enqueue_map_buffer(self.uploads, pinned, flags, 0, size, U8)[0])
+        return np.asarray(cl.enqueue_map_buffer(self.uploads, pinned, flags, 0, size, np.uint8)[0])
 
     @contextlib.contextmanager
     def _mapping(
         self, queue: Any, buffer: Buffer, flags: int, offset: int, size: int
     ) -> Iterator[Array]:
-        mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, offset, size, U8)
+        mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, offset, size, np.uint8)
         try:
             yield mapped
         finally:
@@ -189,8 +187,18 @@ class OpenCL(KernelDriver):
         self.launcher.drain()
         self.queue.finish()
 
+    # A build process needs no renderer, whose element types would double its start-up time.
+
+    @property
+    def ulps(self) -> Mapping[str, float]:
+        from gingham.devices.opencl_c import ULPS
+
+        return ULPS
+
     def render(self, kernel: Kernel, name: str) -> str:
-        return opencl_c.render(kernel, name)
+        from gingham.devices.opencl_c import render
+
+        return render(kernel, name)
 
     def compile(self, sources: Sequence[str], optimise: bool) -> Any:
         # pyopencl's own Program would add a second cache, which knows nothing of repairs.

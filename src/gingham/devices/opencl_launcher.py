@@ -20,12 +20,14 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gingham.base.dtypes import Array
 from gingham.base.forks import is_forked
 from gingham.devices.driver import Buffer, Fence
 from gingham.devices.opencl_errors import cl, failed_launch, translated
+
+if TYPE_CHECKING:
+    from gingham.base.dtypes import Array
 
 POSTED_FROM = 8
 """Launches."""

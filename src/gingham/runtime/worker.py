@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gingham.base.dtypes import U8, U32
 from gingham.base.errors import DeviceError
 from gingham.devices.discovery import open_driver
 from gingham.devices.driver import Buffer, BuildError, DeviceInfo, KernelDriver
@@ -124,7 +123,7 @@ def _try_out(driver: KernelDriver, program: object, entries: Sequence[Entry]) ->
         written += [blank(4 * len(entry.constants))] * bool(entry.constants)
         if entry.constants:
             driver.finish()
-            driver.write(written[-1], np.array(entry.constants, U32).view(U8))
+            driver.write(written[-1], np.array(entry.constants, np.uint32).view(np.uint8))
         arguments = dict(enumerate([zeros] * entry.inputs + written + [blank(0)] * entry.status))
         driver.bind(program, entry.name, 1, entry.group_size, arguments, {})([])
         driver.finish()
