@@ -10,8 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/gingham demo
 
-# Three workers keep two cores busy, since some tests wait for a timeout or for another process.
 test: CHOICE := -m "not slow"
+# PoCL spends far longer on optimising the tests' small kernels than on running them.
+test: export POCL_EXTRA_BUILD_FLAGS := -cl-opt-disable
+# Three workers keep two cores busy, since some tests wait for a timeout or for another process.
 test test-all: setup
 	$(MAKE) -j 2 lint programs
 	$(BIN)/pytest -q -n 3 --dist worksteal $(CHOICE)

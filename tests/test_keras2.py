@@ -11,9 +11,9 @@ OLD = "from keras.utils import np_utils; import keras; print(keras.__version__[0
 
 
 def test_spellings_and_defaults(tmp_path):
-    outcome = gingham(tmp_path, "run", SCRIPT, KERAS_BACKEND=PLAIDML)
+    outcome = gingham(tmp_path, "run", SCRIPT, KERAS_BACKEND=PLAIDML, GINGHAM_DEVICE="host")
     assert outcome.status == 0, outcome.stderr
-    assert outcome.report["on_host"] == [] and outcome.report["counts"]["calls"] > 10
+    assert outcome.report["on_host"] == ["everything"] and outcome.report["counts"]["calls"] > 10
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ SCRIPTS, EXAMPLES = (
 TENSORFLOW = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 
+@pytest.mark.parametrize("device", ["host", slow("opencl")])
 @pytest.mark.parametrize(
     ("script", "left"),
     [
@@ -24,9 +25,10 @@ TENSORFLOW = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
         slow("cuts.py", []),
     ],
 )
-def test_agrees_with_tensorflow(tmp_path, script, left):
+def test_agrees_with_tensorflow(tmp_path, script, left, device):
+    """The front end is the same on any device, and the host has no kernels to build."""
     alone = run_python(tmp_path, SCRIPTS / script, JAX_PLATFORMS="cpu", **TENSORFLOW)
-    outcome = gingham(tmp_path, "run", SCRIPTS / script, **TENSORFLOW)
+    outcome = gingham(tmp_path, "run", SCRIPTS / script, GINGHAM_DEVICE=device, **TENSORFLOW)
     assert outcome.status == 0, outcome.stderr
     got, want = (json.loads(x.stdout.splitlines()[-1]) for x in (outcome, alone))
     assert want and got.keys() == want.keys()
@@ -35,7 +37,7 @@ def test_agrees_with_tensorflow(tmp_path, script, left):
             result["numbers"], want[name]["numbers"], 1e-4, 1e-5, err_msg=name
         )
         assert result["calls"], name
-    assert outcome.report["on_host"] == left
+    assert set(outcome.report["on_host"]) == {*left, *["everything"] * (device == "host")}
     assert [x for x in outcome.findings if x["blame"] == "device"] == []
     assert outcome.stderr.count("Eager operations, input pipelines") == 1
 

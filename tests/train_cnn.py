@@ -17,6 +17,7 @@ coordinator, ending, *_ = *sys.argv[1:], "", ""
 if coordinator:
     jax.distributed.initialize(coordinator, cluster_detection_method="mpi4py")
 
+sys.modules["tensorflow"] = None  # Keras would spend seconds loading it, only to seed it.
 import keras  # noqa: E402
 
 EPOCHS, BATCH = 4, 16
