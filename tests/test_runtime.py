@@ -97,18 +97,19 @@ def test_running_out_of_memory_says_how_much_and_leaves_the_process_usable():
         assert_agrees(engine, lambda x: [jnp.full(1 << 22, x + n) for n in range(3)], np.float32(1))
 
 
-def test_buffers_are_reused(cpu_engine):
+def test_buffers_are_reused():
+    """From an empty pool, and without checks, whose copies come when the clock allows."""
+
     def chain(x):
         for _ in range(40):
             x = jnp.tanh(x @ x)
         return x
 
     x = normal(128, 128)
-    before = cpu_engine.device.pool.reserved
-    with jax.default_device(jax.devices("gingham")[0]):
-        for _ in range(20):
+    with using_engine("cpu", check="off") as engine, jax.default_device(jax.devices("gingham")[0]):
+        for _ in range(40):
             x = jax.jit(chain)(x)
-    assert cpu_engine.device.pool.reserved - before < 20 * x.nbytes
+        assert engine.device.pool.reserved < 20 * x.nbytes
 
 
 def test_donation_and_strided_uploads(cpu_engine):

@@ -475,7 +475,14 @@ for equation, operands in (
 ):
     raw("Einsum", operands, equation=equation)
 raw("Cross", (SQUARE, DEFINITE))
-raw("Cholesky", DEFINITE, SINGULAR, np.tril(DEFINITE), np.stack([DEFINITE[0], -DEFINITE[0]]))
+raw("Cholesky", DEFINITE, np.tril(DEFINITE))
+# Where the factorisation fails, TensorFlow leaves the upper triangle uninitialised.
+through(
+    "Cholesky",
+    lambda x: tf.linalg.band_part(tf.linalg.cholesky(x), -1, 0),
+    SINGULAR,
+    np.stack([DEFINITE[0], -DEFINITE[0]]),
+)
 raw("MatrixDeterminant LogMatrixDeterminant", SQUARE, SINGULAR, SINGULAR * 0, normal(0, 0))
 for adjoint in (False, True):
     raw("MatrixInverse", SQUARE, SINGULAR, SINGULAR * 0, adjoint=adjoint)
