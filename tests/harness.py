@@ -20,6 +20,8 @@ from gingham.engine import local
 from gingham.engine.engine import Engine
 from gingham.runtime.report import FAILED_CHECKS, Report
 
+OPTIMISED = {"POCL_EXTRA_BUILD_FLAGS": ""}
+"""`make test` turns PoCL's optimiser off, which is slower for a test that really trains."""
 TARGETS = {
     "cpu": {},
     "gpu": {

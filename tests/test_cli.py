@@ -3,7 +3,7 @@ import os
 import re
 
 import pytest
-from harness import gingham
+from harness import OPTIMISED, gingham
 
 from gingham.cli.advice import advice
 
@@ -138,7 +138,7 @@ def test_the_callback_logs_counts_and_stops_on_a_finding(cpu_engine):
 
 
 def test_the_demo_learns(tmp_path):
-    outcome = gingham(tmp_path, "demo", "--epochs", "4", GINGHAM_HOST="never")
+    outcome = gingham(tmp_path, "demo", "--epochs", "4", GINGHAM_HOST="never", **OPTIMISED)
     assert outcome.status == 0, outcome.stderr
     assert float(re.search(r"unseen digits: ([\d.]+)%", outcome.stdout)[1]) > 90
     assert outcome.findings == []

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from faults import SQRT
-from harness import gingham, run_python, slow
+from harness import OPTIMISED, gingham, run_python, slow
 
 SCRIPTS, EXAMPLES = (
     Path(__file__).with_name("tensorflow_scripts"),
@@ -89,7 +89,8 @@ def accuracy(outcome):
 
 @pytest.mark.parametrize("name", ["bayesian_lenet.py", "mnist_cnn.py"])
 def test_the_examples_learn(tmp_path, name):
-    outcome = gingham(tmp_path, "run", EXAMPLES / name, 2, GINGHAM_HOST="never", **TENSORFLOW)
+    settings = {"GINGHAM_HOST": "never", **TENSORFLOW, **OPTIMISED}
+    outcome = gingham(tmp_path, "run", EXAMPLES / name, 2, **settings)
     assert accuracy(outcome) > 0.75 and outcome.findings == []
 
 
