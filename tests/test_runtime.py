@@ -18,6 +18,7 @@ from gingham.base.settings import read_settings
 from gingham.base.target import Target
 from gingham.devices.discovery import choose
 from gingham.devices.driver import DeviceInfo, Kind
+from gingham.frontends.pjrt.handles import handles
 from gingham.frontends.stablehlo import mlir
 from gingham.runtime.kernel_cache import KernelCache
 
@@ -97,18 +98,19 @@ def test_running_out_of_memory_says_how_much_and_leaves_the_process_usable():
         assert_agrees(engine, lambda x: [jnp.full(1 << 22, x + n) for n in range(3)], np.float32(1))
 
 
-def test_buffers_are_reused():
-    """From an empty pool, and without checks, whose copies come when the clock allows."""
-
+@pytest.mark.parametrize("check", ["on", "off"])
+def test_buffers_are_reused(check):
     def chain(x):
         for _ in range(40):
             x = jnp.tanh(x @ x)
         return x
 
     x = normal(128, 128)
-    with using_engine("cpu", check="off") as engine, jax.default_device(jax.devices("gingham")[0]):
+    with using_engine("cpu", check=check) as engine, jax.default_device(jax.devices("gingham")[0]):
         for _ in range(40):
             x = jax.jit(chain)(x)
+            if check == "on":
+                handles.collect()  # Or up to 1 MiB of dead arrays would count beside the checks' copies.
         assert engine.device.pool.reserved < 20 * x.nbytes
 
 
