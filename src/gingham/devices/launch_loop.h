@@ -24,6 +24,8 @@ typedef struct Job {
 typedef struct Launcher Launcher;
 
 typedef struct {
+  uintptr_t (*clCreateKernel)(uintptr_t program, const char *name, int *status);
+  int (*clReleaseKernel)(uintptr_t kernel);
   int (*clSetKernelArg)(uintptr_t kernel, uint32_t number, size_t size, const void *value);
   int (*clEnqueueNDRangeKernel)(uintptr_t queue, uintptr_t kernel, uint32_t rank, const size_t *offset, const size_t *items,
                                 const size_t *group_size, uint32_t waits, const void *wait_list, uintptr_t *event);

@@ -234,10 +234,9 @@ class OpenCL(KernelDriver):
         moving: Mapping[int, int],
         work: float = 0,
     ) -> Start:
-        kernel = cl.Kernel(program, name)
-        for number, buffer in fixed.items():
-            kernel.set_arg(number, buffer)
-        return _Start(self, BoundKernel(kernel, groups * group_size, group_size, fixed, moving))
+        return _Start(
+            self, BoundKernel(program, name, groups * group_size, group_size, fixed, moving)
+        )
 
     def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
         stretch = Stretch([cast(_Start, x).bound for x in starts], swaps)
@@ -255,6 +254,10 @@ class _Start:
     def _alone(self) -> Stretch:
         return Stretch([self.bound], ())
 
+    @functools.cached_property
+    def _kernel(self) -> Any:
+        return cl.Kernel.from_int_ptr(self.bound.handle)
+
     @translated
     def __call__(self, table: Sequence[Buffer]) -> Any:
         """pyopencl asks for an event with every launch, which may cost more than the launch."""
@@ -262,8 +265,7 @@ class _Start:
         if not driver.timed:
             return driver.launcher.replay(self._alone, table, 1)
         driver.launcher.drain()
-        for number, place in bound.moving.items():
-            bound.kernel.set_arg(number, table[place])
+        bound.set_arguments({number: table[place] for number, place in bound.moving.items()})
         return cl.enqueue_nd_range_kernel(
-            driver.queue, bound.kernel, [bound.items], [bound.group_size]
+            driver.queue, self._kernel, [bound.items], [bound.group_size]
         )

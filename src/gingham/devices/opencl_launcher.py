@@ -19,7 +19,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gingham.base.forks import is_forked
@@ -40,17 +39,35 @@ _loader = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__)
 for _name, _field in ffi.typeof(lib.cl).fields:
     _address = ctypes.cast(_loader[_name], ctypes.c_void_p).value
     setattr(lib.cl, _name, ffi.cast(_field.type, _address))
+_release_kernel = ffi.cast("int (*)(void *)", lib.cl.clReleaseKernel)
 
 
-@dataclass(frozen=True)
 class BoundKernel:
-    """A kernel whose fixed arguments are set."""
+    """A kernel whose fixed arguments are set. For each Kernel of its own, pyopencl would look up a
+    Python function in a database, which takes longer than all the rest."""
 
-    kernel: Any
-    items: int
-    group_size: int
-    fixed: Mapping[int, Buffer]
-    moving: Mapping[int, int]
+    def __init__(
+        self,
+        program: Any,
+        name: str,
+        items: int,
+        group_size: int,
+        fixed: Mapping[int, Buffer],
+        moving: Mapping[int, int],
+    ) -> None:
+        self.items, self.group_size, self.moving = items, group_size, moving
+        self._alive, status = (program, fixed), ffi.new("int *")
+        handle = lib.cl.clCreateKernel(program.int_ptr, name.encode(), status)
+        if status[0]:
+            raise failed_launch(status[0])
+        self.handle, self._owner = handle, ffi.gc(ffi.cast("void *", handle), _release_kernel)
+        self.set_arguments(fixed)
+
+    def set_arguments(self, buffers: Mapping[int, Buffer]) -> None:
+        for number, buffer in buffers.items():
+            value = ffi.new("uintptr_t[]", [buffer.int_ptr])
+            if status := lib.cl.clSetKernelArg(self.handle, number, ffi.sizeof(value), value):
+                raise failed_launch(status)
 
 
 class Stretch:
@@ -61,7 +78,7 @@ class Stretch:
         self.places = list(dict.fromkeys(place for places in used for place in places))
         own = {place: number for number, place in enumerate(self.places)}
         moves = [(n, own[place]) for x in launches for n, place in x.moving.items()]
-        rows = [(x.kernel.int_ptr, x.items, x.group_size, len(x.moving)) for x in launches]
+        rows = [(x.handle, x.items, x.group_size, len(x.moving)) for x in launches]
         pairs = [(own[first], own[second]) for first, second in swaps]
         arrays = ffi.new("Launch[]", rows), ffi.new("Pair[]", moves), ffi.new("Pair[]", pairs)
         self.native, self.length = ffi.new("Stretch *", (len(rows), len(pairs), *arrays)), len(rows)
