@@ -87,8 +87,7 @@ class Oracle:
                         touched[node][addresses] = True
             for node, mask in touched.items():
                 before = inputs[self.fragment.inputs.index(node.operands[0])]
-                old, new = (x.view(f"u{x.itemsize}") for x in (before, actual[node]))
-                if (changed := np.flatnonzero((old != new) & ~mask)).size:
+                if (changed := _changed(before, actual[node], mask)).size:
                     old, new = before[changed], actual[node][changed]
                     return _wrong_values(node, changed, old, new, np.ones(changed.size, BOOL))
         return None
@@ -127,16 +126,31 @@ def _comparable(values: Array) -> Array:
 def _conspicuous(values: Array) -> set[int]:
     """Places worth a look whatever the sample holds: the extremes, a NaN, and any poison left."""
     poison = int.from_bytes([poison_for(values.dtype)] * values.itemsize)
-    numbers, patterns = _comparable(values), values.view(f"u{values.itemsize}")
+    patterns = values.view(f"u{values.itemsize}")
 
     def best(find: Callable[[Array], Any], array: Array) -> int:
         places = in_shares(lambda share: share.start + int(find(array[share])), array.size)
         return int(places[find(array[places])])
 
-    places = [best(np.argmax, numbers), best(np.argmin, numbers)]
+    if is_float(values.dtype) and values.itemsize < 4:
+        # NumPy compares these one by one. Among floats of one sign, the bits are in order of size,
+        # with NaN and then poison last. Signed and unsigned bits each put one sign above the other.
+        views = patterns, values.view(f"i{values.itemsize}")
+        return {best(find, x) for find in (np.argmax, np.argmin) for x in views}
+    places = [best(find, _comparable(values)) for find in (np.argmax, np.argmin)]
     if not is_float(values.dtype) or np.isnan(values[places[0]]):
         places.append(best(lambda x: np.argmax(x == poison), patterns))
     return set(places)
+
+
+def _changed(before: Array, after: Array, excepted: Array) -> Array:
+    old, new = (x.view(f"u{x.itemsize}") for x in (before, after))
+
+    def within(share: slice) -> Array:
+        places = share.start + np.flatnonzero(old[share] != new[share])
+        return np.asarray(places[~excepted[places]])
+
+    return np.concatenate(in_shares(within, old.size))
 
 
 def _wrong_values(
