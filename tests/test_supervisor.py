@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from faulty_driver import editing_source, losing_launches, spoiling_outputs
+from faulty_driver import damaging_downloads, editing_source, losing_launches, spoiling_outputs
 from harness import assert_no_alarm, normal, using_engine
 from jax import lax
 
+from gingham.checks import audit
 from gingham.checks.budget import Budget
 from gingham.runtime.executor import Execution
 
@@ -118,9 +119,10 @@ def test_a_patrol_repairs_a_kernel_that_is_wrong_for_later_data(start, budget):
     large = np.float32([1, 200, 3])
     assert step(large).tolist() != [1, 200, 3]
     budget.seconds = 1
+    step(large).block_until_ready()  # The budget is looked at when a call is judged.
     step(large)
     assert summary(engine) == [("wrong-result", "the host")]
-    assert "Calls 2 to 19 were not fully checked" in engine.report.findings[0].message
+    assert "Calls 2 to 20 were not fully checked" in engine.report.findings[0].message
     assert step(large).tolist() == [1, 200, 3]
 
 
@@ -129,6 +131,7 @@ def test_a_patrol_notices_a_passing_fault(start, budget, calls_before):
     spoilt = []
     engine = start(spoiling_outputs(lambda: spoilt and spoilt.pop()))
     step, budget.seconds = settled(jax.jit(jnp.negative), x := normal(5)), 1
+    engine.settle()
     for _ in range(calls_before):
         step(x)
         assert not summary(engine)
@@ -160,7 +163,62 @@ def test_a_loop_that_tests_its_data_seldom_waits(start, monkeypatch):
         return lax.while_loop(lambda state: state[0] != 1, step, (n, 0))[1]
 
     start()
-    steps, waits, wait = settled(jax.jit(collatz), 6), [], Execution.synchronise
+    steps, waits, wait = settled(jax.jit(collatz), 6), [], Execution._decision
     assert [steps(n) for n in (1, 2, 3, 7, 27)] == [0, 1, 7, 16, 111]
-    monkeypatch.setattr(Execution, "synchronise", lambda self: waits.append(wait(self)))
+    monkeypatch.setattr(Execution, "_decision", lambda *x: waits.append(x) or wait(*x))
     assert steps(77_031) == 350 and len(waits) < 20
+
+
+def test_a_loop_that_has_lost_the_launch_that_ends_it_is_run_again(start):
+    losses = []
+    engine = start(losing_launches(lambda: losses and losses.pop()))
+
+    def count(limit, n):
+        return lax.while_loop(lambda n: n != limit, lambda n: n + 2, n)
+
+    step = settled(jax.jit(lambda n: count(n + 6, n)), 0)
+    step(101).block_until_ready()  # It leaves odd numbers behind, and the next call's are even.
+    losses.append(True)
+    assert step(200) == 206 and summary(engine) == [("race", "waiting after every launch")]
+
+
+def test_damaged_downloads_of_scratch_are_not_blamed_on_a_kernel(start):
+    engine, x = start(damaging_downloads(50_000)), normal(150, 2)
+    got = jax.jit(lambda x: (x @ x.T) @ x)(x)
+    np.testing.assert_allclose(got, (x @ x.T) @ x, rtol=1e-3, atol=1e-3)
+    assert summary(engine) == [("transfer", "copies in small pieces")]
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_first_audit_skips_repeats_of_a_kernel_until_one_is_wrong(start, monkeypatch, faulty):
+    def doubling(x):
+        for _ in range(14):
+            x = jnp.abs(x @ w)
+        return x
+
+    prelude = "#undef fabs\n#define fabs(x) ((x) > 100 ? (x) * 1.1f : (x))\n" * faulty
+    monkeypatch.setattr(audit, "REPEATED_BYTES", 4 * audit.LEAST_BYTES_PER_TRIAL)
+    engine = start(editing_source(lambda text: prelude + text), host="allow")
+    w = np.full((32, 32), 1 / 16, "f4")
+    assert (np.asarray(jax.jit(doubling)(np.ones((32, 32), "f4"))) == 2**14).all()
+    assert summary(engine) == [("wrong-result", "the host")] * len(engine.report.findings)
+    assert bool(engine.report.findings) == faulty
+    assert faulty or engine.report.counts["kernels audited"] < 8
+
+
+def test_patrols_reach_each_of_several_programs_that_take_turns(start, budget, monkeypatch):
+    engine, x, patrolled = start(), normal(5), set()
+    steps = [settled(jax.jit(f), x) for f in (jnp.negative, jnp.abs, jnp.square, jnp.floor)]
+    monkeypatch.setattr(
+        engine.dispatcher._patrol,
+        "accompany",
+        lambda execution, history: (
+            patrolled.add(execution.executable),
+            setattr(budget, "seconds", 0),
+            execution.run(),
+        ),
+    )
+    for turn in range(40):
+        budget.seconds = budget.seconds or turn % 4 == 3
+        jax.block_until_ready([step(x) for step in steps])
+    assert len(patrolled) == len(steps)

@@ -2,6 +2,8 @@
 
 The reference is thousands of times slower than the device, so an audit has an allowance of work that
 its kernels share. Small kernels are compared in full, and leave the rest to samples of large ones.
+A deep model launches each kernel many times. A first call tries the first launch of each, and as many
+of the later ones, evenly spread, as an allowance of downloads covers.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+from gingham.base.target import ceil_div
 from gingham.checks import sampling
 from gingham.checks.audit_cache import AuditCache
 from gingham.checks.containment import is_a_bug, note_failed_check
@@ -26,6 +29,7 @@ WORK_PER_CALL = 100_000_000
 MOST_WORK_PER_KERNEL = 16_000_000
 LEAST_WORK_PER_KERNEL = 1_000_000
 FAMILIAR_WORK = 150_000
+REPEATED_BYTES, LEAST_BYTES_PER_TRIAL = 4 << 30, 16 << 20
 
 
 def allowance(needs: Sequence[int], total: int) -> int:
@@ -37,6 +41,14 @@ def allowance(needs: Sequence[int], total: int) -> int:
     return MOST_WORK_PER_KERNEL
 
 
+def _repeats_to_skip(launches: Sequence[Launch]) -> set[int]:
+    firsts = {x.kernel: x for x in reversed(launches)}
+    repeats = [x for x in launches if x is not firsts[x.kernel]]
+    sizes = (sum(y.nbytes for y in (*x.inputs, *x.outputs)) for x in repeats)
+    stride = ceil_div(sum(max(x, LEAST_BYTES_PER_TRIAL) for x in sizes), REPEATED_BYTES)
+    return {x.number for place, x in enumerate(reversed(repeats)) if place % stride}
+
+
 class Audit:
     """Of one call, which may take several executions if launches get lost."""
 
@@ -45,7 +57,7 @@ class Audit:
     ) -> None:
         self.call, self.executable, self.program = call, call.executable, call.executable.program
         self.repairer, self.passed, self.history = repairer, passed, history
-        self.first_trials = self.repaired = 0
+        self.first_trials = self.repaired = self.skipped = 0
         self.seconds, self.ended_round = 0.0, False
         """Of a patrol."""
         self._staging, self.allowed = Staging(), LEAST_WORK_PER_KERNEL
@@ -65,12 +77,25 @@ class Audit:
     def run(self, execution: Execution, every_trip: bool = False) -> None:
         """Tries every kernel. In a loop, that is on the notable trips, unless `every_trip`."""
         self.prepare_for_all(lenient=not every_trip and self.call.number == 1)
+        self.skipped = 0
+        skippable = _repeats_to_skip(self.program.launches) if self._lenient else set()
         for span in execution.spans(sampled=True):
             if span.notable or every_trip:
                 for launch in execution.one_by_one(span):
-                    self.examine(execution, launch, span.notable)
+                    if not (launch.number in skippable and self._skip(execution, launch)):
+                        self.examine(execution, launch, span.notable)
             elif not self.try_new(execution, span):
                 execution.queue(span)
+
+    def _skip(self, execution: Execution, launch: Launch) -> bool:
+        """Queues the launch without a trial, if its kernel has passed one and all is well so far."""
+        kernel = self.executable.kernels[launch.number]
+        if self.repaired or not (kernel and kernel.source in self.passed):
+            return False
+        execution.launch(launch)
+        self.executable.unaudited.discard(launch.number)
+        self.skipped += 1
+        return True
 
     def try_new(self, execution: Execution, span: Span) -> bool:
         """Runs the span if it has kernels that have never been on trial, and says whether it did."""

@@ -49,17 +49,19 @@ class Snapshot:
     def oracle(self) -> Oracle:
         return Oracle(self.executable.program.fragment(self.launch), LEAST_WORK_PER_KERNEL)
 
-    def written(self) -> list[Array]:
+    def written(self, checked: bool) -> list[Array]:
         """The bytes of each output, with its guard."""
         download = self.executable.device.download
         return [
-            download(self.outputs[x.slot].buffer, U8, x.nbytes + GUARD) for x in self.launch.outputs
+            download(self.outputs[x.slot].buffer, U8, x.nbytes + GUARD, checked)
+            for x in self.launch.outputs
         ]
 
-    def looks_wrong(self) -> bool:
-        device, launch, written = self.executable.device, self.launch, self.written()
+    def looks_wrong(self, checked: bool) -> bool:
+        device, launch, written = self.executable.device, self.launch, self.written(checked)
         inputs = [
-            device.download(self.inputs[x.slot].buffer, x.dtype, x.size) for x in launch.inputs
+            device.download(self.inputs[x.slot].buffer, x.dtype, x.size, checked)
+            for x in launch.inputs
         ]
         outputs = [x[:-GUARD].view(y.dtype) for x, y in zip(written, launch.outputs, strict=True)]
         tolerance = tolerance_for(device, self.kernel, worst_case=False)
@@ -75,14 +77,15 @@ class Repetition:
     first: Call
     second: Call
 
-    def looks_wrong(self) -> bool:
-        return not all(map(same_bytes, results_of(self.first), results_of(self.second)))
+    def looks_wrong(self, checked: bool) -> bool:
+        results = (results_of(x, checked) for x in (self.first, self.second))
+        return not all(map(same_bytes, *results))
 
 
-def results_of(call: Call) -> Iterator[Array]:
+def results_of(call: Call, checked: bool = True) -> Iterator[Array]:
     executable = call.executable
     for array in dict.fromkeys(executable.program.results):
-        yield executable.device.download(call.table[array.slot], U8, array.nbytes)
+        yield executable.device.download(call.table[array.slot], U8, array.nbytes, checked)
 
 
 def poison_all(call: Call) -> None:
@@ -192,7 +195,8 @@ class Patrol:
             before.wait()
             started = time.perf_counter()
             after.wait()
-            suspicion = subject if subject.looks_wrong() else None
+            # Checking a copy would hold up the program's own copies.
+            suspicion = subject if subject.looks_wrong(checked=False) else None
             return time.perf_counter() - started, suspicion
 
         self.under_way = self._thread.apply_async(look)

@@ -39,7 +39,7 @@ from gingham.kernels.ir import INFINITY_BITS
 from gingham.runtime.device import PendingReading
 from gingham.runtime.dispatcher import Dispatcher, Queue
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.executor import Execution, LostLaunchError
+from gingham.runtime.executor import Execution, LostLaunchError, queue_call
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 from gingham.runtime.repairs import SyncMode
@@ -66,6 +66,9 @@ class Supervisor(Dispatcher[PendingReading]):
         self._expects_peak = False
         """The last call will probably leave the sentinel set, which would hide the next one's."""
         self._nan_explained = False
+        self._routine: dict[int, History] = {}
+        """By identity, the programs whose calls need no decision until something happens. Deciding
+        afresh each time would slow eager code by a fifth."""
 
     def admit(self, executable: Executable, equip: Callable[[], None]) -> None:
         program = executable.program
@@ -75,6 +78,7 @@ class Supervisor(Dispatcher[PendingReading]):
             if self.device.kernel_cache and name not in self.passed:
                 self.aside(functools.partial(self._probe, name, program))
         equip()
+        self._routine.pop(id(executable), None)
         recalled = 0 if self.strict else self.passed.recall(executable)
         self._histories[executable] = History(passed_before=recalled)
 
@@ -97,12 +101,14 @@ class Supervisor(Dispatcher[PendingReading]):
         self.settle()
 
     def distrust(self, executable: Executable) -> None:
+        self._routine.clear()
         executable.unaudited.update(n for n, kernel in enumerate(executable.kernels) if kernel)
 
     def make_room(self) -> None:
         if self._patrol.under_way:
             self._follow_up(wait=False)
-        super().make_room()
+        while self._in_flight.is_full:
+            self._retire_oldest()
 
     def conclude(self) -> None:
         self.settle()
@@ -112,6 +118,16 @@ class Supervisor(Dispatcher[PendingReading]):
     # Submitting
 
     def submit(self, call: Call) -> None:
+        history = self._routine.get(id(call.executable))
+        if not history or self._interrupted:
+            return self._submit_with_care(call)
+        call.number = history.calls = history.calls + 1
+        self._interrupted = True
+        queue_call(call)
+        self._in_flight.add(call)
+        self._interrupted = False
+
+    def _submit_with_care(self, call: Call) -> None:
         executable, history = call.executable, self._histories[call.executable]
         number = history.calls + 1
         check = self._check_for(executable, history, number)
@@ -121,9 +137,11 @@ class Supervisor(Dispatcher[PendingReading]):
             self.settle()
             check = self._check_for(executable, history, number)
         call.number = history.calls = number
-        self.report.counts["calls"] += 1
         if not (check or waits or stands_alone):
+            if max(number, history.passed_before) >= max(EARLY_PATROLS) and not self._is_profiled:
+                self._routine[id(executable)] = history
             return super().submit(call)
+        self._routine.clear()
         self._interrupted = True
         execution = (
             self._contained(check, call) if check else self._complete(call, self._run_freely)
@@ -139,13 +157,16 @@ class Supervisor(Dispatcher[PendingReading]):
     ) -> Callable[[Call], Execution] | None:
         if self.strict or history.slips or (number == 1 and not history.passed_before):
             return self._audit
-        is_due = not self._patrol.under_way and self._budget.seconds > 0
+        is_due = self._patrol_is_due()
         is_early = number in EARLY_PATROLS and number > history.passed_before
         if is_early or (is_due and (history.patrol_in_line or executable.unaudited)):
             return self._patrol_in_line
         if executable.unaudited:
             return self._try_new
         return self._accompany if is_due else None
+
+    def _patrol_is_due(self) -> bool:
+        return not self._patrol.under_way and self._budget.seconds > 0
 
     def _contained(self, check: Callable[[Call], Execution], call: Call) -> Execution:
         """If the check breaks, the call is run without it. An error that comes again is the call's."""
@@ -165,6 +186,7 @@ class Supervisor(Dispatcher[PendingReading]):
     # Judging
 
     def settle(self) -> None:
+        self._routine.clear()
         super().settle()
         if self._interrupted:
             self.device.status.reset()
@@ -175,9 +197,14 @@ class Supervisor(Dispatcher[PendingReading]):
         if not self._interrupted:
             reading = self._in_flight.fence_of(oldest).get()
             if not (reading.lost or reading.peak or oldest.peak):
-                self._in_flight.batches.popleft()
+                self.report.counts["calls"] += len(self._in_flight.batches.popleft().calls)
+                if self._routine and self._patrol_is_due():
+                    # The first is the one that followed the last patrol's, so each gets its turn.
+                    del self._routine[next(iter(self._routine))]
                 return
+        self._routine.clear()
         self._interrupted, calls = True, self._in_flight.calls()
+        self.report.counts["calls"] += len(calls)
         self.device.status.reset()
         for pending in filter(None, (x.fence for x in self._in_flight.batches)):
             pending.wait()
@@ -247,8 +274,10 @@ class Supervisor(Dispatcher[PendingReading]):
         audit = self._audit_of(call)
         history, every_trip = audit.history, self.strict or bool(audit.history.slips)
         execution = self._finished(call, functools.partial(audit.run, every_trip=every_trip))
+        if audit.repaired and audit.skipped:
+            execution = self._finished(call, functools.partial(audit.run, every_trip=True))
         self.report.counts["calls audited"] += 1
-        if history.last_good == call.number - 1:
+        if history.last_good == call.number - 1 and not audit.skipped:
             history.last_good = call.number
         if audit.first_trials and not history.slips:
             execution = self._rerun(execution)
@@ -310,12 +339,13 @@ class Supervisor(Dispatcher[PendingReading]):
 
     def _confirm(self, suspicion: Snapshot | Repetition) -> None:
         if isinstance(suspicion, Repetition):
-            if suspicion.looks_wrong():  # A replay may have been writing the first one's results.
+            # A replay may have been writing the first one's results.
+            if suspicion.looks_wrong(checked=True):
                 history = self._histories[suspicion.first.executable]
                 self._race(suspicion.first, history.unchecked(history.calls + 1))
             return
         executable, launch, kernel = suspicion.executable, suspicion.launch, suspicion.kernel
-        history, written = self._histories[executable], suspicion.written()
+        history, written = self._histories[executable], suspicion.written(checked=True)
         table = {slot: x.buffer for slot, x in (suspicion.outputs | suspicion.inputs).items()}
         trial = Trial(executable, launch, table, suspicion.oracle, self.repairer.journal)
         if again := trial.attempt(kernel):

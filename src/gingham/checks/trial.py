@@ -3,6 +3,9 @@
 The kernel writes its real outputs, filled with poison first, so a trial that passes has done the
 launch's work. Its inputs may be the user's arrays, and are only read. Made-up numbers, which settle
 whether a long sum is wrong or merely badly rounded, go into buffers that the trial has to itself.
+
+Checking a large download costs several times as much as making it. So a trial checks at once only
+those of the user's arrays and of inputs that it must write back, and the others before it blames the kernel.
 """
 
 from __future__ import annotations
@@ -105,8 +108,14 @@ class Trial:
         self._overwritten = {array.slot for array in launch.outputs}
         self._disturbed: set[int] = set()
         """Slots that a kernel has written over, in place or by mistake."""
-        for array, values in zip(launch.inputs, self.inputs, strict=True):
-            self.device.copier.read(self.table[array.slot], values)
+        self._read_inputs()
+
+    def _read_inputs(self) -> None:
+        copier, scratch = self.device.copier, self.executable.program.scratch_of
+        self._copied_by = copier.method
+        for array, values in zip(self.launch.inputs, self.inputs, strict=True):
+            checked = array.slot in self._overwritten or array.slot not in scratch
+            (copier.read if checked else copier.read_unchecked)(self.table[array.slot], values)
 
     def attempt(self, kernel: CompiledKernel, again: bool = False) -> Failure | None:
         """On success the outputs hold the kernel's results.
@@ -116,6 +125,18 @@ class Trial:
         """
         if again:
             self._on_whole_numbers(lambda other: other.run(kernel))
+        if failure := self._judge(kernel):
+            for array in self.launch.inputs:
+                self.device.copier.read(self.table[array.slot], self._spare[: array.nbytes])
+            for array, data in zip(self.launch.outputs, self.written, strict=True):
+                self.device.copier.read(self.table[array.slot], data)
+            if self.device.copier.method != self._copied_by:  # Copies have been repaired since.
+                self.restore()
+                self._read_inputs()
+                return self.attempt(kernel)
+        return failure
+
+    def _judge(self, kernel: CompiledKernel) -> Failure | None:
         if failure := self.run(kernel) or self._stray_writes():
             return failure
         failure = self._compare(kernel, worst_case=False)
@@ -186,7 +207,7 @@ class Trial:
                 self.peak = reading.peak
                 break
         for array, data in zip(self.launch.outputs, self.written, strict=True):
-            self.device.copier.read(self.table[array.slot], data)
+            self.device.copier.read_unchecked(self.table[array.slot], data)
         if finished:
             return None
         if (wrong := self._compare(None, worst_case=False)) is None:
@@ -197,7 +218,7 @@ class Trial:
         failure = self.oracle.overrun(self.written)
         for array, values in zip(self.launch.inputs, self.inputs, strict=True):
             if array.slot not in self._overwritten and not self.familiar:
-                self.device.copier.read(
+                self.device.copier.read_unchecked(
                     self.table[array.slot], after := self._spare[: array.nbytes]
                 )
                 if not same_bytes(after, values.view(U8)):

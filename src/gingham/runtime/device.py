@@ -32,6 +32,9 @@ class Copier:
     def read(self, buffer: Buffer, values: Array) -> None:
         self.copy(self.driver.read, buffer, values, self.method)
 
+    read_unchecked = read
+    """For a check that reads again, with `read`, before it acts on what it saw."""
+
     @staticmethod
     def copy(move: Callable[..., None], buffer: Buffer, values: Array, method: CopyMethod) -> None:
         data = values.reshape(-1).view(U8)
@@ -113,7 +116,7 @@ class Device:
         self.copier.write(allocation.buffer, values)
         return allocation
 
-    def download(self, buffer: Buffer, dtype: DType, size: int) -> Array:
+    def download(self, buffer: Buffer, dtype: DType, size: int, checked: bool = True) -> Array:
         values = np.empty(size, dtype)
-        self.copier.read(buffer, values)
+        (self.copier.read if checked else self.copier.read_unchecked)(buffer, values)
         return values

@@ -31,6 +31,7 @@ ATTEMPTS = 8
 LAUNCHES_AT_ONCE = 2048
 """A long loop waits now and then, which bounds the queue's memory and lets Ctrl-C in."""
 LAUNCHES_BETWEEN_TESTS = 128
+DECISIONS_BETWEEN_COUNTS = 32
 
 
 class LostLaunchError(Exception):
@@ -65,7 +66,7 @@ class Execution:
         self.table = list(call.table)
         self.peak = 0
         """The sentinel's findings that have been collected so far."""
-        self._host_turns = 0
+        self._host_turns = self._decisions = 0
 
     def run(self) -> None:
         for span in self.spans():
@@ -189,7 +190,13 @@ class Execution:
         return self.device.download(self.table[array.slot], array.dtype, array.size)
 
     def _decision(self, scalar: TypedSlot) -> int:
-        self.synchronise()
+        """A lost launch may send a call the wrong way, until its verdict has it run again. Launches
+        are counted here only so that it cannot loop for ever."""
+        self._decisions += 1
+        if self._decisions % DECISIONS_BETWEEN_COUNTS:
+            self.device.driver.finish()
+        else:
+            self.synchronise()
         return int(self.read(scalar)[0])
 
     def _call_host(self, step: HostStep) -> None:
