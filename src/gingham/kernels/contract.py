@@ -6,6 +6,7 @@ left operand by a few vectors of the right. The two schedules differ only in whe
 items read the operands themselves, which suits a CPU's caches and needs no barrier.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from gingham.passes.tiles import PADDING, Tile, panel_width, ranked_tiles
 CPU_ROWS = 6
 """With two vectors of columns, this fills twelve of sixteen registers."""
 CPU_TRIPS = 1 << 14
+MOST_UNROLLED = 48
+"""Steps of a CPU's epilogue, over all rows. More would keep its compiler busy for seconds."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class _Block:
         k, axes = self.elements.k, self.part.axes
         width = math.gcd(self.lanes, axes.column.extent)
         pieces = self.lanes // width
-        for raw_row, totals in zip(rows, self.totals, strict=True):
+        for raw_row, totals in zip(rows, self.totals, strict=False):
             with k.below("row", raw_row, axes.row.extent) as row:
                 for vector, total in zip(vectors, totals, strict=True):
                     for piece in range(pieces):
@@ -116,6 +119,21 @@ class _Block:
                             self._finish(
                                 dict(zip(axes, (split, batch, row, column), strict=False)), value
                             )
+
+    def write_in_a_loop(
+        self, split: Index, batch: Index, first_row: Index, vectors: Sequence[Index]
+    ) -> None:
+        """For consecutive rows. Registers have no addresses, so each trip moves the rows up by one."""
+        with self.elements.k.loop("row", len(self.totals)) as row:
+            self.write(split, batch, [first_row + row], vectors)
+            for upper, lower in itertools.pairwise(self.totals):
+                for total, following in zip(upper, lower, strict=True):
+                    total.set(following)
+
+    @property
+    def epilogue_steps(self) -> int:
+        pieces = self.lanes // math.gcd(self.lanes, self.part.axes.column.extent)
+        return sum(map(len, self.totals)) * pieces * len(self.part.members)
 
     def _finish(self, point: dict[Var, Index], value: Value) -> None:
         self.elements.visit(self.part, point)
@@ -292,7 +310,7 @@ class Direct(_Schedule):
     steps: int
     """Blocks that each item does in turn, one below the other."""
     group_size: int
-    multiply_add: str = "multiply_add"
+    cpu: bool = False
 
     @property
     def _grid(self) -> tuple[int, ...]:
@@ -346,8 +364,11 @@ class Direct(_Schedule):
                 term = run * inner + within
                 b = [elements.at(right.node, right.position(batch, x, term)) for x in columns]
                 a = [elements.at(left.node, left.position(batch, x, term)) for x in lines]
-                block.add_products(a, b, self.multiply_add)
-        block.write(split, batch, rows, vectors)
+                block.add_products(a, b, "fusable_multiply_add" if self.cpu else "multiply_add")
+        if self.cpu and block.epilogue_steps > MOST_UNROLLED:
+            block.write_in_a_loop(split, batch, rows[0], vectors)
+        else:
+            block.write(split, batch, rows, vectors)
 
 
 def _largest_divisor(n: int, suits: Callable[[int], bool]) -> int:
@@ -390,4 +411,4 @@ def schedule_contraction(
     rows = min(op.rows, 4 if Workaround.OTHER_SCHEDULE in variant else CPU_ROWS)
     vectors = min(panel_width(op.columns, target) // lanes, 2)
     steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)
-    return Direct(part, op, lanes, rows, vectors, steps, 1, "fusable_multiply_add")
+    return Direct(part, op, lanes, rows, vectors, steps, 1, cpu=True)
