@@ -7,6 +7,9 @@ ones are replayed in order, a call at a time, into the buffers that were handed 
 
 Whatever makes the host act on the device's values, such as a branch, a callback or an audit, first
 waits for the verdicts on all earlier calls.
+
+Deciding all this for each call would slow eager code by a fifth. So a program that is past its early
+checks is "routine", and its calls are just queued, until a patrol is due or anything unusual happens.
 """
 
 from __future__ import annotations
@@ -67,8 +70,7 @@ class Supervisor(Dispatcher[PendingReading]):
         """The last call will probably leave the sentinel set, which would hide the next one's."""
         self._nan_explained = False
         self._routine: dict[int, History] = {}
-        """By identity, the programs whose calls need no decision until something happens. Deciding
-        afresh each time would slow eager code by a fifth."""
+        """By the identity of the executable, which this must not keep alive."""
 
     def admit(self, executable: Executable, equip: Callable[[], None]) -> None:
         program = executable.program

@@ -4,8 +4,8 @@ The kernel writes its real outputs, filled with poison first, so a trial that pa
 launch's work. Its inputs may be the user's arrays, and are only read. Made-up numbers, which settle
 whether a long sum is wrong or merely badly rounded, go into buffers that the trial has to itself.
 
-Checking a large download costs several times as much as making it. So a trial checks at once only
-those of the user's arrays and of inputs that it must write back, and the others before it blames the kernel.
+Checking a large download costs several times as much as making it. So downloads of outputs, and of
+scratch that the kernel only reads, are checked only before the kernel is blamed.
 """
 
 from __future__ import annotations
