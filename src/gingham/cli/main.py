@@ -122,9 +122,9 @@ def compare(
     """Run a script on the device and on the CPU, and show where they first part."""
     _prepare(script, tf1, keras2)
     _keep_checks_on()
-    from gingham.cli import faults
+    from gingham.cli import compare as command
 
-    _outside_typer(faults.compare, script, arguments or [], steps, as_json)
+    _outside_typer(command.compare, script, arguments or [], steps, as_json)
 
 
 @app.command()
@@ -153,9 +153,9 @@ def report(
     as_json: AsJSON = False,
 ) -> None:
     """Turn a report into one HTML page."""
-    from gingham.cli import faults
+    from gingham.cli import report as command
 
-    faults.report(file, output, as_json)
+    command.report(file, output, as_json)
 
 
 @runs_a_script
@@ -183,9 +183,11 @@ def bundle(
         )
     _prepare(file if file and file.suffix.lower() != ".json" else None, tf1, keras2)
     _keep_checks_on()
-    from gingham.cli import faults
+    from gingham.cli import bundle as command
 
-    _outside_typer(faults.make_bundle, file, arguments or [], output.absolute(), with_data, as_json)
+    _outside_typer(
+        command.make_bundle, file, arguments or [], output.absolute(), with_data, as_json
+    )
 
 
 @app.command()

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gingham.base.errors import GinghamError
+from gingham.base.files import replace_file
 from gingham.base.messages import printable
 
 FOUND, USAGE_ERROR = 1, 2
@@ -34,3 +37,15 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def as_json(result: object) -> None:
     print(json.dumps(result, indent=1), flush=True)
+
+
+def write_file(path: Path, text: str, given: Path | None) -> None:
+    """Never over the file that the command was `given`."""
+    if given and path.resolve() == given.resolve():
+        raise GinghamError(f"That would overwrite {given}. Name another file with --output.")
+    try:
+        replace_file(path, text.encode(errors="replace"))
+    except OSError as error:
+        raise GinghamError(
+            f"Cannot write {path}: {error.strerror}. Name another file with --output."
+        ) from None

@@ -1,7 +1,6 @@
-"""`gingham compare`, `gingham report` and `gingham bundle`."""
+"""`gingham bundle`."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 import tempfile
@@ -11,77 +10,11 @@ from pathlib import Path
 import jax
 
 from gingham.base.errors import GinghamError
-from gingham.base.files import replace_file
 from gingham.cli import output, script
 from gingham.devices.discovery import list_devices
 from gingham.diagnosis import bundle, page
-from gingham.diagnosis.comparison import CpuComparison
 from gingham.diagnosis.examination import EXERCISES
 from gingham.engine import local
-
-
-def compare(path: Path, arguments: Sequence[str], steps: int | None, as_json: bool) -> int:
-    local.observer = comparison = CpuComparison(steps)
-    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        ending = script.run(path, arguments)
-    divergence, calls, skipped = (
-        comparison.divergence,
-        comparison.compared.total(),
-        sorted(comparison.skipped),
-    )
-    if not divergence and script.failed(ending) and not isinstance(ending, KeyboardInterrupt):
-        script.end_as(ending, path)
-    if not calls:
-        raise GinghamError(
-            f"There was nothing to compare: {path} ran no program on one device without callbacks."
-        )
-    if as_json:
-        output.as_json({
-            "agree": not divergence,
-            "parting": divergence and dataclasses.asdict(divergence),
-            "calls": dict(+comparison.compared),
-            "largest_difference": comparison.largest,
-            "not_compared": skipped,
-        })  # fmt: skip
-    elif divergence:
-        layer = f', in layer "{divergence.layer}"' if divergence.layer else ""
-        place = f" ({divergence.source})" if divergence.source else ""
-        step = f"step {divergence.step} of {divergence.program}"
-        text = f"The device and the CPU first part at {step}{layer}{place}:"
-        output.line(text, "bold red")
-        output.line(divergence.message)
-    else:
-        output.line(
-            f"The device and the CPU agree on {calls:,} calls of {len(+comparison.compared)} programs. "
-            f"The largest difference is {comparison.largest:.1e} of a result's size.",
-            "bold green",
-        )
-    if skipped and not as_json:
-        output.line(f"Not compared, for their callbacks or several devices: {', '.join(skipped)}.")
-    return output.FOUND if divergence else 0
-
-
-def _write(path: Path, text: str, given: Path | None) -> None:
-    if given and path.resolve() == given.resolve():
-        raise GinghamError(f"That would overwrite {given}. Name another file with --output.")
-    try:
-        replace_file(path, text.encode(errors="replace"))
-    except OSError as error:
-        raise GinghamError(
-            f"Cannot write {path}: {error.strerror}. Name another file with --output."
-        ) from None
-
-
-def report(path: Path, target: Path | None, as_json: bool) -> None:
-    content = page.read_report(path)
-    _write(target := target or path.with_suffix(".html"), page.render(content, path.name), path)
-    verdict = page.verdict_of(content).text
-    if as_json:
-        output.as_json(
-            {"verdict": verdict, "findings": len(content["findings"]), "page": str(target)}
-        )
-    else:
-        output.line(f"{verdict} See {target}.")
 
 
 def make_bundle(
@@ -109,7 +42,7 @@ def make_bundle(
     faulty = {x.device for x in local.engine().report.findings if x.blame == "device"}
     engine = max(local.opened.values(), key=lambda x: x.report.device in faulty)
     if found := bundle.smallest_script(engine, recorder.fault, with_data):
-        _write(target, found[0], path)
+        output.write_file(target, found[0], path)
         text = f"Wrote {target}, which fails on {engine.device.info.name}. {found[1].about}"
     elif faulty:
         hint = " It may need the script's own numbers: try --with-data." * (not with_data)
