@@ -11,9 +11,16 @@ THREADS = min(os.cpu_count() or 1, 8)
 SMALLEST_SHARE = 1 << 20
 
 
+class LastingPool(ThreadPool):
+    """Serves until the process ends, since the last checks run at exit."""
+
+    def __del__(self) -> None:
+        """The inherited one prints an error once Python has begun to take its modules apart."""
+
+
 @functools.cache
 def _pool() -> ThreadPool:
-    return ThreadPool(THREADS)
+    return LastingPool(THREADS)
 
 
 def in_shares(function: Callable[[slice], T], size: int) -> list[T]:

@@ -7,12 +7,12 @@ import itertools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from multiprocessing.pool import ThreadPool
 
 import numpy as np
 
 from gingham.base.dtypes import U8, U32, Array
 from gingham.base.forks import claim_drivers
+from gingham.base.threads import LastingPool
 from gingham.engine import local, replicas
 from gingham.engine.engine import Engine
 from gingham.engine.job import AbandonedError, Mailbox
@@ -73,8 +73,8 @@ class MultiDeviceProgram:
 
 
 @functools.cache
-def _threads() -> ThreadPool:
-    return ThreadPool(len(local.job.own))
+def _threads() -> LastingPool:
+    return LastingPool(len(local.job.own))
 
 
 def _computations(staged: StagedGraph) -> Iterator[Compute]:
