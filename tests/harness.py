@@ -87,11 +87,12 @@ def lending_workers(cache):
 
 
 @contextlib.contextmanager
-def using_engine(limits, *faults, generic=False, **changes):
+def using_engine(limits, *faults, generic=False, own_workers=False, **changes):
     """`limits` names or gives changes to the device's real ones, and `changes` to the settings.
 
     Each of the `faults`, from `faulty_driver`, is put into the driver. Unless they may be `generic`,
-    small programs get the kernels that large ones would.
+    small programs get the kernels that large ones would. With `own_workers`, a test can see whether
+    anything was built.
     """
     jax.devices("gingham")
     settings = dataclasses.replace(read_settings(), **{"host": "never", **changes})
@@ -111,10 +112,8 @@ def using_engine(limits, *faults, generic=False, **changes):
         patch.setitem(local.opened, 0, engine)
         if not generic:
             patch.setattr("gingham.runtime.loader.MOST_EAGER_LAUNCHES", 0)
-        # A test with a cache of its own may ask whether anything was built.
-        borrower = None if "cache_dir" in changes else engine.device.kernel_cache
         try:
-            with lending_workers(borrower):
+            with lending_workers(None if own_workers else engine.device.kernel_cache):
                 yield engine
         finally:
             engine.close()

@@ -128,7 +128,7 @@ def test_runs_repeat_bit_for_bit(engine):
 
 def test_binaries_are_cached_and_a_damaged_or_unwritable_cache_only_costs_time(tmp_path):
     def builds(folder):
-        with using_engine("cpu", cache_dir=folder) as engine:
+        with using_engine("cpu", cache_dir=folder, own_workers=True) as engine:
             assert_agrees(engine, jnp.negative, normal(5))
             return bool(engine.device.kernel_cache._workers)
 
@@ -226,7 +226,7 @@ def test_the_tuner_audits_its_winner_and_remembers_it(tmp_path, monkeypatch, che
         assert_agrees(engine, *case)
         chosen = dict(engine.loader.tiles)
     assert list(chosen.values()) == [tiles[1]]
-    with using_engine("gpu", cache_dir=tmp_path, check=check) as engine:
+    with using_engine("gpu", cache_dir=tmp_path, check=check, own_workers=True) as engine:
         assert_agrees(engine, *case)
         assert len(chosen) == 1 and dict(engine.loader.tiles) == chosen
         assert not engine.device.kernel_cache._workers

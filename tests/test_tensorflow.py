@@ -96,7 +96,8 @@ def test_the_examples_learn(tmp_path, name):
 
 def test_adam_of_tensorflow_1_learns_on_a_broken_sqrt(layer, tmp_path):
     script = EXAMPLES / "tf1_adam.py"
-    outcome = gingham(tmp_path, "run", "--tf1", script, 3, OPENCL_LAYERS=str(layer), **SQRT)
+    settings = {"OPENCL_LAYERS": str(layer), **SQRT, **OPTIMISED}
+    outcome = gingham(tmp_path, "run", "--tf1", script, 3, **settings)
     assert accuracy(outcome) > 0.85
     (finding,) = outcome.findings
     assert "sqrt of TensorFlow's ApplyAdam" in finding["message"] and finding["layer"].startswith(
