@@ -169,17 +169,17 @@ def test_a_loop_that_tests_its_data_seldom_waits(start, monkeypatch):
     assert steps(77_031) == 350 and len(waits) < 20
 
 
-def test_a_loop_that_has_lost_the_launch_that_ends_it_is_run_again(start):
+def test_a_loop_that_has_lost_its_first_state_ends_and_is_run_again(start):
     losses = []
     engine = start(losing_launches(lambda: losses and losses.pop()))
 
-    def count(limit, n):
-        return lax.while_loop(lambda n: n != limit, lambda n: n + 2, n)
+    def count(ends):
+        return lax.while_loop(lambda n: n != ends[1], lambda n: n + 2, ends[0])
 
-    step = settled(jax.jit(lambda n: count(n + 6, n)), 0)
-    step(101).block_until_ready()  # It leaves odd numbers behind, and the next call's are even.
+    # It leaves odd numbers behind, and the next call's are even.
+    step = settled(jax.jit(count), (101, 107))
     losses.append(True)
-    assert step(200) == 206 and summary(engine) == [("race", "waiting after every launch")]
+    assert step((200, 206)) == 206 and summary(engine) == [("race", "waiting after every launch")]
 
 
 def test_damaged_downloads_of_scratch_are_not_blamed_on_a_kernel(start):
@@ -189,14 +189,15 @@ def test_damaged_downloads_of_scratch_are_not_blamed_on_a_kernel(start):
     assert summary(engine) == [("transfer", "copies in small pieces")]
 
 
-@pytest.mark.parametrize("faulty", [False, True])
-def test_a_first_audit_skips_repeats_of_a_kernel_until_one_is_wrong(start, monkeypatch, faulty):
+@pytest.mark.parametrize("limit", [100, 200, 1e9])
+def test_a_first_audit_skips_repeats_of_a_kernel_until_one_is_wrong(start, monkeypatch, limit):
     def doubling(x):
         for _ in range(14):
             x = jnp.abs(x @ w)
         return x
 
-    prelude = "#undef fabs\n#define fabs(x) ((x) > 100 ? (x) * 1.1f : (x))\n" * faulty
+    prelude = f"#undef fabs\n#define fabs(x) ((x) > {limit:.1f}f ? (x) * 1.1f : (x))\n"
+    faulty = limit < 2**14
     monkeypatch.setattr(audit, "REPEATED_BYTES", 4 * audit.LEAST_BYTES_PER_TRIAL)
     engine = start(editing_source(lambda text: prelude + text), host="allow")
     w = np.full((32, 32), 1 / 16, "f4")
