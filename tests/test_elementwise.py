@@ -146,6 +146,11 @@ def test_floats(engine, dtype):
     assert [x for x in engine.report.findings if x.blame == "device"] == []
 
 
+def test_a_remainder_among_infinities(engine):
+    x = np.where(np.eye(8), 9.0, -np.inf)
+    assert_agrees(engine, lambda x: lax.rem(x, 7.0), x, tolerance=0)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
 def test_every_half_precision_value_converts_exactly(engine, dtype):
     halves = np.arange(1 << 16, dtype=np.uint16).view(dtype)

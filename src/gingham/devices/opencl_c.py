@@ -19,7 +19,8 @@ SPELLINGS: dict[str, Spelling] = {
     "multiply": Spelling("{0} * {1}"),
     "divide": Spelling("{0} / {1}", 2.5),
     "modulo": Spelling("{0} % {1}"),
-    "remainder": Spelling("fmod({0}, {1})"),
+    # With AVX-512, PoCL's is wrong beside an infinite lane, or never returns.
+    "remainder": Spelling("fmod({0}, {1})", vectors=False),
     "multiply_add": Spelling("mad({0}, {1}, {2})"),
     "fusable_multiply_add": Spelling("{0} * {1} + {2}"),  # PoCL never fuses mad().
     "fma": Spelling("fma({0}, {1}, {2})"),
