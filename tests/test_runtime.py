@@ -175,6 +175,11 @@ def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path, capsys):
         on("gingham", scale, normal(5))
     assert f"no kernel of this run matched {file.name}" in capsys.readouterr().err
 
+    file.write_text(file.read_text().replace("as 1 groups", "as 2 groups"))
+    with using_engine("cpu", load=file.parent, check="off"):
+        assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 3)
+    assert "written for other groups" in capsys.readouterr().err
+
 
 def test_installing_changes_no_other_program_and_loads_no_driver_until_used(tmp_path):
     script = """if True:

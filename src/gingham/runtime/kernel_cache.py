@@ -11,10 +11,12 @@ import functools
 import os
 import pickle
 import queue
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gingham.base.errors import SettingError
@@ -172,11 +174,7 @@ class KernelCache:
             and Workaround.UNEDITED not in variant
             and (self.settings.load / file).exists()
         ):
-            text = (self.settings.load / file).read_text(encoding="utf-8-sig", errors="replace")
-            kernel.edited = text != _header(fragment, kernel) + kernel.source
-            kernel.source = text + "\n"
-            if kernel.edited:
-                say_once(f"using {self.settings.load / file}")
+            _apply_edit(self.settings.load / file, fragment, kernel)
         elif self.settings.dump:
             try:
                 replace_file(
@@ -287,10 +285,28 @@ def _cache_key(batch: Sequence[CompiledKernel]) -> str:
     return digest("\n".join(_sources(batch)), _optimised(batch[0]))
 
 
+def _apply_edit(path: Path, fragment: Fragment, kernel: CompiledKernel) -> None:
+    """Another version may have given a kernel of this name other groups, for which it was edited."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    stated = re.findall(r"^// (Launched as \d+ groups of \d+)", text, re.MULTILINE)
+    if stated and stated[-1] != _geometry(kernel):
+        say_once(
+            f"not using {path}, which was written for other groups than this version of gingham "
+            "launches. Dump it again with GINGHAM_DUMP, to another folder, and repeat the edit."
+        )
+        return
+    kernel.edited = text != _header(fragment, kernel) + kernel.source
+    kernel.source = text + "\n"
+    if kernel.edited:
+        say_once(f"using {path}")
+
+
+def _geometry(kernel: CompiledKernel) -> str:
+    return f"Launched as {kernel.groups} groups of {kernel.entry.group_size}"
+
+
 def _header(fragment: Fragment, kernel: CompiledKernel) -> str:
     """Says what a dumped kernel is for. A backslash or trigraph could join the next line to a comment."""
     lines = list(dict.fromkeys(map(str, fragment.locations())))
-    lines.append(
-        f"Launched as {kernel.groups} groups of {kernel.entry.group_size}. {kernel.variant}"
-    )
+    lines.append(f"{_geometry(kernel)}. {kernel.variant}")
     return "".join(f"// {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines)
