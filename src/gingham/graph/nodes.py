@@ -120,7 +120,7 @@ class Summation:
 
 
 def chunk_length(length: int, splits: int) -> int:
-    """Chunks are whole multiples of any vector or tile depth."""
+    """Chunks are whole multiples of any vector, and of the depth of most tiles."""
     return ceil_div(length, splits * 32) * 32
 
 

@@ -26,6 +26,8 @@ from gingham.passes.tiles import PADDING, Tile, panel_width, ranked_tiles
 CPU_ROWS = 6
 """With two vectors of columns, this fills twelve of sixteen registers."""
 CPU_TRIPS = 1 << 14
+TERMS_IN_A_RUN = 16
+"""What neighbouring items copy of one line. Their writes of more would meet in the same banks."""
 MOST_UNROLLED = 48
 """Steps of a CPU's epilogue, over all rows. More would keep its compiler busy for seconds."""
 
@@ -80,6 +82,8 @@ class _Block:
     def __init__(self, elements: Elements, part: Part, rows: int, vectors: int, lanes: int) -> None:
         self.elements, self.part, self.lanes = elements, part, lanes
         self.node = part.members[0].node
+        self.width = math.gcd(lanes, part.axes.column.extent)
+        """The epilogue's vectors, which must not straddle the end of a row."""
         zero = elements.k.literal(0, self.node.dtype)
         self.totals = [
             [elements.k.variable(zero, lanes) for _ in range(vectors)] for _ in range(rows)
@@ -101,10 +105,9 @@ class _Block:
         self, split: Index, batch: Index, rows: Sequence[Index], vectors: Sequence[Index]
     ) -> None:
         """Runs the epilogue. `vectors` count columns in units of the block's lanes."""
-        k, axes = self.elements.k, self.part.axes
-        width = math.gcd(self.lanes, axes.column.extent)
+        k, axes, width = self.elements.k, self.part.axes, self.width
         pieces = self.lanes // width
-        for raw_row, totals in zip(rows, self.totals, strict=False):
+        for raw_row, totals in zip(rows, self.totals[: len(rows)], strict=True):
             with k.below("row", raw_row, axes.row.extent) as row:
                 for vector, total in zip(vectors, totals, strict=True):
                     for piece in range(pieces):
@@ -132,8 +135,7 @@ class _Block:
 
     @property
     def epilogue_steps(self) -> int:
-        pieces = self.lanes // math.gcd(self.lanes, self.part.axes.column.extent)
-        return sum(map(len, self.totals)) * pieces * len(self.part.members)
+        return sum(map(len, self.totals)) * (self.lanes // self.width) * len(self.part.members)
 
     def _finish(self, point: dict[Var, Index], value: Value) -> None:
         self.elements.visit(self.part, point)
@@ -173,7 +175,8 @@ class Tiled(_Schedule):
     def emit(self, elements: Elements, group: Index, item: Index) -> None:
         k, op, tile = elements.k, self.op, self.tile
         split, batch, tile_row, tile_column = unflatten(group, self._grid)
-        down, across = self._arrangement(item)
+        own_slice, within = divmod(item, tile.group_size // tile.slices)
+        down, across = self._arrangement(within)
         left, right = (
             _Loader(elements, operand, self, batch, origin, lines, item)
             for operand, origin, lines in zip(
@@ -205,7 +208,8 @@ class Tiled(_Schedule):
                     ahead = k.define("ahead", first + step + 1, all_steps)
                     left.fetch(ahead)
                     right.fetch(ahead)
-            with k.loop("term", tile.depth, unroll=tile.depth) as term:
+            with k.loop("term", tile.depth // tile.slices, unroll=tile.depth // tile.slices) as nth:
+                term = nth * tile.slices + own_slice
                 vectors = [left.read(step % 2, term, row, row_lanes) for row in rows]
                 a = [vector.lane(n) for vector in vectors for n in range(row_lanes)]
                 block.add_products(
@@ -214,13 +218,41 @@ class Tiled(_Schedule):
             if steps > 1:
                 left.publish(1 - step % 2)
                 right.publish(1 - step % 2)
+            if steps > 1 or tile.slices > 1:
                 k.keyword("barrier")
+        rows = [row * row_lanes + n for row in rows for n in range(row_lanes)]
+        if tile.slices > 1:
+            block, rows, columns = self._add_slices(block, own_slice, rows, columns, item)
         block.write(
             split,
             batch,
-            [tile_row * tile.rows + row * row_lanes + n for row in rows for n in range(row_lanes)],
-            [tile_column * (tile.columns // lanes) + column for column in columns],
+            [tile_row * tile.rows + row for row in rows],
+            [tile_column * (tile.columns // block.lanes) + column for column in columns],
         )
+
+    def _add_slices(
+        self, block: _Block, own_slice: Index, rows: list[Index], columns: list[Index], item: Index
+    ) -> tuple[_Block, list[Index], list[Index]]:
+        """This item's share of the tile's totals, with its row and its vectors of columns."""
+        k, tile, dtype = block.elements.k, self.tile, block.node.dtype
+        area = tile.rows * tile.columns
+        k.release_locals()
+        shared = k.local(dtype, tile.slices * area)
+        for row, totals in zip(rows, block.totals, strict=True):
+            for column, total in zip(columns, totals, strict=True):
+                place = row * tile.columns + _run(column, block.lanes)
+                k.store(shared, own_slice * area + place, total)
+        k.keyword("barrier")
+        share = area // tile.group_size
+        lanes = min(block.lanes, share)
+        whole = _Block(block.elements, self.part, 1, share // lanes, lanes)
+        row, first = divmod(item * (share // lanes), tile.columns // lanes)
+        vectors = [first + n for n in range(share // lanes)]
+        for vector, total in zip(vectors, whole.totals[0], strict=True):
+            for number in range(tile.slices):
+                partial = k.load(shared, row * tile.columns + _run(vector, lanes) + number * area)
+                total.set(scalars.apply("add", [total, partial], dtype, dtype, ()))
+        return whole, [row], vectors
 
     def _arrangement(self, item: Index) -> tuple[Index, Index]:
         """Items run in patches 8 wide, so that those in lockstep share most of what they read."""
@@ -259,15 +291,13 @@ class _Loader:
             lanes = 1
         self.term_lanes, self.line_lanes = (lanes, 1) if self.along_terms else (1, lanes)
         shape = (lines // self.line_lanes, self.depth // self.term_lanes)
+        run = min(shape[1], TERMS_IN_A_RUN // self.term_lanes) if self.along_terms else 1
         self.shares = []
         for start in range(0, math.prod(shape), plan.group_size):
             # With fewer vectors than items, the spare items repeat the work and store nothing.
             number = (item + start) % math.prod(shape)
-            line, term = (
-                unflatten(number, shape)
-                if self.along_terms
-                else unflatten(number, shape[::-1])[::-1]
-            )
+            stretch, line, within = unflatten(number, (shape[1] // run, shape[0], run))
+            term = stretch * run + within
             source = k.at_most(
                 "line", origin * shape[0] + line, operand.extent // self.line_lanes - 1
             )
@@ -392,7 +422,14 @@ def schedule_contraction(
         if target.gpu and Workaround.NO_BARRIERS not in variant
         else []
     )
-    if tiles := [tile for tile in tiles if group_size in (None, tile.group_size)]:
+    if group_size:  # The parts share two buffers, each as large as any of them needs it.
+        tiles = [
+            x
+            for x in tiles
+            if x.group_size == group_size
+            and 2 * max(x.local_bytes(node.dtype)) <= target.local_bytes
+        ]
+    if tiles:
         tile = variant.tile or tiles[0]
         if Workaround.OTHER_SCHEDULE in variant:
             tile = next((x for x in tiles if x.group_size <= 64 and x != tile), tile)

@@ -1,5 +1,7 @@
 """Assembles a fragment's kernel from its parts' templates."""
 
+from dataclasses import replace
+
 from gingham.base.dtypes import F64, I32, I64, U32
 from gingham.base.target import LARGEST_32_BIT, Target, power_of_two_below
 from gingham.graph.fragment import Fragment
@@ -7,16 +9,17 @@ from gingham.graph.index import Var
 from gingham.graph.nodes import Node
 from gingham.kernels import ir
 from gingham.kernels.builder import Builder
-from gingham.kernels.contract import schedule_contraction
+from gingham.kernels.contract import Direct, Tiled, schedule_contraction
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
 from gingham.kernels.generic import LiftedConstants
 from gingham.kernels.legalise import legalise
-from gingham.kernels.sweep import GROUP, schedule_sweep
+from gingham.kernels.sweep import GROUP, Sweep, schedule_sweep
 from gingham.kernels.variant import Variant, Workaround
 from gingham.passes.bundling import bindings, room_for_buffers
 
 PACKED_GROUP = 64
+"""That of the tiles that suit small products."""
 
 
 def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool) -> ir.Kernel:
@@ -33,18 +36,7 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         for n, node in enumerate(fragment.arguments)
     }
     elements = Elements(k, buffers, variant.own | target.dialect.lacking)
-    shared_size = None
-    if len(fragment.parts) > 1:
-        has_sums = any(part.contraction or part.reductions for part in fragment.parts)
-        shared_size = power_of_two_below(
-            min(PACKED_GROUP if has_sums else GROUP, target.group_size)
-        )
-    schedules = [
-        (schedule_contraction if part.contraction else schedule_sweep)(
-            part, target, variant, shared_size
-        )
-        for part in fragment.parts
-    ]
+    schedules = _schedules(fragment, target, variant)
     groups = sum(schedule.groups for schedule in schedules)
     launched = Var("group", groups + (Workaround.SPARE_GROUP in variant))
     item = Var("item", schedules[0].group_size)
@@ -57,7 +49,7 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         with k.below("group", group - first, schedule.groups) as own:
             schedule.emit(elements, own, item.index)
             elements.report_peak()
-            if k.release_locals() and (shared_size or Workaround.SPARE_GROUP in variant):
+            if k.release_locals() and (len(schedules) > 1 or Workaround.SPARE_GROUP in variant):
                 # PoCL takes the branches after a conditional barrier to be the same for all items,
                 # unless another barrier follows them.
                 k.keyword("barrier")
@@ -78,6 +70,24 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     )
     is_generic = variant.generic and k.index_dtype == I32
     return legalise(LiftedConstants(kernel).rewritten() if is_generic else kernel, target)
+
+
+def _schedules(
+    fragment: Fragment, target: Target, variant: Variant
+) -> list[Sweep | Tiled | Direct]:
+    """The parts of one kernel have groups of one size, and share local memory of the same type."""
+    size, for_tiles = None, target
+    if len(fragment.parts) > 1:
+        dtypes = {part.contraction.dtype for part in fragment.parts if part.contraction}
+        size = power_of_two_below(min(PACKED_GROUP if dtypes else GROUP, target.group_size))
+        # A quarter is left for the sweeps.
+        for_tiles = replace(target, local_bytes=target.local_bytes * 3 // 4 // max(len(dtypes), 1))
+    return [
+        schedule_contraction(part, for_tiles, variant, size)
+        if part.contraction
+        else schedule_sweep(part, target, variant, size)
+        for part in fragment.parts
+    ]
 
 
 def obstacle(fragment: Fragment, target: Target) -> tuple[Node, str] | None:

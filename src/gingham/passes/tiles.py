@@ -4,6 +4,10 @@ A large tile reuses each loaded value more often, but leaves a small product wit
 fill the device. So the model takes the longer of two times: that of the arithmetic, at the tile's
 measured efficiency and with the groups that can be resident, and that of waiting for memory at each
 step. Splitting the sum makes more groups, at the price of another launch to add up their results.
+
+A sum can also be split within a group (CUTLASS's "sliced K"). The group's items form slices, each of
+which takes a share of every step's terms, and they add up their results in local memory. That gives
+a small product deep tiles, and so few steps to wait for, without another launch.
 """
 
 import functools
@@ -28,13 +32,17 @@ class Tile(NamedTuple):
     depth: int
     item_rows: int
     item_columns: int
+    slices: int = 1
 
     @property
     def group_size(self) -> int:
-        return (self.rows // self.item_rows) * (self.columns // self.item_columns)
+        return self.slices * (self.rows // self.item_rows) * (self.columns // self.item_columns)
 
-    def local_bytes(self, dtype: DType) -> int:
-        return 2 * self.depth * (self.rows + self.columns + 2 * PADDING) * dtype.itemsize
+    def local_bytes(self, dtype: DType) -> tuple[int, int]:
+        """For each operand. The slices' results take the left one's place."""
+        left, right = (2 * self.depth * (lines + PADDING) for lines in (self.rows, self.columns))
+        results = self.slices * self.rows * self.columns * (self.slices > 1)
+        return max(left, results) * dtype.itemsize, right * dtype.itemsize
 
 
 # The share of a compute unit's peak that each tile reaches when enough groups are resident.
@@ -53,25 +61,30 @@ EFFICIENCY = {
     Tile(32, 32, 16, 4, 4): 0.38,
     Tile(64, 16, 16, 4, 4): 0.30,
     Tile(16, 64, 16, 4, 4): 0.30,
+    Tile(16, 16, 64, 4, 4, slices=4): 0.27,
     Tile(32, 32, 32, 2, 2): 0.22,
     Tile(16, 16, 32, 2, 2): 0.18,
+    Tile(8, 8, 128, 2, 2, slices=4): 0.13,
     Tile(8, 8, 8, 2, 2): 0.05,
     Tile(4, 4, 4, 4, 4): 0.01,
 }
 LANES_PER_UNIT = 128
 LOAD_LATENCY = 700
 """Cycles that one step of a tile takes at the least, however little it computes."""
+EPILOGUE_TERMS = 24
+"""An item takes about as long to store a result as to add this many terms to it."""
 LAUNCH = 16000
 BYTES_PER_CYCLE = 12
 
 
-def fitting_tiles(dtype: DType, target: Target) -> list[Tile]:
+def fitting_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
     return [
         tile
         for tile in EFFICIENCY
         if tile.group_size <= target.group_size
-        and tile.local_bytes(dtype) <= target.local_bytes
+        and sum(tile.local_bytes(dtype)) <= target.local_bytes
         and tile.item_rows * tile.item_columns * dtype.itemsize <= 256
+        and (op.splits == 1 or op.chunk % tile.depth == 0)
     ]
 
 
@@ -86,7 +99,8 @@ def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
     resident = max(min(per_unit, 65536 // (registers * tile.group_size)), 1)
     busy = min(resident * tile.group_size / 384, 1) ** 0.5
     steps = ceil_div(op.chunk, tile.depth)
-    arithmetic = tile.rows * tile.columns * (steps * tile.depth + 24) / LANES_PER_UNIT
+    terms = steps * tile.depth + EPILOGUE_TERMS * tile.slices
+    arithmetic = tile.rows * tile.columns * terms / LANES_PER_UNIT
     computing = per_unit * arithmetic / (EFFICIENCY[tile] * busy)
     waiting = ceil_div(per_unit, resident) * (steps + 2) * LOAD_LATENCY
     partial_sums = (
@@ -97,7 +111,8 @@ def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
 
 def ranked_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
     """Those that fit the device, the most promising first."""
-    return sorted(fitting_tiles(dtype, target), key=lambda tile: estimated_cycles(op, tile, target))
+    tiles = fitting_tiles(op, dtype, target)
+    return sorted(tiles, key=lambda tile: estimated_cycles(op, tile, target))
 
 
 def panel_width(columns: int, target: Target) -> int:
@@ -124,7 +139,9 @@ def best_splits(op: Contract, dtype: DType, target: Target, in_loop: bool = Fals
 
     def cost(splits: int) -> float:
         split = Contract(op.length, op.batch, op.rows, op.columns, splits=splits)
-        cycles = min(estimated_cycles(split, x, target) for x in fitting_tiles(dtype, target))
+        cycles = min(
+            estimated_cycles(split, x, target) for x in fitting_tiles(split, dtype, target)
+        )
         # A loop's trips are seldom long enough to hide the host's share of another launch.
         return cycles + LAUNCH / 2 * (in_loop and splits > 1)
 

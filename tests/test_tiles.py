@@ -1,0 +1,55 @@
+"""Every tile of the contraction template, whether or not the cost model picks it for a test."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_no_alarm, on, slow, using_engine, whole
+from test_passes import graph_of
+
+from gingham.base.dtypes import F32
+from gingham.base.target import Target
+from gingham.graph.nodes import Contract
+from gingham.kernels.generate import generate
+from gingham.kernels.variant import Variant
+from gingham.passes.tiles import EFFICIENCY, ranked_tiles
+from gingham.runtime.planning import compile_graph
+
+LARGE_GPU = Target(units=132, local_bytes=48 << 10)
+
+
+@pytest.mark.parametrize("tile", [x if x.slices > 1 else slow(x) for x in EFFICIENCY], ids=str)
+def test_a_tile_multiplies_ragged_and_transposed_matrices(tile, monkeypatch):
+    def products(a, b, c, d):
+        return jnp.maximum(a @ b.T, 0), c.T @ d
+
+    monkeypatch.setattr("gingham.kernels.contract.ranked_tiles", lambda *_: [tile])
+    a, b = whole(37, 300), whole(21, 300)
+    c, d = whole(33, 12, dtype=np.int32), whole(33, 40, dtype=np.int32)
+    with using_engine("gpu") as engine, assert_no_alarm(engine):
+        first, second = on("gingham", products, a, b, c, d)
+    np.testing.assert_array_equal(first, np.maximum(a @ b.T, 0))
+    np.testing.assert_array_equal(second, c.T @ d)
+
+
+def test_only_a_small_product_of_long_sums_is_sliced():
+    def slices(rows, columns, length):
+        return ranked_tiles(Contract(length, 1, rows, columns), F32, LARGE_GPU)[0].slices
+
+    assert slices(64, 256, 1024) > 1
+    assert slices(256, 1024, 64) == slices(1024, 1024, 1024) == 1
+
+
+def test_no_step_of_a_tile_crosses_into_the_next_chunk():
+    op = Contract(960, 1, 16, 16, splits=10)
+    assert op.chunk == 96 and {x.depth for x in ranked_tiles(op, F32, LARGE_GPU)} == {4, 8, 16, 32}
+
+
+@pytest.mark.parametrize("kib", [16, 32, 48])
+def test_packed_products_fit_in_local_memory_together(kib):
+    target = Target(units=132, local_bytes=kib << 10)
+    xs = [whole(16, 512, dtype=x) for x in (np.float32, np.int32, np.uint32)]
+    program = compile_graph(graph_of(lambda *xs: [x @ x.T for x in xs], *xs), "", target)
+    fragments = [program.fragment(x) for x in program.launches]
+    assert sum(bool(x.contraction) for x in fragments[0].parts) == 3
+    kernel = generate(fragments[0], target, Variant(), checked=True)
+    assert sum(x.size * x.dtype.itemsize for x in kernel.locals) <= target.local_bytes
