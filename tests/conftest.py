@@ -28,22 +28,6 @@ def verified(rewrite):
 PASSES.update({name: verified(rewrite) for name, rewrite in PASSES.items()})
 
 
-LONG = {"test_devices", "test_keras2", "test_oclgrind", "test_tensorflow"}
-
-
-@pytest.hookimpl(trylast=True)  # After those that are left out have gone.
-def pytest_collection_modifyitems(items):
-    """Each worker starts with a share of the long tests, so that none is left with one at the end."""
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    long = [x for x in items if x.path.stem in LONG]
-    rest, ordered = [x for x in items if x.path.stem not in LONG], []
-    for n in range(workers):
-        ordered += long[n::workers]
-        count = len(items) * (n + 1) // workers - len(ordered)
-        ordered, rest = ordered + rest[: max(count, 0)], rest[max(count, 0) :]
-    items[:] = ordered
-
-
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("GINGHAM_")]:

@@ -109,8 +109,7 @@ class Supervisor(Dispatcher[PendingReading]):
     def make_room(self) -> None:
         if self._patrol.under_way:
             self._follow_up(wait=False)
-        while self._in_flight.is_full:
-            self._retire_oldest()
+        super().make_room()
 
     def conclude(self) -> None:
         self.settle()

@@ -22,8 +22,8 @@ def _failure(text: str, lacks_memory: bool) -> Exception:
     )
 
 
-def failed_launch(status: int) -> Exception:
-    text = f"a launch failed: {cl.status_code.to_string(status, '<status %d>')}"
+def failed(action: str, status: int) -> Exception:
+    text = f"{action} failed: {cl.status_code.to_string(status, '<status %d>')}"
     return _failure(text, status == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
 
 

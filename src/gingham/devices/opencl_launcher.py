@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gingham.base.forks import is_forked
 from gingham.devices.driver import Buffer, Fence
-from gingham.devices.opencl_errors import cl, failed_launch, translated
+from gingham.devices.opencl_errors import cl, failed, translated
 
 if TYPE_CHECKING:
     from gingham.base.dtypes import Array
@@ -59,7 +59,7 @@ class BoundKernel:
         self._alive, status = (program, fixed), ffi.new("int *")
         handle = lib.cl.clCreateKernel(program.int_ptr, name.encode(), status)
         if status[0]:
-            raise failed_launch(status[0])
+            raise failed(f"creating the kernel {name}", status[0])
         self.handle, self._owner = handle, ffi.gc(ffi.cast("void *", handle), _release_kernel)
         self.set_arguments(fixed)
 
@@ -67,7 +67,7 @@ class BoundKernel:
         for number, buffer in buffers.items():
             value = ffi.new("uintptr_t[]", [buffer.int_ptr])
             if status := lib.cl.clSetKernelArg(self.handle, number, ffi.sizeof(value), value):
-                raise failed_launch(status)
+                raise failed("setting a kernel's argument", status)
 
 
 class Stretch:
@@ -107,7 +107,7 @@ class Launcher:
         if self._jobs:
             self.drain()
         if status := lib.replay(self._handle, stretch.native, handles, times):
-            raise failed_launch(status)
+            raise failed("a launch", status)
 
     def fence(self, buffer: Buffer = None, landing: Array | None = None) -> Fence:
         """Given a buffer, it also copies that one's first bytes to `landing`."""
@@ -118,7 +118,7 @@ class Launcher:
         if self._jobs and self._is_busy():
             self._post(job, buffer, landing)
         elif status := lib.run_fence(self._handle, job):
-            raise failed_launch(status)
+            raise failed("a launch", status)
         return _Fence(self, job)
 
     def drain(self) -> None:
@@ -130,14 +130,14 @@ class Launcher:
         self.recover()
         if status := lib.work_until(self._native, ticket):
             self._has_failed = True
-            raise failed_launch(status)
+            raise failed("a launch", status)
 
     def recover(self) -> None:
         """Whoever was told of a failure has given up its buffers, which its jobs have yet to write."""
         if self._has_failed:
             with self._lock:
                 if status := lib.work_until(self._native, ALL):
-                    raise failed_launch(status)
+                    raise failed("a launch", status)
                 self._queue.finish()
                 self._has_failed = False
 
