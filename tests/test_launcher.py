@@ -12,7 +12,7 @@ from jax import lax
 
 from gingham.devices.opencl_launcher import ffi, lib
 
-OUT_OF_MEMORY, OUT_OF_RESOURCES = -4, -5
+OUT_OF_MEMORY, OUT_OF_RESOURCES, INVALID_QUEUE = -4, -5, -36
 START = np.arange(5, dtype=np.uint32)
 
 
@@ -63,7 +63,11 @@ def test_long_and_short_calls_and_reads_in_any_order(driver, engine):
 
 @pytest.mark.parametrize(
     ("status", "text"),
-    [(OUT_OF_MEMORY, "Out of device memory"), (OUT_OF_RESOURCES, "driver failed")],
+    [
+        (OUT_OF_MEMORY, "Out of device memory"),
+        (OUT_OF_RESOURCES, "Out of device memory"),
+        (INVALID_QUEUE, "driver failed"),
+    ],
 )
 def test_a_call_that_is_refused_half_way_goes_on_later(driver, engine, monkeypatch, status, text):
     monkeypatch.setattr("gingham.checks.budget.Budget.seconds", 0)

@@ -19,3 +19,15 @@ class OutOfMemoryError(GinghamError):
 
 class DeviceError(GinghamError):
     """The device failed, and no permitted repair helped."""
+
+
+class DeviceLostError(DeviceError):
+    """The device was reset, which is no fault of the kernel that happens to meet it."""
+
+    @classmethod
+    def of(cls, device: str, reason: str = "") -> "DeviceLostError":
+        return cls(
+            f"{device} was lost{f' ({reason})' * bool(reason)}, and the arrays on it with it. Its "
+            "driver was reset, or the system's watchdog stopped a long kernel. Restart from a "
+            "checkpoint; if it happens again, use a smaller batch, or a GPU that drives no display."
+        )

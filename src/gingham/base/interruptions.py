@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import sys
 import traceback
 from types import FrameType
 
@@ -10,6 +11,12 @@ def is_interruption(error: BaseException) -> bool:
     """A signal's handler may raise anything, in whatever code the signal finds running."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return not isinstance(error, Exception) or any(map(_handles_a_signal, frames))
+
+
+def is_quitting() -> bool:
+    """Ctrl-C has ended the main thread, and there is no prompt to return to."""
+    ending = getattr(sys, "last_value", None)
+    return isinstance(ending, KeyboardInterrupt) and not hasattr(sys, "ps1")
 
 
 def _handles_a_signal(frame: FrameType) -> bool:

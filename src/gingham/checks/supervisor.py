@@ -39,7 +39,6 @@ from gingham.checks.transfers import CheckedCopier, same_bytes
 from gingham.checks.trial import Trial
 from gingham.graph.location import Location
 from gingham.kernels.ir import INFINITY_BITS
-from gingham.runtime.device import PendingReading
 from gingham.runtime.dispatcher import Dispatcher, Queue
 from gingham.runtime.executable import Call, Executable
 from gingham.runtime.executor import Execution, LostLaunchError, queue_call
@@ -47,6 +46,7 @@ from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 from gingham.runtime.repairs import SyncMode
 from gingham.runtime.report import FAILED_CHECKS, finding
+from gingham.runtime.status import PendingReading
 
 Run = Callable[[Execution], object]
 EARLY_PATROLS = frozenset({2, 3, 4, 8, 16})

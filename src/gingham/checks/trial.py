@@ -19,7 +19,7 @@ from dataclasses import replace
 import numpy as np
 
 from gingham.base.dtypes import U8, Array, is_float
-from gingham.base.errors import DeviceError
+from gingham.base.errors import DeviceError, DeviceLostError
 from gingham.checks.journal import Journal
 from gingham.checks.oracle import Failure, Oracle, poison_for, tolerance_for
 from gingham.checks.transfers import same_bytes
@@ -167,8 +167,9 @@ class Trial:
         except MemoryError:
             device.status.reset()
             return None
-        finally:
-            device.driver.finish()  # Before the buffers go back to the pool.
+        except BaseException:
+            device.has_stray_work = True
+            raise
 
     def _starter(self, kernel: CompiledKernel) -> Callable[[], object]:
         executable, table = self.executable, self.table
@@ -196,8 +197,10 @@ class Trial:
             try:
                 with self.journal.running(self.launch.kernel.watched):
                     start()
-                    self.device.status.expected += 1
+                    self.device.status.expect(self.executable.program, self.launch.number)
                     self.device.driver.finish()
+            except DeviceLostError:
+                raise
             except DeviceError as error:
                 self.device.status.reset()
                 return Failure(f"could not be launched ({str(error).partition('. ')[0]})")

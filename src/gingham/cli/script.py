@@ -24,6 +24,8 @@ def run(script: Path, arguments: Sequence[str]) -> BaseException | None:
     try:
         runpy.run_path(str(script), run_name="__main__")
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):
+            sys.last_value = error  # So that the summary does not wait for a device that hangs.
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             trace = trace.tb_next

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gingham.base.target import Target
+from gingham.devices.waiting import Waiter
 
 if TYPE_CHECKING:
     from gingham.base.dtypes import Array
@@ -68,6 +70,11 @@ class Driver(abc.ABC):
     """Memory and order. A driver that can run kernels is a `KernelDriver`."""
 
     info: DeviceInfo
+
+    @functools.cached_property
+    def waiter(self) -> Waiter:
+        """Every wait for queued work goes through it."""
+        return Waiter()
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Buffer:

@@ -40,19 +40,34 @@ int replay(uintptr_t queue, const Stretch *stretch, uintptr_t *table, size_t tim
   return run_stretch(queue, &(Job){stretch, table, times});
 }
 
+static void lock(PyThread_type_lock which) { PyThread_acquire_lock(which, WAIT_LOCK); }
+
+static PyThread_type_lock new_locked(void) {
+  PyThread_type_lock made = PyThread_allocate_lock();
+  return lock(made), made;
+}
+
+/* What a thread sleeps on. */
+typedef struct { PyThread_type_lock bell; atomic_bool rung, closed; } Alarm;
+
+static void ring(Alarm *alarm) {
+  if (!atomic_exchange(&alarm->rung, 1)) PyThread_release_lock(alarm->bell);
+}
+
+/* Returns whether to go on. */
+static int sleep_on(Alarm *alarm) {
+  lock(alarm->bell);
+  alarm->rung = 0;
+  return !alarm->closed;
+}
+
 struct Launcher {
   uintptr_t queue;
   Job *first, *last;
   atomic_size_t posted, done;
-  atomic_bool woken, closed;
-  PyThread_type_lock list, working, turnstile, alarm;
+  PyThread_type_lock list, working, turnstile;
+  Alarm alarm;
 };
-
-static void lock(PyThread_type_lock which) { PyThread_acquire_lock(which, WAIT_LOCK); }
-
-static void wake(Launcher *launcher) {
-  if (!atomic_exchange(&launcher->woken, 1)) PyThread_release_lock(launcher->alarm);
-}
 
 void post(Launcher *launcher, Job *job) {
   lock(launcher->list);
@@ -60,7 +75,7 @@ void post(Launcher *launcher, Job *job) {
   launcher->last = job;
   job->ticket = ++launcher->posted;
   PyThread_release_lock(launcher->list);
-  wake(launcher);
+  ring(&launcher->alarm);
 }
 
 void release_event(Job *job) {
@@ -70,7 +85,7 @@ void release_event(Job *job) {
 size_t jobs_done(Launcher *launcher) { return launcher->done; }
 
 /* Any thread may call this. The turnstile makes two of them take turns, job by job. */
-int work_until(Launcher *launcher, size_t count) {
+static int work_until(Launcher *launcher, size_t count) {
   int status = 0;
   if (count > launcher->posted) count = launcher->posted;
   while (!status && launcher->done < count) {
@@ -92,18 +107,13 @@ int work_until(Launcher *launcher, size_t count) {
 /* A failure is left for whoever next waits, who will meet it again or get past it. */
 static void serve(void *argument) {
   Launcher *launcher = argument;
-  do {
-    lock(launcher->alarm);
-    launcher->woken = 0;
-    work_until(launcher, SIZE_MAX);
-  } while (!launcher->closed);
+  while (sleep_on(&launcher->alarm)) work_until(launcher, SIZE_MAX);
 }
 
 Launcher *new_launcher(uintptr_t queue) {
   Launcher *launcher = malloc(sizeof(Launcher));
   *launcher = (Launcher){queue, .list = PyThread_allocate_lock(), .working = PyThread_allocate_lock(),
-                         .turnstile = PyThread_allocate_lock(), .alarm = PyThread_allocate_lock()};
-  lock(launcher->alarm);
+                         .turnstile = PyThread_allocate_lock(), .alarm = {new_locked()}};
   PyThread_start_new_thread(serve, launcher); /* If none starts, those who wait do all the work. */
   return launcher;
 }
@@ -112,7 +122,61 @@ Launcher *new_launcher(uintptr_t queue) {
 void close_launcher(Launcher *launcher) {
   lock(launcher->working);
   launcher->done = launcher->posted;
-  launcher->closed = 1;
+  launcher->alarm.closed = 1;
   PyThread_release_lock(launcher->working);
-  wake(launcher);
+  ring(&launcher->alarm);
+}
+
+static void wait_for(Launcher *launcher, const Job *job, Outcome *outcome) {
+  outcome->queueing = work_until(launcher, job->ticket);
+  if (!outcome->queueing && job->event) outcome->waiting = cl.clWaitForEvents(1, &job->event);
+}
+
+/* Waits only if that takes no time. */
+int is_ready(Launcher *launcher, const Job *job, Outcome *outcome) {
+  enum { EXECUTION_STATUS = 0x11D3 };
+  int steps_left = 0;
+  if (launcher->done < job->ticket && launcher->done < launcher->posted) return 0;
+  if (job->event) cl.clGetEventInfo(job->event, EXECUTION_STATUS, sizeof steps_left, &steps_left, NULL);
+  if (steps_left > 0) return 0;
+  return wait_for(launcher, job, outcome), 1;
+}
+
+/* A thread that waits in the driver, for a caller who must be able to give up. */
+struct Watcher {
+  Launcher *launcher;
+  const Job *job;
+  Outcome *outcome;
+  PyThread_type_lock end;
+  atomic_bool over;
+  Alarm alarm;
+};
+
+static void keep_watch(void *argument) {
+  Watcher *watcher = argument;
+  while (sleep_on(&watcher->alarm)) {
+    wait_for(watcher->launcher, watcher->job, watcher->outcome);
+    PyThread_release_lock(watcher->end);
+  }
+}
+
+Watcher *new_watcher(Launcher *launcher) {
+  Watcher *watcher = malloc(sizeof(Watcher));
+  *watcher = (Watcher){launcher, .end = new_locked(), .alarm = {new_locked()}};
+  return (long)PyThread_start_new_thread(keep_watch, watcher) == -1 ? NULL : watcher;
+}
+
+/* As with a launcher, its few bytes stay. */
+void close_watcher(Watcher *watcher) { watcher->alarm.closed = 1, ring(&watcher->alarm); }
+
+void watch(Watcher *watcher, const Job *job, Outcome *outcome) {
+  watcher->job = job, watcher->outcome = outcome, watcher->over = 0;
+  ring(&watcher->alarm);
+}
+
+/* It spins at first, since being woken takes as long as several small kernels. */
+int is_over(Watcher *watcher, size_t spins, long long microseconds) {
+  for (size_t n = 0; n <= spins && !watcher->over; n++)
+    if (PyThread_acquire_lock_timed(watcher->end, n < spins ? 0 : microseconds, 0) == PY_LOCK_ACQUIRED) watcher->over = 1;
+  return watcher->over;
 }

@@ -22,6 +22,7 @@ typedef struct Job {
   struct Job *next;
 } Job;
 typedef struct Launcher Launcher;
+typedef struct Watcher Watcher;
 
 typedef struct {
   uintptr_t (*clCreateKernel)(uintptr_t program, const char *name, int *status);
@@ -33,6 +34,8 @@ typedef struct {
                              uint32_t waits, const void *wait_list, uintptr_t *event);
   int (*clEnqueueMarkerWithWaitList)(uintptr_t queue, uint32_t waits, const void *wait_list, uintptr_t *event);
   int (*clFlush)(uintptr_t queue);
+  int (*clGetEventInfo)(uintptr_t event, uint32_t name, size_t size, void *value, size_t *written);
+  int (*clWaitForEvents)(uint32_t count, const uintptr_t *events);
   int (*clReleaseEvent)(uintptr_t event);
 } Functions;
 extern Functions cl;
@@ -44,4 +47,11 @@ void close_launcher(Launcher *launcher);
 void post(Launcher *launcher, Job *job);
 void release_event(Job *job);
 size_t jobs_done(Launcher *launcher);
-int work_until(Launcher *launcher, size_t count);
+
+/* How a wait has ended: the status of queueing the jobs, and then that of waiting for the event. */
+typedef struct { int queueing, waiting; } Outcome;
+int is_ready(Launcher *launcher, const Job *job, Outcome *outcome);
+Watcher *new_watcher(Launcher *launcher);
+void close_watcher(Watcher *watcher);
+void watch(Watcher *watcher, const Job *job, Outcome *outcome);
+int is_over(Watcher *watcher, size_t spins, long long microseconds);

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from gingham.base.errors import DeviceError
 from gingham.base.target import Target
 from gingham.base.threads import in_shares
 from gingham.devices.driver import (
@@ -88,7 +89,7 @@ class OpenCL(KernelDriver):
         self.context = cl.Context([self.device])
         properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         self.queue = cl.CommandQueue(self.context, properties=properties)
-        self.launcher = Launcher(self.queue)
+        self.launcher = Launcher(self.queue, self.waiter, spins=info.kind != Kind.CPU)
         self.uploads, self.downloads = cl.CommandQueue(self.context), cl.CommandQueue(self.context)
         self.timed, self._unified = timed, bool(self.device.host_unified_memory)
         self._staging: Array | None = None
@@ -185,7 +186,7 @@ class OpenCL(KernelDriver):
     @translated
     def finish(self) -> None:
         self.launcher.drain()
-        self.queue.finish()
+        self.launcher.wait_for_driver()
 
     # A build process needs no renderer, whose element types would double its start-up time.
 
@@ -242,6 +243,7 @@ class OpenCL(KernelDriver):
         stretch = Stretch([cast(_Start, x).bound for x in starts], swaps)
         return functools.partial(self.launcher.replay, stretch)
 
+    @translated
     def interval(self, started: Any) -> tuple[float, float]:
         return started.profile.start * 1e-9, started.profile.end * 1e-9
 
@@ -260,6 +262,15 @@ class _Start:
 
     @translated
     def __call__(self, table: Sequence[Buffer]) -> Any:
+        try:
+            return self._launch(table)
+        except MemoryError:
+            if self.bound.exceeds(self.driver.device):
+                raise DeviceError("A group of this kernel is too large for the device.") from None
+            raise
+
+    @translated
+    def _launch(self, table: Sequence[Buffer]) -> Any:
         """pyopencl asks for an event with every launch, which may cost more than the launch."""
         driver, bound = self.driver, self.bound
         if not driver.timed:

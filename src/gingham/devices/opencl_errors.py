@@ -1,4 +1,8 @@
-"""Turns pyopencl's errors into gingham's."""
+"""Turns pyopencl's errors into gingham's.
+
+CL_OUT_OF_RESOURCES means two things. Work that is refused with it lacks memory, and can be tried again.
+Work that was accepted and then fails with it has met a fault or a reset of the device.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,25 +10,25 @@ from typing import Any, ParamSpec, TypeVar
 
 import pyopencl
 
-from gingham.base.errors import DeviceError
+from gingham.base.errors import DeviceError, DeviceLostError
 
 cl: Any = pyopencl
 P = ParamSpec("P")
 T = TypeVar("T")
+SHORTAGES = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_RESOURCES)
+WAITS = ("clFinish", "clWaitForEvents", "clEnqueueReadBuffer", "clEnqueueMapBuffer")
 
 
-def _failure(text: str, lacks_memory: bool) -> Exception:
-    if lacks_memory:
+def failed(action: str, status: int) -> Exception:
+    text = f"{action} failed: {cl.status_code.to_string(status, '<status %d>')}"
+    if action in WAITS and status != cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE:
+        return DeviceLostError.of("The OpenCL device", text)
+    if status in SHORTAGES:
         return MemoryError(text)
     return DeviceError(
         f"The OpenCL driver failed: {text}. If this happens again, update the driver, "
         "or choose another device with GINGHAM_DEVICE."
     )
-
-
-def failed(action: str, status: int) -> Exception:
-    text = f"{action} failed: {cl.status_code.to_string(status, '<status %d>')}"
-    return _failure(text, status == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
 
 
 def translated(method: Callable[P, T]) -> Callable[P, T]:
@@ -33,6 +37,6 @@ def translated(method: Callable[P, T]) -> Callable[P, T]:
         try:
             return method(*arguments, **options)
         except cl.Error as error:
-            raise _failure(str(error), isinstance(error, cl.MemoryError)) from None
+            raise failed(error.routine, error.code) from None
 
     return translating

@@ -8,12 +8,16 @@ A driver may find memory for a buffer only at its first use. The caller should h
 while it still has its arguments, so after an allocation all is queued at once, up to the next fence.
 If a job fails anyway, it keeps its place. Each later use of the device tries it again, and raises its
 error, until the driver takes it: work that was accepted is never dropped.
+
+No caller waits in the driver. A watcher, which is another thread in C, does that for it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
+import itertools
 import sys
 import threading
 import weakref
@@ -23,14 +27,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gingham.base.forks import is_forked
 from gingham.devices.driver import Buffer, Fence
-from gingham.devices.opencl_errors import cl, failed, translated
+from gingham.devices.opencl_errors import cl, failed
+from gingham.devices.waiting import SLICE, Waiter
 
 if TYPE_CHECKING:
     from gingham.base.dtypes import Array
 
 POSTED_FROM = 8
 """Launches."""
-ALL = sys.maxsize
+SPINS = 100_000
+"""About a millisecond."""
 
 _native = importlib.import_module("gingham.devices._launch_loop")
 ffi, lib = _native.ffi, _native.lib
@@ -40,6 +46,9 @@ for _name, _field in ffi.typeof(lib.cl).fields:
     _address = ctypes.cast(_loader[_name], ctypes.c_void_p).value
     setattr(lib.cl, _name, ffi.cast(_field.type, _address))
 _release_kernel = ffi.cast("int (*)(void *)", lib.cl.clReleaseKernel)
+_ALL_JOBS = ffi.new("Job *", {"ticket": sys.maxsize})
+_watched: dict[Any, Any] = {}
+"""What watchers are using: each job, by its outcome. One whose wait was given up stays for good."""
 
 
 class BoundKernel:
@@ -62,6 +71,15 @@ class BoundKernel:
             raise failed(f"creating the kernel {name}", status[0])
         self.handle, self._owner = handle, ffi.gc(ffi.cast("void *", handle), _release_kernel)
         self.set_arguments(fixed)
+
+    def exceeds(self, device: Any) -> bool:
+        """Whether one group needs more registers or local memory than the device has."""
+        ask, about = (
+            cl.Kernel.from_int_ptr(self.handle).get_work_group_info,
+            cl.kernel_work_group_info,
+        )
+        too_many_items = self.group_size > ask(about.WORK_GROUP_SIZE, device)
+        return bool(too_many_items or ask(about.LOCAL_MEM_SIZE, device) > device.local_mem_size)
 
     def set_arguments(self, buffers: Mapping[int, Buffer]) -> None:
         for number, buffer in buffers.items():
@@ -88,8 +106,9 @@ class Stretch:
 class Launcher:
     """One thread at a time may queue work, and any may wait."""
 
-    def __init__(self, queue: Any) -> None:
-        self._queue, self._handle = queue, queue.int_ptr
+    def __init__(self, queue: Any, waiter: Waiter, spins: bool) -> None:
+        self._handle, self._waiter, self._spins = queue.int_ptr, waiter, SPINS * spins
+        self._idle_watchers: list[Any] = []
         self._native = lib.new_launcher(self._handle)
         self._jobs: deque[tuple[Any, ...]] = deque()
         """The latest, each with what it points to."""
@@ -107,39 +126,64 @@ class Launcher:
         if self._jobs:
             self.drain()
         if status := lib.replay(self._handle, stretch.native, handles, times):
-            raise failed("a launch", status)
+            raise self._refusal(status)
 
     def fence(self, buffer: Buffer = None, landing: Array | None = None) -> Fence:
         """Given a buffer, it also copies that one's first bytes to `landing`."""
-        self.has_new_buffers, job = False, ffi.gc(ffi.new("Job *"), lib.release_event)
+        self.has_new_buffers, job = False, _new_fence()
         if landing is not None:
             job.buffer, job.size = buffer.int_ptr, landing.nbytes
             job.landing = ffi.from_buffer(landing)
         if self._jobs and self._is_busy():
             self._post(job, buffer, landing)
         elif status := lib.run_fence(self._handle, job):
-            raise failed("a launch", status)
+            raise self._refusal(status)
         return _Fence(self, job)
 
     def drain(self) -> None:
         """Returns once the driver has been given all jobs."""
-        self.work_until(ALL)
+        self.recover()
+        self.wait_for(_ALL_JOBS)
         self._is_busy()
 
-    def work_until(self, ticket: int) -> None:
-        self.recover()
-        if status := lib.work_until(self._native, ticket):
-            self._has_failed = True
-            raise failed("a launch", status)
+    def wait_for_driver(self) -> None:
+        """Returns once the driver has done all that it has been given."""
+        if status := lib.run_fence(self._handle, marker := _new_fence()):
+            raise failed("clFinish", status)
+        self.wait_for(marker)
 
     def recover(self) -> None:
         """Whoever was told of a failure has given up its buffers, which its jobs have yet to write."""
         if self._has_failed:
-            with self._lock:
-                if status := lib.work_until(self._native, ALL):
-                    raise failed("a launch", status)
-                self._queue.finish()
-                self._has_failed = False
+            self.wait_for(_ALL_JOBS)
+            self.wait_for_driver()
+            self._has_failed = False
+
+    def wait_for(self, job: Any) -> None:
+        if not lib.is_ready(self._native, job, outcome := ffi.new("Outcome *")):
+            watcher, spins = self._watcher(), itertools.chain([self._spins], itertools.repeat(0))
+            _watched[outcome] = job
+            lib.watch(watcher, job, outcome)
+            self._waiter.until(lambda: lib.is_over(watcher, next(spins), int(SLICE * 1e6)))
+            del _watched[outcome]
+            self._idle_watchers.append(watcher)
+        if outcome.queueing:
+            self._has_failed = True
+            raise self._refusal(outcome.queueing)
+        if outcome.waiting:
+            raise failed("clWaitForEvents", outcome.waiting)
+
+    def _watcher(self) -> Any:
+        with contextlib.suppress(IndexError):
+            return self._idle_watchers.pop()
+        if not (watcher := lib.new_watcher(self._native)):
+            raise MemoryError
+        return ffi.gc(watcher, lib.close_watcher)
+
+    def _refusal(self, status: int) -> Exception:
+        """A device that has been reset refuses launches as a full one does, but cannot be waited for."""
+        self.wait_for_driver()
+        return failed("a launch", status)
 
     def _is_busy(self) -> bool:
         with self._lock:
@@ -159,11 +203,14 @@ class _Fence(NamedTuple):
     launcher: Launcher
     job: Any
 
-    @translated
     def wait(self) -> None:
         if self.job.ticket:
-            self.launcher.work_until(self.job.ticket)
-        cl.Event.from_int_ptr(self.job.event).wait()
+            self.launcher.recover()
+        self.launcher.wait_for(self.job)
+
+
+def _new_fence() -> Any:
+    return ffi.gc(ffi.new("Job *"), lib.release_event)
 
 
 def _close(native: Any, *_in_use_until_then: object) -> None:

@@ -200,11 +200,10 @@ class Engine:
             try:
                 return action(*arguments)
             except MemoryError:
-                pass  # Its traceback holds the buffers that must go.
+                # Nothing is freed in here, since the traceback holds the buffers that must go.
+                self.device.has_stray_work = True
             except BaseException:
-                # Work already queued must end before its buffers can be given to anyone else.
-                with contextlib.suppress(GinghamError, MemoryError):
-                    self.device.driver.finish()
+                self.device.has_stray_work = True
                 raise
             with self.lock, contextlib.suppress(MemoryError):
                 self.device.pool.release_idle()  # Work that is already queued may lack room too.
@@ -223,9 +222,10 @@ class Engine:
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)
         with contextlib.suppress(GinghamError, MemoryError):  # It has been reported as a finding.
-            self.dispatcher.conclude()
-            if self._profiler and self.device.settings.profile:
-                self._profiler.finish(self.device.settings.profile, measure_ceilings(self.repairer))
+            if not self.device.driver.waiter.is_stuck():
+                self.dispatcher.conclude()
+                if self._profiler and (path := self.device.settings.profile):
+                    self._profiler.finish(path, measure_ceilings(self.repairer))
         self.repairer.journal.close()
         if self.device.kernel_cache:
             self.device.kernel_cache.mention_unused_edits()

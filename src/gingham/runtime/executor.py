@@ -14,7 +14,7 @@ import hashlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def queue_call(call: Call) -> None:
     program, device = executable.program, executable.device
     if program.is_straight and program.steps and executable.is_whole and not device.sync:
         executable.replay_of(0, count := len(program.steps), ())(call.table, 1)
-        device.status.expected += count
+        device.status.expect(program, 0, count)
     else:
         Execution(call).run()
 
@@ -79,7 +79,8 @@ class Execution:
                 self.launch(launch)
         elif times:
             self.executable.replay_of(start, stop, swaps)(self.table, times)
-            self.device.status.expected += (stop - start) * times
+            first = cast(Launch, self.program.steps[start]).number
+            self.device.status.expect(self.program, first, stop - start, times)
             if times % 2:
                 swap(self.table, swaps)
 
@@ -97,7 +98,7 @@ class Execution:
             return self.run_on_host(launch)
         for _ in range(ATTEMPTS):
             started = self.executable.start_of(launch)(self.table)
-            device.status.expected += 1
+            device.status.expect(self.program, launch.number)
             if device.sync:
                 device.driver.finish()
             if not (device.sync == SyncMode.CONFIRMED and device.checked and self.count_lost()):

@@ -44,7 +44,7 @@ class _Staging:
     def transfer(self, data: Array) -> None:
         """Waits for the mapping, and copies to or from it."""
         while self.status is None:
-            self.session.poll(self.submission)
+            self.session.wait(self.submission)
         if self.status != lib.WGPUMapAsyncStatus_Success:
             raise DeviceError(f"{self.session.name} could not map a buffer. Restart the program.")
         address = lib.wgpuBufferGetMappedRange(self.buffer.handle, 0, self.buffer.size)

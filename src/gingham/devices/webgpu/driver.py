@@ -61,7 +61,7 @@ class _Submission:
     number: int
 
     def wait(self) -> None:
-        self.session.poll(self.number)
+        self.session.wait(self.number)
 
 
 class WebGPU(KernelDriver):
@@ -69,7 +69,7 @@ class WebGPU(KernelDriver):
     ulps = wgsl.ULPS
 
     def __init__(self, info: DeviceInfo, timed: bool = False) -> None:
-        self.info, self.timed, self.session = info, timed, Session(info, timed)
+        self.info, self.timed, self.session = info, timed, Session(info, timed, self.waiter)
         self._copies = Copies(self.session)
         self._builders = ThreadPool(THREADS)
         weakref.finalize(self, self._builders.close)

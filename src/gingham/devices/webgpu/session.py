@@ -8,16 +8,21 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from gingham.base.errors import DeviceError
+from gingham.base.errors import DeviceError, DeviceLostError
 from gingham.base.messages import say
+from gingham.base.threads import LastingPool
 from gingham.devices.driver import DeviceInfo
+from gingham.devices.waiting import SLICE, Waiter
 from gingham.devices.webgpu.adapters import adapters, ffi, lib, limits_of, text_of
 
 MAP_READ, MAP_WRITE, COPY_FROM, COPY_TO, UNIFORM, STORAGE, QUERY_RESOLVE = 1, 2, 4, 8, 64, 128, 512
+WATCHERS = 4
+"""Threads that wait in the driver for others."""
 
 
 class Buffer:
@@ -28,9 +33,11 @@ class Buffer:
 
 
 class Session:
-    def __init__(self, info: DeviceInfo, timestamps: bool) -> None:
+    def __init__(self, info: DeviceInfo, timestamps: bool, waiter: Waiter) -> None:
         """Asks for what `info.target` promises and no more, so that wgpu enforces those limits."""
         self.name, self.lock = info.name, threading.RLock()
+        self._waiter, self._watchers = waiter, LastingPool(WATCHERS)
+        weakref.finalize(self, self._watchers.close).atexit = False
         self._lost, self._errors = "", threading.local()
         self._recording: Any = None
         self._pass: Any = None
@@ -108,7 +115,7 @@ class Session:
             raise interruption
         kind, text = vars(self._errors).pop("first", (None, ""))
         if self._lost:
-            raise DeviceError(_loss(self.name))
+            raise DeviceLostError.of(self.name)
         if kind == lib.WGPUErrorType_OutOfMemory:
             raise MemoryError(text)
         if kind is not None:
@@ -170,25 +177,31 @@ class Session:
             lib.wgpuCommandBufferRelease(commands[0])
             lib.wgpuCommandEncoderRelease(encoder)
 
-    def poll(self, submission: int | None = None) -> None:
-        """Delivers the mappings that are ready, after waiting for a submission if one is given."""
+    def poll(self, submission: int | None = None) -> bool:
+        """Delivers the mappings that are ready, after waiting for a submission if one is given.
+        Returns whether the queue is empty."""
         self.check()
         awaited = ffi.NULL if submission is None else ffi.new("WGPUSubmissionIndex *", submission)
         with _explaining_aborts(self.name):
-            lib.wgpuDevicePoll(self.device, submission is not None, awaited)
+            is_empty = bool(lib.wgpuDevicePoll(self.device, submission is not None, awaited))
         self.check()
+        return is_empty
+
+    def wait(self, submission: int) -> None:
+        if self.poll():
+            return
+        watch = self._watchers.apply_async(self.poll, [submission])
+
+        def is_over() -> bool:
+            watch.wait(SLICE)
+            return watch.ready()
+
+        self._waiter.until(is_over)
+        watch.get()
 
 
 def _one_line(text: str) -> str:
     return " ".join(text.split()).rstrip(".")
-
-
-def _loss(name: str) -> str:
-    return (
-        f"{name} was lost, and the arrays on it with it. Its driver was reset, or the system's "
-        "watchdog stopped a long kernel. Restart from a checkpoint; if it happens again, use a "
-        "smaller batch, or a GPU that drives no display."
-    )
 
 
 # wgpu aborts the process if it learns of a loss while submitting or waiting. An abort is delivered
@@ -202,7 +215,7 @@ _at_risk = threading.local()
 
 def _on_abort(number: int) -> None:
     if name := getattr(_at_risk, "device", None):
-        say(_loss(name))
+        say(str(DeviceLostError.of(name)))
         sys.stdout.flush()
         os._exit(1)
     _set_handler(number, _usual_handler)
