@@ -1,6 +1,7 @@
 """Faults for a driver of any API, put in within this process. Each takes the driver and changes it."""
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -86,3 +87,42 @@ def damaging_downloads(least):
         driver.read = damaged
 
     return fault
+
+
+def _change_word(driver, buffer, offset, change):
+    """Below any other fault."""
+    kind, word = type(driver), np.zeros(1, np.uint32)
+    driver.finish()
+    kind.read(driver, buffer, word.view(np.uint8), offset)
+    kind.write(driver, buffer, change(word).view(np.uint8), offset)
+
+
+def flipping(is_hit):
+    """A bit in the first word of a checked kernel's last output, and never the last flip's."""
+    bits = itertools.cycle(range(24))
+
+    def launch(driver, start, buffers):
+        start()
+        if len(buffers) < 8 and is_hit():  # The kernels that test the hardware take more.
+            _change_word(driver, buffers[-2], 0, lambda word: word ^ 1 << next(bits))
+
+    return around_launches(launch)
+
+
+class StuckBit:
+    """Once it is given a `buffer`, bit 22 of the second word there is set after all that touches it."""
+
+    def __init__(self, only_in_kernels=False):
+        self.buffer, self.only_in_kernels = None, only_in_kernels
+
+    def __call__(self, driver):
+        def stick(buffers):
+            if any(x is self.buffer for x in buffers):
+                _change_word(driver, self.buffer, 4, lambda word: word | 1 << 22)
+
+        def sticky(method):
+            return lambda buffer, *rest: (method(buffer, *rest), stick([buffer]))
+
+        around_launches(lambda _, start, buffers: (start(), stick(buffers)))(driver)
+        if not self.only_in_kernels:
+            driver.write, driver.fill = sticky(driver.write), sticky(driver.fill)

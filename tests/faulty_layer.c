@@ -29,7 +29,7 @@ static int launch(void *queue, void *kernel, unsigned rank, const size_t *offset
                   const size_t *local, unsigned waits, const void *list, void *event) {
   long every = number("FAULT_RACE_EVERY");
   size_t items = global[0];
-  if (items > local[0] && number("FAULT_CRASH_AT_LAUNCH")) raise(SIGKILL);
+  if (items > local[0] && number("FAULT_SIGNAL_AT_LAUNCH")) raise(number("FAULT_SIGNAL_AT_LAUNCH"));
   if (items > local[0] && number("FAULT_TAIL")) items -= local[0];
   if (in_flight++ && every && ++overlapped % every == 0) return 0;
   return REAL(LAUNCH, launch)(queue, kernel, rank, offset, &items, local, waits, list, event);

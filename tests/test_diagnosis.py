@@ -41,7 +41,7 @@ def examine(layer, monkeypatch, tmp_path):
         for name, value in {"OPENCL_LAYERS": str(layer), **fault}.items():
             monkeypatch.setenv(name, value)
         settings = read_settings({"GINGHAM_CACHE_DIR": str(tmp_path), "GINGHAM_DEVICE": "opencl"})
-        return doctor.diagnose(chosen(settings)[0], settings, timeout, lambda _: None)
+        return doctor.diagnose(chosen(settings)[0], settings, timeout, lambda *_: None)
 
     return diagnosis
 
@@ -63,7 +63,9 @@ def test_the_doctor_passes_a_healthy_device(monkeypatch, areas):
 
 
 def test_every_area_has_a_test_whose_answer_is_finite():
-    assert {*EXERCISES, *REPRODUCERS, doctor.SPEED} == set(doctor.EXAMINED)
+    assert {*EXERCISES, *REPRODUCERS, doctor.SPEED, doctor.LOAD, doctor.MEMORY} == set(
+        doctor.EXAMINED
+    )
     for name, exercise in EXERCISES.items():
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(exercise())), name
 
@@ -80,7 +82,7 @@ def test_the_doctor_names_each_area_and_stores_its_repairs(examine, tmp_path):
 
 
 def test_a_crash_or_a_hang_is_a_result(examine):
-    fault = {"FAULT_CRASH_AT_LAUNCH": "1", "FAULT_HANG_ON": "barrier("}
+    fault = {"FAULT_SIGNAL_AT_LAUNCH": "9", "FAULT_HANG_ON": "barrier("}
     found = examine(("launches", "barriers", "loops"), fault, timeout=12)
     assert faulty(found) == ["launches", "barriers"]
     assert (

@@ -173,8 +173,10 @@ def test_the_host_is_the_last_resort_and_can_be_refused(trained):
     assert allowed.on_host == unchecked.on_host != set()
 
 
-def test_the_run_after_a_crash_avoids_the_kernel(run):
-    assert run({"FAULT_CRASH_AT_LAUNCH": "1"}, GPU).status == -9
+def test_the_run_after_a_crash_avoids_the_kernel_and_a_kill_leaves_no_mark(run):
+    for signal in (15, 9, 11):
+        ended = run({"FAULT_SIGNAL_AT_LAUNCH": str(signal)}, GPU)
+        assert ended.status == -signal and not ended.findings
     outcome = run(GPU)
     assert_right(outcome.numbers)
     assert summary(outcome.findings) == {("build-failure", "the plainest kernel")}

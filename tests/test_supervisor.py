@@ -13,6 +13,7 @@ from jax import lax
 
 from gingham.checks import audit
 from gingham.checks.budget import Budget
+from gingham.checks.reliability import RUN_TWICE
 from gingham.runtime.executor import Execution
 
 PAST_EARLY_PATROLS = 17
@@ -85,7 +86,7 @@ def test_a_nan_that_the_device_makes_in_a_batch_is_never_seen(start):
     step = settled(jax.jit(lambda x: x + 1), x := jnp.asarray(np.zeros(5, "f4")))
     spoilt.append(True)
     assert np.asarray(step(step(step(x)))).tolist() == [3] * 5
-    assert summary(engine) == [("race", "audit every call")]
+    assert summary(engine) == [("wrong-result", RUN_TWICE)]
 
 
 @pytest.mark.parametrize("limits", ["cpu", "webgpu"])
@@ -99,14 +100,12 @@ def test_patrols_reach_every_trip_from_copies_and_raise_no_alarm(
     step, looked_at = settled(jax.jit(program), x), []
     want, patrol = np.asarray(step(x)), engine.dispatcher._patrol
     begin, audited = patrol._start, engine.report.counts["kernels audited"]
-    monkeypatch.setattr(
-        patrol, "_start", lambda *x: (looked_at.append(type(x[0]).__name__), begin(*x))
-    )
+    monkeypatch.setattr(patrol, "_start", lambda *x: (looked_at.append(x[0].launch), begin(*x)))
     budget.seconds = 1
-    while looked_at.count("Repetition") < 2:
+    while len(looked_at) < 2 or looked_at[-1] is not looked_at[0]:
         with assert_no_alarm(engine):
             assert np.array_equal(step(x), want)
-    assert looked_at.count("Snapshot") > 6 and engine.report.counts["kernels audited"] == audited
+    assert len(looked_at) > 6 and engine.report.counts["kernels audited"] == audited
 
 
 def test_a_patrol_repairs_a_kernel_that_is_wrong_for_later_data(start, budget):
@@ -126,20 +125,14 @@ def test_a_patrol_repairs_a_kernel_that_is_wrong_for_later_data(start, budget):
     assert step(large).tolist() == [1, 200, 3]
 
 
-@pytest.mark.parametrize("calls_before", [0, 1], ids=["in a snapshot", "in a repetition"])
-def test_a_patrol_notices_a_passing_fault(start, budget, calls_before):
+def test_a_patrol_notices_a_passing_fault(start, budget):
     spoilt = []
     engine = start(spoiling_outputs(lambda: spoilt and spoilt.pop()))
     step, budget.seconds = settled(jax.jit(jnp.negative), x := normal(5)), 1
     engine.settle()
-    for _ in range(calls_before):
-        step(x)
-        assert not summary(engine)
     spoilt.append(True)
     step(x)
-    assert summary(engine) == [
-        ("race", ["audit every call", "waiting after every launch"][calls_before])
-    ]
+    assert summary(engine) == [("wrong-result", RUN_TWICE)]
 
 
 def test_a_branch_not_taken_costs_nothing_and_is_audited_when_it_is(start, monkeypatch):

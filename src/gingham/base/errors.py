@@ -1,5 +1,7 @@
 """Errors meant for users. Each message gives the cause and a remedy."""
 
+from collections.abc import Sequence
+
 
 class GinghamError(Exception):
     """Base of every error that gingham raises on purpose."""
@@ -19,6 +21,14 @@ class OutOfMemoryError(GinghamError):
 
 class DeviceError(GinghamError):
     """The device failed, and no permitted repair helped."""
+
+
+class BadMemoryError(DeviceError):
+    """Whoever can should retire these buffers, and do the work again in others."""
+
+    def __init__(self, text: str, buffers: Sequence[object]) -> None:
+        super().__init__(text)
+        self.buffers = buffers
 
 
 class DeviceLostError(DeviceError):

@@ -1,6 +1,7 @@
 """Everything gingham tells a running program's user goes to stderr, through here."""
 
 import functools
+import math
 import sys
 
 
@@ -22,3 +23,8 @@ def amount(size: float) -> str:
     """A number of bytes, as people read it."""
     power = min(max(int(size).bit_length() - 1, 0) // 10, 5)
     return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+
+
+def percentage(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(share * 10_000) / 100:g}%"

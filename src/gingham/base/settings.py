@@ -62,7 +62,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         raise _bad("load", given["load"], "Name a folder of kernels that GINGHAM_DUMP wrote.")
     return Settings(
         device=given.get("device", ""),
-        check=choice("check", "on", "strict", "off"),
+        check=choice("check", "on", "twice", "strict", "off"),
         host=choice("host", "allow", "never"),
         report=path("report"),
         cache_dir=path("cache_dir") or defaults.cache_dir,

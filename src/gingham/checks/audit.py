@@ -158,6 +158,7 @@ class Audit:
             execution.device.status.reset()
             if failure:  # It stays convicted, so the host does its work in every call.
                 self.history.slips[launch.number], kernel = 2, None
+                self.history.put_on_probation()
             elif kernel and trial.run(kernel):
                 raise
             note_failed_check(error, report)

@@ -4,7 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-SHARE = 0.01
+SHARE = 0.0025
+"""For the patrol, and as much for copies. Twins take the rest of about 1%, counted in calls."""
 MOST_SAVED = 0.02
 """Seconds. More would make the checks come in bursts after every pause."""
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+PROBATION = 8
 LATE = ", and any wrong results there cannot be undone"
 
 
@@ -11,10 +12,16 @@ class History:
     calls: int = 0
     last_good: int = 0
     """The latest call that was audited throughout, with none unchecked before it."""
+    last_repeated: int = 0
+    """Likewise for running twice, which vouches for the hardware but not for the kernels."""
     passed_before: int = 0
     """Up to this call, the audit and the early patrols were passed in an earlier run."""
     slips: Counter[int] = field(default_factory=Counter)
-    """How often each launch was wrong once and then right. Any at all keeps the program audited."""
+    """How often each launch was wrong once and then right."""
+    audited_until: int = 0
+    """After a slip some calls are audited, in case the kernel has a race of its own."""
+    inquired: bool = False
+    """Its runs have kept differing, and the driver has been examined for that."""
     cursor: int = 0
     """The patrol's next launch. Launches are counted as they happen, so it reaches every trip of a loop."""
     patrol_in_line: bool = False
@@ -22,11 +29,21 @@ class History:
     explained_peak: int = 0
     """Its results have held an infinity or a NaN that was the model's own."""
 
+    def put_on_probation(self) -> None:
+        self.audited_until = self.calls + PROBATION
+
     def unchecked(self, call: int, consequence: str = LATE) -> str:
         """A sentence on the calls before that one, if any went unaudited."""
-        first, last = self.last_good + 1, call - 1
-        if last < first:
-            return ""
-        span = f"Calls {first} to {last} were" if last > first else f"Call {last} was"
-        good = f"; call {self.last_good} is the last known to be good" * bool(self.last_good)
-        return f" {span} not fully checked{consequence}{good}."
+        return _since(self.last_good, call, consequence)
+
+    def unrepeated(self, call: int) -> str:
+        return _since(self.last_repeated, call, LATE)
+
+
+def _since(good: int, call: int, consequence: str) -> str:
+    first, last = good + 1, call - 1
+    if last < first:
+        return ""
+    span = f"Calls {first} to {last} were" if last > first else f"Call {last} was"
+    known = f"; call {good} is the last known to be good" * bool(good)
+    return f" {span} not fully checked{consequence}{known}."

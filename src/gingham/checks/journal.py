@@ -1,9 +1,12 @@
 """Names the kernel under audit, so that the run after a crash knows what to avoid.
 
-Each process holds a lock beside its journal. A journal whose lock is free has lost its writer.
+Each process holds a lock beside its journal. A journal whose lock is free has lost its writer. That
+alone proves nothing, for the writer may have been killed. So while a kernel runs, Python's fault handler
+is pointed at the journal too, and only a crash makes it write.
 """
 
 import contextlib
+import faulthandler
 import os
 import uuid
 from collections.abc import Iterator
@@ -21,24 +24,26 @@ class Journal:
         with contextlib.suppress(OSError):
             for path in folder.glob("*.journal"):
                 with contextlib.suppress(OSError), _lock_of(path):
-                    self.suspects.update(path.read_text(errors="replace").split())
+                    text = path.read_text(errors="replace")
+                    self.suspects.update(text.split()[:1] if "fatal" in text.lower() else [])
                     _remove(path)
             self._lock.acquire()
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
 
     @contextlib.contextmanager
     def running(self, key: str) -> Iterator[None]:
-        self._write(key)
+        # A handler that the user has set up could not be put back.
+        if self._file is None or faulthandler.is_enabled():
+            yield
+            return
+        with contextlib.suppress(OSError):
+            os.lseek(self._file, 0, os.SEEK_SET)
+            os.write(self._file, f"{key}\n".encode())
         try:
+            faulthandler.enable(self._file, all_threads=False)
             yield
         finally:
-            self._write(" " * len(key))
-
-    def _write(self, text: str) -> None:
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                os.lseek(self._file, 0, os.SEEK_SET)
-                os.write(self._file, text.encode())
+            faulthandler.disable()
 
     def close(self) -> None:
         if self._file is not None:

@@ -2,8 +2,7 @@
 
 The patrol takes launches in rotation. Around the next one it queues copies, on the device, of its
 inputs and outputs. A thread then downloads those and holds them to the reference, while training goes
-on. After the last launch it has a whole call run twice instead, since runs repeat bit for bit and
-any difference is a race.
+on.
 
 The thread convicts nobody. What it finds is a suspicion, which the supervisor follows up once the
 queue is idle. One patrol is under way at a time, and all its time is charged to the budget.
@@ -13,7 +12,6 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 
@@ -22,11 +20,10 @@ from gingham.checks.audit import LEAST_WORK_PER_KERNEL
 from gingham.checks.budget import Budget
 from gingham.checks.history import History
 from gingham.checks.oracle import Failure, Oracle, tolerance_for
-from gingham.checks.transfers import same_bytes
 from gingham.checks.trial import poison_outputs
 from gingham.devices.driver import Fence
 from gingham.runtime.device import Device
-from gingham.runtime.executable import Call, Executable
+from gingham.runtime.executable import Executable
 from gingham.runtime.executor import Execution, Span
 from gingham.runtime.in_flight import spare_memory
 from gingham.runtime.kernel_cache import CompiledKernel
@@ -70,37 +67,10 @@ class Snapshot:
         return self.failure is not None
 
 
-@dataclass
-class Repetition:
-    """Two calls with the same arguments."""
-
-    first: Call
-    second: Call
-
-    def looks_wrong(self, checked: bool) -> bool:
-        results = (results_of(x, checked) for x in (self.first, self.second))
-        return not all(map(same_bytes, *results))
-
-
-def results_of(call: Call, checked: bool = True) -> Iterator[Array]:
-    executable = call.executable
-    for array in dict.fromkeys(executable.program.results):
-        yield executable.device.download(call.table[array.slot], U8, array.nbytes, checked)
-
-
-def poison_all(call: Call) -> None:
-    """So that a launch that runs too early finds nothing left from the last run."""
-    for allocation in (*call.fresh, *call.executable.scratch):
-        call.executable.device.driver.fill(allocation.buffer, 0xFF, 0, allocation.capacity)
-
-
-Suspicion = Snapshot | Repetition
-
-
 class Patrol:
     def __init__(self, device: Device, budget: Budget) -> None:
         self.device, self.budget = device, budget
-        self.under_way: AsyncResult[tuple[float, Suspicion | None]] | None = None
+        self.under_way: AsyncResult[tuple[float, Snapshot | None]] | None = None
         self.revision = 0
         """That of the repairs when the latest patrol began."""
 
@@ -114,12 +84,10 @@ class Patrol:
             else:
                 execution.queue(span)
             ahead -= length * span.times
-        if ahead >= 0:
-            history.patrol_in_line = not self._repeat(execution.call)
         if not history.patrol_in_line:
-            history.cursor = 0 if ahead >= 0 else history.cursor + 1
+            history.cursor = 0 if ahead >= -1 else history.cursor + 1
 
-    def collect(self, wait: bool) -> Suspicion | None:
+    def collect(self, wait: bool) -> Snapshot | None:
         if self.under_way is None or not (wait or self.under_way.ready()):
             return None
         self.under_way.wait()
@@ -166,35 +134,17 @@ class Patrol:
         execution.launch(launch)
         for array in launch.outputs:
             driver.copy(table[array.slot], outputs[array.slot].buffer, array.nbytes + GUARD)
-        fence = driver.fence()
-        self._start(Snapshot(execution.executable, launch, kernel, inputs, outputs), fence, fence)
-        return True
-
-    def _repeat(self, call: Call) -> bool:
-        if call.executable.program.cost.bytes_held > self._room:
-            return False
-        try:
-            second = call.executable.prepare(call.arguments)
-        except MemoryError:
-            return False
-        with self.budget.spending():
-            second.host_results, before = call.host_results, self.device.driver.fence()
-            poison_all(second)
-            Execution(second).run()
-            self._start(Repetition(call, second), before, self.device.driver.fence())
+        self._start(Snapshot(execution.executable, launch, kernel, inputs, outputs), driver.fence())
         return True
 
     @property
     def _room(self) -> int:
         return spare_memory(self.device.info.target)
 
-    def _start(self, subject: Suspicion, before: Fence, after: Fence) -> None:
-        """Between the fences, the device works for the patrol alone."""
-
-        def look() -> tuple[float, Suspicion | None]:
-            before.wait()
+    def _start(self, subject: Snapshot, copied: Fence) -> None:
+        def look() -> tuple[float, Snapshot | None]:
+            copied.wait()
             started = time.perf_counter()
-            after.wait()
             # Checking a copy would hold up the program's own copies.
             suspicion = subject if subject.looks_wrong(checked=False) else None
             return time.perf_counter() - started, suspicion

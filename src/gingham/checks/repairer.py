@@ -11,6 +11,7 @@ from gingham.base.errors import DeviceError
 from gingham.checks.history import History
 from gingham.checks.journal import Journal
 from gingham.checks.oracle import Failure
+from gingham.checks.reliability import Reliability
 from gingham.checks.trial import Trial
 from gingham.graph.fragment import Fragment
 from gingham.graph.location import Location
@@ -20,10 +21,12 @@ from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.loader import NO_REPAIR, Loader
 from gingham.runtime.planning import key_of
 from gingham.runtime.program import Program
-from gingham.runtime.repairs import SYNC_REPAIRS, SyncMode
+from gingham.runtime.repairs import COSTLY, HOW_TO_FORGET, SYNC_REPAIRS, SyncMode
 from gingham.runtime.report import finding
 
 MOST_WITH_SOURCE = 20
+RETRIES = 3
+"""A kernel is blamed only if it is wrong so many more times in a row."""
 RESHAPINGS = (
     Workaround.SPARE_GROUP,
     Workaround.OTHER_SCHEDULE,
@@ -34,18 +37,17 @@ RESHAPINGS = (
 FOR_EVERY_KERNEL = dict.fromkeys(OWN_BUILT_IN.values(), 1)
 """Once so many kernels have needed one of these, the fault is the device's and all get it."""
 FOR_EVERY_KERNEL |= {Workaround.SPARE_GROUP: 1, Workaround.NO_BARRIERS: 2}
-AUDIT_EVERY_CALL = "audit every call"
 OnFault = Callable[[Fragment, CompiledKernel, Failure], None]
 
 
 class Repairer:
-    def __init__(self, loader: Loader, on_fault: OnFault) -> None:
+    def __init__(self, loader: Loader, reliability: Reliability, on_fault: OnFault) -> None:
         self.loader, self.device, self.report = loader, loader.device, loader.report
         self.repairs, self.journal = loader.repairs, Journal(loader.repairs.folder)
-        self._on_fault = on_fault
+        self.reliability, self._on_fault = reliability, on_fault
 
     def avoid_crashes(self, program: Program) -> None:
-        """Nothing says why an earlier run died in a kernel, so every precaution is taken at once."""
+        """Nothing says why an earlier run crashed in a kernel, so every precaution is taken at once."""
         for launch in program.launches:
             if (key := launch.kernel.watched) in self.journal.suspects:
                 self.journal.suspects.discard(key)
@@ -53,40 +55,49 @@ class Repairer:
                 again = Workaround.NO_OPTIMISATION in known
                 own = (OWN_BUILT_IN[x] for x in launch.kernel.built_ins)
                 known.update([Workaround.HOST] if again else [*own, *RESHAPINGS])
+                self.repairs.crashed.add(key)
                 self.repairs.save()
                 repair = str(Workaround.HOST) if again else "the plainest kernel"
                 locations = program.fragment(launch).locations()
                 text = (
-                    f"an earlier run died while {self.device.info.name} ran {locations[0]}. "
-                    f"It now gets {repair}."
+                    f"an earlier run crashed while {self.device.info.name} ran {locations[0]}. "
+                    f"It now gets {repair}. {HOW_TO_FORGET}"
                 )
                 self.report.add(finding("build-failure", locations, repair, text))
 
     def mend_build(self, fragment: Fragment, kernel: CompiledKernel) -> None:
-        log = kernel.failure or ""
+        """A full disk or a killed compiler fails a build too. That fails any kernel, and passes."""
+        log, cache = kernel.failure or "", self.device.kernel_cache
+        assert cache
         failure = Failure(f"does not build: {_gist(log)}", details={"log": log})
-        self._repair("build-failure", fragment, kernel, failure, lambda _: True)
+        lasting = cache.compiler_works()
+        found = self._climb(fragment, kernel, failure, lambda _: True) if lasting else None
+        lasting = lasting and bool(found or cache.compiler_works())
+        if not cache.builds_after_all(kernel):
+            note = " No other kernel builds either, so see whether a disk is full." * (not lasting)
+            self._apply("build-failure", fragment, kernel, failure, found, note, lasting)
 
     def mend(
         self, trial: Trial, kernel: CompiledKernel, failure: Failure, history: History, call: int
     ) -> CompiledKernel | None:
         """A kernel that has passed the trial, or None for the host. Results before `call` are out."""
         executable, number = trial.executable, trial.launch.number
-        # A kernel that slips twice may owe its good runs to luck, so it must pass several times.
-        runs = 3 if history.slips[number] else 1
-        if history.slips[number] < 2 and not trial.attempt(kernel, again=True):
+        note, slips = history.unchecked(call), history.slips[number]
+        if found := trial.bad_output():
+            buffer, bad = found
+            locations = trial.fragment.locations()
+            raise self.reliability.bad_memory([buffer], bad, locations, history.unrepeated(call))
+        # A kernel with barriers that keeps slipping has a race, and owes its good runs to luck.
+        may_race = slips >= 2 and kernel.has_barriers
+        if not may_race and any(not trial.attempt(kernel, again=True) for _ in range(RETRIES)):
             self.note_slip(trial, failure, history, call)
             return kernel
 
         def works(candidate: CompiledKernel) -> bool:
-            return not any(trial.attempt(candidate, again=True) for _ in range(runs))
+            return not any(trial.attempt(candidate, again=True) for _ in range(3 if slips else 1))
 
-        if history.slips[number] and not kernel.has_barriers:
-            if any(not trial.attempt(kernel, again=True) for _ in range(runs)):
-                return kernel
-        self._repair(
-            "wrong-result", trial.fragment, kernel, failure, works, history.unchecked(call)
-        )
+        better = self._climb(trial.fragment, kernel, failure, works)
+        self._apply("wrong-result", trial.fragment, kernel, failure, better, note, not may_race)
         history.slips.pop(number, None)
         self.loader.equip(executable, self.mend_build)
         # The search may have ended on a candidate that failed, and left its results behind.
@@ -96,34 +107,38 @@ class Repairer:
 
     def note_slip(self, trial: Trial, failure: Failure, history: History, call: int) -> None:
         history.slips[trial.launch.number] += 1
+        if (kernel := trial.executable.kernels[trial.launch.number]) and kernel.has_barriers:
+            history.put_on_probation()
         locations = trial.fragment.locations()
-        text = (
-            f"on {self.device.info.name}, the kernel for {locations[0]} {failure.text}, but was right "
-            f"when run again. From now on every call of {trial.executable.name} is audited, which is "
-            f"slow.{history.unchecked(call)}"
+        problem = (
+            f"ran the kernel for {locations[0]}, which {failure.text}, but was right when run again"
         )
-        self.report.add(finding("race", locations, AUDIT_EVERY_CALL, text, **failure.details))
+        self.reliability.note_fault(problem, locations, history.unrepeated(call), **failure.details)
 
-    def _repair(
+    def _apply(
         self,
         kind: str,
         fragment: Fragment,
         kernel: CompiledKernel,
         failure: Failure,
-        works: Callable[[CompiledKernel], bool],
-        note: str = "",
+        found: CompiledKernel | None,
+        note: str,
+        lasting: bool,
     ) -> None:
-        """Looks for a kernel for which `works` holds, and remembers and reports the choice."""
+        """Puts the search's outcome on record, and reports it. Later runs know only a `lasting` fault."""
         self._on_fault(fragment, kernel, failure)
-        found = self._climb(fragment, kernel, failure, works)
         new = found.variant.workarounds - kernel.variant.workarounds if found else [Workaround.HOST]
         added = sorted(new, key=str)
         hopeless = found is None and self.device.settings.host == "never"
         if kernel.edited:
             self.repairs.unedited.add(fragment.key)
             self.repairs.revision += 1
-        elif not hopeless:
+        elif lasting and not hopeless:
             self._remember(fragment, added)
+            note += f" {HOW_TO_FORGET}" * bool(COSTLY.intersection(added))
+        elif not hopeless:
+            self.repairs.provisional.setdefault(fragment.key, set()).update(added)
+            self.repairs.revision += 1
         locations = _suspects(fragment, failure, added)
         repair = "none" if hopeless else ", ".join(map(str, added))
         subject = (
@@ -204,7 +219,7 @@ class Repairer:
             self.repairs.save()
             text = (
                 f"{self.device.info.name} {problem}. Repaired by {SYNC_REPAIRS[sync]}, which "
-                f"is slower.{note}"
+                f"is slower.{note} {HOW_TO_FORGET}"
             )
             self.report.add(finding("race", locations, SYNC_REPAIRS[sync], text))
 

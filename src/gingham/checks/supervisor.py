@@ -2,14 +2,16 @@
 
 Several calls may be unjudged. Their arguments are kept and never written, so they can be run again.
 Behind each batch of calls comes a reading of the status words, which says whether all launches so far
-ran and whether any result holds a NaN or an infinity. After a bad reading, that batch and all later
-ones are replayed in order, a call at a time, into the buffers that were handed out.
+ran, whether any result holds a NaN or an infinity, and whether a call differed from its twin. After a
+bad reading, that batch and all later ones are replayed in order, a call at a time, into the buffers
+that were handed out.
 
 Whatever makes the host act on the device's values, such as a branch, a callback or an audit, first
 waits for the verdicts on all earlier calls.
 
 Deciding all this for each call would slow eager code by a fifth. So a program that is past its early
-checks is "routine", and its calls are just queued, until a patrol is due or anything unusual happens.
+checks is "routine", and its calls are just queued, until a patrol or a twin is due, or anything
+unusual happens.
 """
 
 from __future__ import annotations
@@ -17,15 +19,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-import weakref
 from collections.abc import Callable
 
 import numpy as np
 
 from gingham.base.dtypes import U8
-from gingham.base.errors import DeviceError, GinghamError
+from gingham.base.errors import BadMemoryError, GinghamError
 from gingham.checks import probes
-from gingham.checks.audit import Audit
 from gingham.checks.audit_cache import AuditCache
 from gingham.checks.blame import Cause, Origin
 from gingham.checks.budget import Budget
@@ -33,26 +33,23 @@ from gingham.checks.containment import contained, is_a_bug, note_failed_check
 from gingham.checks.explanation import model_finding
 from gingham.checks.history import History
 from gingham.checks.nan_replay import NanReplay
-from gingham.checks.patrol import Patrol, Repetition, Snapshot, poison_all, results_of
-from gingham.checks.repairer import AUDIT_EVERY_CALL, Repairer
+from gingham.checks.patrol import Patrol, Snapshot
+from gingham.checks.recovery import Recovery, Run
+from gingham.checks.repairer import Repairer
 from gingham.checks.transfers import CheckedCopier, same_bytes
 from gingham.checks.trial import Trial
-from gingham.graph.location import Location
-from gingham.kernels.ir import INFINITY_BITS
+from gingham.kernels.ir import DIFFERENCE, INFINITY_BITS
 from gingham.runtime.dispatcher import Dispatcher, Queue
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.executor import Execution, LostLaunchError, queue_call
+from gingham.runtime.executor import Execution, queue_call
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
-from gingham.runtime.repairs import SyncMode
-from gingham.runtime.report import FAILED_CHECKS, finding
+from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
 from gingham.runtime.status import PendingReading
 
-Run = Callable[[Execution], object]
 EARLY_PATROLS = frozenset({2, 3, 4, 8, 16})
 """These calls wait for their patrol, since a first call's zeros may have hidden a fault."""
 EARLY_SECONDS = 0.05
-UNREPEATED_NAN = "gave a NaN or an infinity that a replay did not, in or after"
 
 
 class Supervisor(Dispatcher[PendingReading]):
@@ -61,9 +58,8 @@ class Supervisor(Dispatcher[PendingReading]):
         self.repairer, self.report, self._copier = repairer, repairer.report, copier
         self.strict = device.settings.check == "strict"
         self.passed = AuditCache(device.repairs.folder, device.quota)
-        self._histories: weakref.WeakKeyDictionary[Executable, History] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._reliability, self._recovery = repairer.reliability, Recovery(repairer, self.passed)
+        self._histories, self._twins = self._recovery.histories, self._recovery.twins
         self._budget = Budget()
         self._patrol = Patrol(device, self._budget)
         self._expects_peak = False
@@ -92,7 +88,7 @@ class Supervisor(Dispatcher[PendingReading]):
         self.repairer.loader.equip(executable, self.repairer.mend_build)
         call = executable.prepare([self.device.upload(x) for x in inputs])
         self._histories[executable], failed = History(), self.report.counts[FAILED_CHECKS]
-        self._complete(call, self._audit_of(call).run)
+        self._recovery.complete(call, self._recovery.audit_of(call).run)
         if self.report.counts[FAILED_CHECKS] == failed:
             self.passed.add(name)
 
@@ -105,6 +101,9 @@ class Supervisor(Dispatcher[PendingReading]):
     def distrust(self, executable: Executable) -> None:
         self._routine.clear()
         executable.unaudited.update(n for n, kernel in enumerate(executable.kernels) if kernel)
+
+    def yield_memory(self) -> None:
+        self._twins.yield_memory()
 
     def make_room(self) -> None:
         if self._patrol.under_way:
@@ -119,8 +118,9 @@ class Supervisor(Dispatcher[PendingReading]):
     # Submitting
 
     def submit(self, call: Call) -> None:
-        history = self._routine.get(id(call.executable))
-        if not history or self._interrupted:
+        history, twins = self._routine.get(id(call.executable)), self._twins
+        twins.countdown -= 1
+        if not history or self._interrupted or twins.countdown <= 0 or self._reliability.twice:
             return self._submit_with_care(call)
         call.number = history.calls = history.calls + 1
         self._interrupted = True
@@ -138,26 +138,38 @@ class Supervisor(Dispatcher[PendingReading]):
             self.settle()
             check = self._check_for(executable, history, number)
         call.number = history.calls = number
-        if not (check or waits or stands_alone):
-            if max(number, history.passed_before) >= max(EARLY_PATROLS) and not self._is_profiled:
-                self._routine[id(executable)] = history
-            return super().submit(call)
-        self._routine.clear()
+        if check or waits or stands_alone:
+            self._routine.clear()
+        elif max(number, history.passed_before) >= max(EARLY_PATROLS) and not self._is_profiled:
+            self._routine[id(executable)] = history
         self._interrupted = True
-        execution = (
-            self._contained(check, call) if check else self._complete(call, self._run_freely)
-        )
+        execution = self._contained(check, call) if check else None
+        is_picked = self._twins.countdown <= 0 and not check
+        if is_picked or (
+            self._reliability.twice and not (check == self._accompany and call.ran_twice)
+        ):
+            execution = self._contained(self._run_twice, call)
+        execution = execution or self._recovery.complete(call, self._run_freely)
         self._in_flight.add(call, execution.peak)
-        self._interrupted, self._expects_peak = (
-            False,
-            bool(history.explained_peak or execution.peak),
-        )
+        self._interrupted = False
+        self._expects_peak = bool(history.explained_peak or execution.peak)
+
+    def _run_twice(self, call: Call) -> Execution:
+        if (
+            call.executable.program.calls_host
+        ):  # Others may be waiting for it, so it cannot be late.
+            return self._recovery.agree(call)
+        return self._alongside(call, functools.partial(self._twins.run, run_first=self._run_freely))
 
     def _check_for(
         self, executable: Executable, history: History, number: int
     ) -> Callable[[Call], Execution] | None:
-        if self.strict or history.slips or (number == 1 and not history.passed_before):
+        is_new = number == 1 and not history.passed_before
+        if self.strict or is_new or number <= history.audited_until:
             return self._audit
+        # A patrol's single run would hand a callback what no twin has confirmed.
+        if self._reliability.twice and executable.program.calls_host:
+            return self._try_new if executable.unaudited else None
         is_due = self._patrol_is_due()
         is_early = number in EARLY_PATROLS and number > history.passed_before
         if is_early or (is_due and (history.patrol_in_line or executable.unaudited)):
@@ -175,10 +187,12 @@ class Supervisor(Dispatcher[PendingReading]):
         try:
             return check(call)
         except Exception as error:
-            if not is_a_bug(error):
+            # Twins give up their memory when the engine hears of a shortage.
+            is_shortage = isinstance(error, MemoryError) and check == self._run_twice
+            if is_shortage or not is_a_bug(error):
                 raise
             self.device.status.reset()
-            execution = self._finished(call, Execution.run)
+            execution = self._recovery.finished(call)
             note_failed_check(error, self.report)
         call.executable.unaudited.clear()
         self._budget.spend(time.perf_counter() - started)
@@ -198,23 +212,23 @@ class Supervisor(Dispatcher[PendingReading]):
         if not self._interrupted:
             reading = self._in_flight.fence_of(oldest).get()
             if not (reading.lost or reading.peak or oldest.peak):
-                self.report.counts["calls"] += len(self._in_flight.batches.popleft().calls)
+                self._count(self._in_flight.batches.popleft().calls)
                 if self._routine and self._patrol_is_due():
                     # The first is the one that followed the last patrol's, so each gets its turn.
                     del self._routine[next(iter(self._routine))]
                 return
         self._routine.clear()
         self._interrupted, calls = True, self._in_flight.calls()
-        self.report.counts["calls"] += len(calls)
         self.device.status.reset()
         for pending in filter(None, (x.fence for x in self._in_flight.batches)):
             pending.wait()
+        peak = max(reading.peak, oldest.peak) if reading and not reading.lost else 0
         try:
             if reading and reading.lost:
-                self._lost_launch(calls[0])
-            self._judge(
-                calls, max(reading.peak, oldest.peak) if reading and not reading.lost else 0
-            )
+                self._recovery.lost_launch(calls[0])
+            if peak >= DIFFERENCE:
+                self._recovery.answer_alarm(oldest.calls, peak)
+            self._judge(calls, peak if peak < DIFFERENCE else 0)
         except GinghamError as error:
             for result in (x for call in calls for x in call.fresh):
                 result.error = error
@@ -226,104 +240,96 @@ class Supervisor(Dispatcher[PendingReading]):
     def _judge(self, calls: list[Call], peak: int) -> None:
         """Takes each off the list once it can be trusted. A `peak` says that all their launches ran."""
         if peak and len(calls) == 1:
-            return self._non_finite(calls[0], peak)
+            self._non_finite(calls[0], peak)
+            return self._count(calls)
         first = calls[0]
         while calls:
-            if own := self._finished(calls[0], Execution.run).peak:
+            if own := self._replay(calls[0]).peak:
                 self._non_finite(calls[0], own)
                 peak = 0
-            calls.pop(0)
+            self._count([calls.pop(0)])
         if peak:
-            self._unrepeatable(first, UNREPEATED_NAN)
+            self._unrepeated_nan(first)
 
-    # Running a call until no launch is lost
+    def _replay(self, call: Call) -> Execution:
+        call.ran_twice = False
+        if self._reliability.twice:
+            return self._contained(self._recovery.agree, call)
+        return self._recovery.finished(call)
 
-    def _complete(self, call: Call, run: Run, wait: bool = False) -> Execution:
-        while True:
-            try:
-                run(execution := Execution(call))
-                if wait:
-                    execution.synchronise()
-                return execution
-            except LostLaunchError:
-                self._lost_launch(call)
-
-    def _finished(self, call: Call, run: Run) -> Execution:
-        return self._complete(call, run, wait=True)
-
-    def _lost_launch(self, call: Call) -> None:
-        name, locations = call.executable.name, _locations(call)
-        if self.device.sync == SyncMode.CONFIRMED:
-            note = self._histories[call.executable].unchecked(call.number, "")
-            text = (
-                f"{self.device.info.name} no longer runs the kernels of {name}. Restart the "
-                f"program, or use another device.{note}"
-            )
-            self.report.add(finding("race", locations, "none", text))
-            raise DeviceError(text)
-        problem = (
-            f"skipped a launch in or after call {call.number} of {name}, which is being run again"
-        )
-        self.repairer.slow_down(SyncMode(self.device.sync + 1), problem, locations)
+    def _count(self, calls: list[Call]) -> None:
+        counts, work = self.report.counts, self.report.work
+        counts[CALLS] += len(calls)
+        for call in calls:
+            work[call.ran_twice] += call.executable.program.work
+            if call.ran_twice:
+                counts[CALLS_RUN_TWICE] += 1
+                history = self._histories[call.executable]
+                history.last_repeated += history.last_repeated == call.number - 1
 
     # Audits and patrols
 
-    def _audit_of(self, call: Call) -> Audit:
-        return Audit(call, self.repairer, self.passed, self._histories[call.executable])
-
     def _audit(self, call: Call) -> Execution:
-        audit = self._audit_of(call)
-        history, every_trip = audit.history, self.strict or bool(audit.history.slips)
-        execution = self._finished(call, functools.partial(audit.run, every_trip=every_trip))
+        audit = self._recovery.audit_of(call)
+        history, every_trip = audit.history, self.strict or bool(audit.history.audited_until)
+        execution = self._recovery.finished(
+            call, functools.partial(audit.run, every_trip=every_trip)
+        )
         if audit.repaired and audit.skipped:
-            execution = self._finished(call, functools.partial(audit.run, every_trip=True))
+            execution = self._recovery.finished(call, functools.partial(audit.run, every_trip=True))
         self.report.counts["calls audited"] += 1
         if history.last_good == call.number - 1 and not audit.skipped:
             history.last_good = call.number
         if audit.first_trials and not history.slips:
-            execution = self._rerun(execution)
+            execution = self._recovery.rerun(execution)
             self._remember_passed(call)
         return execution
 
     def _remember_passed(self, call: Call) -> None:
-        if not (self._histories[call.executable].slips or self.report.counts[FAILED_CHECKS]):
+        if not (self._reliability.faults or self.report.counts[FAILED_CHECKS]):
             self.passed.add_program(call.executable, call.number)
 
     def _try_new(self, call: Call) -> Execution:
         """Only a span that has new kernels leaves the fast path."""
-        audit = self._audit_of(call)
+        audit = self._recovery.audit_of(call)
 
         def run(execution: Execution) -> None:
             for span in execution.spans():
                 if not audit.try_new(execution, span):
                     self._queue(execution, span)
 
-        execution = self._complete(call, run)
+        execution = self._recovery.complete(call, run)
         if audit.repaired:  # Kernels before the wrong one went unchecked in this call.
             return self._audit(call)
-        return self._rerun(execution) if audit.first_trials else execution
+        return self._recovery.rerun(execution) if audit.first_trials else execution
 
     def _patrol_in_line(self, call: Call) -> Execution:
-        audit = self._audit_of(call)
+        audit = self._recovery.audit_of(call)
         early = call.number in EARLY_PATROLS and call.number > audit.history.passed_before
         seconds = EARLY_SECONDS if early else max(self._budget.seconds, 1e-6)
         audit.history.patrol_in_line = False
-        execution = self._complete(call, functools.partial(audit.run_for, seconds=seconds))
+        execution = self._recovery.complete(call, functools.partial(audit.run_for, seconds=seconds))
         self._budget.spend(0 if early else audit.seconds)
         if audit.repaired:
             return self._audit(call)
         if audit.first_trials or audit.ended_round:
             with self._budget.spending(free=early):
-                execution = self._rerun(execution)
+                execution = self._recovery.rerun(execution)
         if early:
             self._remember_passed(call)
         return execution
 
     def _accompany(self, call: Call) -> Execution:
-        """Earlier calls may be unjudged. If the patrol breaks, their readings are lost with it."""
         history = self._histories[call.executable]
+        patrol: Run = functools.partial(self._patrol.accompany, history=history)
+        if self._reliability.twice:
+            patrol = functools.partial(self._twins.run, run_first=patrol)
+        return self._alongside(call, patrol)
+
+    def _alongside(self, call: Call, check: Run) -> Execution:
+        """Earlier calls may be unjudged. If the check breaks, their readings are lost with it."""
         try:
-            return self._complete(call, functools.partial(self._patrol.accompany, history=history))
+            return self._recovery.complete(call, check)
         except Exception as error:
             if is_a_bug(error):
                 self.settle()
@@ -338,54 +344,18 @@ class Supervisor(Dispatcher[PendingReading]):
                 with self._budget.spending():
                     self.aside(functools.partial(self._confirm, suspicion))
 
-    def _confirm(self, suspicion: Snapshot | Repetition) -> None:
-        if isinstance(suspicion, Repetition):
-            # A replay may have been writing the first one's results.
-            if suspicion.looks_wrong(checked=True):
-                history = self._histories[suspicion.first.executable]
-                self._race(suspicion.first, history.unchecked(history.calls + 1))
-            return
+    def _confirm(self, suspicion: Snapshot) -> None:
         executable, launch, kernel = suspicion.executable, suspicion.launch, suspicion.kernel
         history, written = self._histories[executable], suspicion.written(checked=True)
         table = {slot: x.buffer for slot, x in (suspicion.outputs | suspicion.inputs).items()}
         trial = Trial(executable, launch, table, suspicion.oracle, self.repairer.journal)
-        if again := trial.attempt(kernel):
-            self.repairer.mend(trial, kernel, again, history, history.calls + 1)
-        elif suspicion.failure and not all(map(same_bytes, written, trial.written)):
-            self.repairer.note_slip(trial, suspicion.failure, history, history.calls + 1)
-
-    def _rerun(self, earlier: Execution) -> Execution:
-        """Runs are repeatable bit for bit, so any difference between two is a race."""
-        call, history = earlier.call, self._histories[earlier.executable]
-        if earlier.count_lost():
-            self._lost_launch(call)
-            self._finished(call, Execution.run)
-        while True:
-            expected = list(results_of(call))
-            poison_all(call)
-            execution = self._finished(call, Execution.run)
-            if all(map(same_bytes, expected, results_of(call))):
-                return execution
-            self._race(call, history.unchecked(call.number))
-            if history.slips:
-                return self._audit(call)
-            self._finished(call, self._audit_of(call).run)
-
-    def _race(self, call: Call, note: str) -> None:
-        problem = "gave different results in two runs of"
-        if self.device.sync:
-            return self._unrepeatable(call, problem, note)
-        problem += f" call {call.number} of {call.executable.name}"
-        self.repairer.slow_down(SyncMode.SERIAL, problem, _locations(call), note)
-
-    def _unrepeatable(self, call: Call, problem: str, note: str | None = None) -> None:
-        history = self._histories[call.executable]
-        history.slips[-1] += 1
-        text = (
-            f"{self.device.info.name} {problem} call {call.number} of {call.executable.name}. From now "
-            f"on every call of it is audited, which is slow.{note or history.unchecked(call.number)}"
-        )
-        self.report.add(finding("race", _locations(call), AUDIT_EVERY_CALL, text))
+        try:
+            if again := trial.attempt(kernel):
+                self.repairer.mend(trial, kernel, again, history, history.calls + 1)
+            elif suspicion.failure and not all(map(same_bytes, written, trial.written)):
+                self.repairer.note_slip(trial, suspicion.failure, history, history.calls + 1)
+        except BadMemoryError as error:
+            self._recovery.retire(error)
 
     # The sentinel
 
@@ -398,13 +368,23 @@ class Supervisor(Dispatcher[PendingReading]):
         with self._budget.spending(free=not known):
             if self._contained(self._explain, call).peak:
                 history.explained_peak = max(history.explained_peak, peak)
+            call.ran_twice = False
+            if self._reliability.twice:
+                self._replay(call)
+
+    def _unrepeated_nan(self, call: Call) -> None:
+        self._histories[call.executable].put_on_probation()
+        where = f"in or after call {call.number} of {call.executable.name}"
+        self._recovery.note_difference(
+            call, f"gave a NaN or an infinity that a replay did not, {where}"
+        )
 
     def _explain(self, call: Call) -> Execution:
-        replay = NanReplay(self._audit_of(call), self.strict)
-        execution = self._finished(call, replay.run)
+        replay = NanReplay(self._recovery.audit_of(call), self.strict)
+        execution = self._recovery.finished(call, replay.run)
         self.report.counts["calls replayed"] += 1
         if not execution.peak and not replay.audit.repaired:
-            self._unrepeatable(call, UNREPEATED_NAN)
+            self._unrepeated_nan(call)
         elif execution.peak and (origin := replay.origin):
             if not self._follows_from_an_earlier_finding(replay, origin):
                 self.report.add(model_finding(call, origin))
@@ -425,8 +405,3 @@ class Supervisor(Dispatcher[PendingReading]):
                 self._copier.check_next_upload(size)
                 self.device.upload(np.zeros(size, U8))
         return any(x.details.get("unchecked_copies") for x in findings)
-
-
-def _locations(call: Call) -> list[Location]:
-    program = call.executable.program
-    return [program.fragment(launch).locations()[0] for launch in program.launches[:3]]

@@ -2,7 +2,9 @@
 
 There is no reference for a copy but another copy. A buffer can be read whole, in small pieces or by
 mapping it, and drivers that damage one way seldom damage the others alike. So a copy is wrong if both
-other ways disagree with it, and the repair is to use one of those from then on.
+other ways disagree with it, and the repair is to use one of those from then on. That is unless
+the copy is right when it is made again, or the damage stays with one word of the device's memory:
+those are faults of the hardware, and are not remembered.
 """
 
 import threading
@@ -13,24 +15,30 @@ import numpy as np
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceError
 from gingham.base.messages import amount
+from gingham.base.target import power_of_two_above
 from gingham.base.threads import in_shares
-from gingham.checks.budget import SHARE, Budget
+from gingham.checks.budget import Budget
 from gingham.checks.containment import is_a_bug, note_failed_check
+from gingham.checks.memory_test import convict
+from gingham.checks.reliability import Reliability
 from gingham.devices.driver import Buffer, Driver
 from gingham.graph.location import current_location
 from gingham.runtime.device import Copier
 from gingham.runtime.repairs import COPY_REPAIRS, CopyMethod, Repairs
-from gingham.runtime.report import Report, finding
+from gingham.runtime.report import finding
 
-MOST_SIZES = 4096
+MOST_SIZES, LANDING = 4096, 32 << 20
 
 
 class CheckedCopier(Copier):
-    def __init__(self, driver: Driver, repairs: Repairs, report: Report, strict: bool) -> None:
+    def __init__(
+        self, driver: Driver, repairs: Repairs, reliability: Reliability, strict: bool
+    ) -> None:
         super().__init__(driver, repairs.copies)
-        self.repairs, self.report, self.strict = repairs, report, strict
+        self.repairs, self.reliability, self.strict = repairs, reliability, strict
+        self.report = reliability.report
         self._lock = threading.Lock()
-        self._budget = Budget(SHARE / 4)
+        self._budget, self._landing = Budget(), np.empty(0, U8)
         self._unchecked: dict[tuple[str, int], int] = {}
         """For each direction and size, how many copies have gone by since the last check."""
         self._doubted: tuple[str, int] | None = None
@@ -53,12 +61,16 @@ class CheckedCopier(Copier):
         with self._lock:
             due = self.strict or kind not in self._unchecked or kind == self._doubted
             if not (checked := due or self._budget.seconds > 0):
-                self._unchecked[kind] += 1
+                self._unchecked[kind] += not self.reliability.twice
         if is_snapshot := checked and direction == "to" and self._takes_snapshots:
             values = values.copy()
         self.copy(move, buffer, values, self.method)
         if not checked:
-            return
+            if not self.reliability.twice:
+                return
+            if self._reads_back(buffer, values):
+                self.report.counts["copies checked"] += 1
+                return
         with self._lock, self._budget.spending(free=due):
             if len(self._unchecked) > MOST_SIZES:
                 self._unchecked.clear()
@@ -69,6 +81,21 @@ class CheckedCopier(Copier):
                     raise
                 self.copy(move, buffer, values, self.method)
                 note_failed_check(error, self.report)
+
+    def _reads_back(self, buffer: Buffer, values: Array) -> bool:
+        """The quickest check, for when every copy gets one. Fresh pages would cost more than it."""
+        if self.method != CopyMethod.WHOLE:
+            return not self._difference(buffer, values, self.method)
+        data = values.reshape(-1).view(U8)
+        with self._lock:
+            if self._landing.size < min(data.size, LANDING):
+                self._landing = self.driver.host_memory(min(power_of_two_above(data.size), LANDING))
+            for start in range(0, data.size, LANDING):
+                piece = data[start : start + LANDING]
+                self.driver.read(buffer, held := self._landing[: piece.size], start)
+                if not same_bytes(piece, held):
+                    return False
+        return True
 
     def _difference(
         self, buffer: Buffer, values: Array, method: CopyMethod
@@ -107,32 +134,33 @@ class CheckedCopier(Copier):
             return
         place, held = damage
         right, wrong = (values.flat[place], held[place])[:: 1 if kind[0] == "to" else -1]
-        repair = "none"
-        for method in CopyMethod:
-            if method > self.repairs.copies:
-                self.method = method
-                self.copy(move, buffer, values, method)
-                if not self._damage(buffer, values):
-                    repair, self.repairs.copies = COPY_REPAIRS[method], method
-                    self.repairs.save()
-                    break
-        self._unchecked.clear()
         here = current_location()
-        text = (
-            f"{self.driver.info.name} damaged a copy of {amount(values.nbytes)} {kind[0]} the device"
+        problem = (
+            f"damaged a copy of {amount(values.nbytes)} {kind[0]} the device"
             f"{f' at {here.source}' if here.source else ''}: element {place} should be "
-            f"{right}, but is {wrong}. "
+            f"{right}, but is {wrong}"
         )
-        text += (
+        note = (
+            f" The {unchecked} copies of this size before it went unchecked, and may have "
+            "been damaged too."
+        ) * bool(unchecked)
+        if kind[0] == "to":
+            byte = int(np.argmax(values.reshape(-1).view(U8) != held.view(U8)))
+            if bad := convict(self.driver, buffer, byte, values.nbytes):
+                raise self.reliability.bad_memory([buffer], bad, [here], note)
+        self.copy(move, buffer, values, self.method)
+        if not self._damage(buffer, values):
+            problem += ". The same copy was right when it was made again"
+            return self.reliability.note_fault(
+                problem, [here], note, "transfer", unchecked_copies=unchecked
+            )
+        repair = self._change_method(move, buffer, values)
+        outcome = (
             "No way of copying works. Update the driver, or use another device."
             if repair == "none"
             else f"Repaired with {repair}."
         )
-        if unchecked:
-            text += (
-                f" The {unchecked} copies of this size before it went unchecked, and may have "
-                "been damaged too."
-            )
+        text = f"{self.driver.info.name} {problem}. {outcome}{note}"
         self.report.add(
             finding(
                 "transfer", [here], repair, text, bytes=values.nbytes, unchecked_copies=unchecked
@@ -140,6 +168,18 @@ class CheckedCopier(Copier):
         )
         if repair == "none":
             raise DeviceError(text)
+
+    def _change_method(self, move: Callable[..., None], buffer: Buffer, values: Array) -> str:
+        self._unchecked.clear()
+        for method in CopyMethod:
+            if method > self.repairs.copies:
+                self.method = method
+                self.copy(move, buffer, values, method)
+                if not self._damage(buffer, values):
+                    self.repairs.copies = method
+                    self.repairs.save()
+                    return COPY_REPAIRS[method]
+        return "none"
 
 
 def same_bytes(a: Array, b: Array) -> bool:

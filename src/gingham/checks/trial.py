@@ -21,6 +21,7 @@ import numpy as np
 from gingham.base.dtypes import U8, Array, is_float
 from gingham.base.errors import DeviceError, DeviceLostError
 from gingham.checks.journal import Journal
+from gingham.checks.memory_test import BadWord, find_bad_word
 from gingham.checks.oracle import Failure, Oracle, poison_for, tolerance_for
 from gingham.checks.transfers import same_bytes
 from gingham.devices.driver import Buffer, Driver
@@ -178,6 +179,15 @@ class Trial:
         if executable.kernels[self.launch.number] is kernel:
             return functools.partial(executable.start_of(self.launch), table)
         return functools.partial(executable.bind(self.launch, kernel), table)
+
+    def bad_output(self) -> tuple[Buffer, BadWord] | None:
+        """Tests the memory that the kernel writes, so that it is not blamed for a stuck bit."""
+        self._disturbed |= self._overwritten
+        for array in self.launch.outputs:
+            buffer = self.table[array.slot]
+            if bad := find_bad_word(self.device.driver, buffer, array.nbytes + GUARD):
+                return buffer, bad
+        return None
 
     def restore(self) -> None:
         """Puts back the inputs that a kernel has written over."""

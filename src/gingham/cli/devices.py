@@ -1,13 +1,15 @@
 """`gingham devices` and `gingham doctor`."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from gingham.base.errors import SettingError
-from gingham.base.messages import amount
+from gingham.base.messages import amount, say
 from gingham.base.settings import Settings
 from gingham.base.target import UNKNOWN_MEMORY
 from gingham.cli import output
@@ -15,7 +17,7 @@ from gingham.cli.advice import advice
 from gingham.devices import discovery, saved_choice
 from gingham.devices.driver import DeviceInfo
 from gingham.devices.host import HOST
-from gingham.diagnosis.doctor import diagnose
+from gingham.diagnosis.doctor import LOAD, MEMORY, Tell, diagnose
 from gingham.runtime.repairs import Repairs
 
 KINDS = ("CPU", "integrated GPU", "GPU")
@@ -84,22 +86,39 @@ def _row(device: dict[str, Any]) -> list[str]:
     ]
 
 
-def doctor(settings: Settings, device: str | None, timeout: float, as_json: bool) -> int:
+@contextlib.contextmanager
+def _telling(at_length: bool) -> Iterator[Tell]:
+    """Where stderr is no terminal, a burn-in gets a line for each tenth."""
+    console, told = Console(stderr=True), set[tuple[str, int]]()
+
+    def tell(area: str, share: float) -> None:
+        status.update(f"Examining: {area}" + f", {share:.0%}" * bool(share))
+        tenth = area, int(10 * share)
+        if at_length and tenth[1] and tenth not in told and not console.is_terminal:
+            told.add(tenth)
+            say(f"examining {area}: {tenth[1]}0%")
+
+    with console.status("Starting") as status:
+        yield tell
+
+
+def doctor(
+    settings: Settings, device: str | None, timeout: float, minutes: float, as_json: bool
+) -> int:
     chosen = discovery.chosen(dataclasses.replace(settings, device=device or settings.device))
     if HOST in chosen:
         raise SettingError(f"There is no device to examine. {discovery.INSTALL_A_DRIVER}.")
     results = []
     for info in dict.fromkeys(chosen):
-        with Console(stderr=True).status("Starting") as status:
-            found = diagnose(
-                info, settings, timeout, lambda area: status.update(f"Examining: {area}")
-            )
+        with _telling(bool(minutes)) as tell:
+            found = diagnose(info, settings, timeout, tell, minutes)
         times = found.times
         results.append({
             "device": _described(info, settings),
             "healthy": not any(found.problems.values()),
             "areas": {area: {"ok": not x, "problems": x} for area, x in found.problems.items()},
             "repairs_stored": found.repairs,
+            "memory_tested_bytes": found.memory_tested,
             "speed": times | {"beats_cpu": times["device_ms"] < times["cpu_ms"]} if times else None,
         })  # fmt: skip
         if not as_json:
@@ -118,6 +137,7 @@ def _tell(result: dict[str, Any]) -> None:
         (area, marks[x["ok"]], "".join(x["problems"][:1])) for area, x in result["areas"].items()
     )
     output.table(("Area", "Verdict", ""), rows)
+    output.line(f"Memory tested: {amount(result['memory_tested_bytes'])}.")
     output.line(f"Repairs stored: {', '.join(result['repairs_stored']) or 'none'}.")
     if speed:
         output.line(
@@ -127,9 +147,16 @@ def _tell(result: dict[str, Any]) -> None:
     if result["healthy"]:
         output.line("The device is healthy.", "bold green")
     else:
-        faulty = ", ".join(area for area, x in result["areas"].items() if not x["ok"])
+        faulty = [area for area, x in result["areas"].items() if not x["ok"]]
+        hardware = {LOAD, MEMORY}
+        remedies = [
+            "The card itself may be failing. Undo any overclocking, see to its cooling, and train "
+            "with GINGHAM_CHECK=twice."
+        ] * bool(hardware & set(faulty))
+        remedies += [
+            "Keep the checks on, and try a newer driver. `gingham bundle` writes a test for the "
+            "driver's maintainers."
+        ] * bool(set(faulty) - hardware)
         output.line(
-            f"The device has faults in: {faulty}. Keep the checks on, and try a newer driver. "
-            "`gingham bundle` writes a test for the driver's maintainers.",
-            "bold red",
+            f"The device has faults in: {', '.join(faulty)}. {' '.join(remedies)}", "bold red"
         )

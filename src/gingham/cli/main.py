@@ -100,12 +100,15 @@ def doctor(
     timeout: Annotated[
         float, typer.Option(min=1, max=1e6, metavar="SECONDS", help="When an area counts as hung.")
     ] = 240,
+    minutes: Annotated[
+        float, typer.Option(min=0, max=1e5, metavar="N", help="Test memory and load for so long.")
+    ] = 0,
     as_json: AsJSON = False,
 ) -> None:
     """Test a device and its driver, and store the repairs that they need."""
     from gingham.cli import devices
 
-    sys.exit(devices.doctor(read_settings(), device, timeout, as_json))
+    sys.exit(devices.doctor(read_settings(), device, timeout, minutes, as_json))
 
 
 @runs_a_script

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from gingham.base.errors import GinghamError
 from gingham.base.forks import is_forked
-from gingham.base.messages import say
+from gingham.base.messages import percentage, say
 from gingham.base.settings import read_settings
 from gingham.devices.discovery import chosen
 from gingham.engine import local
 from gingham.frontends import keras2
 from gingham.frontends.tensorflow import version1
-from gingham.runtime.report import FAILED_CHECKS
+from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
 
 
 def run(script: Path, arguments: Sequence[str]) -> BaseException | None:
@@ -69,8 +69,9 @@ def summary() -> Iterator[str]:
         yield "checked: nothing, since GINGHAM_CHECK=off."
     else:
         yield (
-            f"checked: {counts['calls']:,} calls watched, {counts['kernels audited']:,} kernels "
-            f"audited, {counts['copies checked']:,} copies verified."
+            f"checked: {percentage(report.verified)} of the work verified by running it twice "
+            f"({counts[CALLS_RUN_TWICE]:,} of {counts[CALLS]:,} calls), "
+            f"{counts['kernels audited']:,} kernels audited, {counts['copies checked']:,} copies verified."
             + f" {counts[FAILED_CHECKS]:,} {FAILED_CHECKS}."
             * bool(counts[FAILED_CHECKS])
         )

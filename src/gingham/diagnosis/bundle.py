@@ -81,7 +81,7 @@ def smallest_script(
 def _candidates(
     engine: Engine, report: Report, fault: Fault | None, with_data: bool
 ) -> Iterator[Reproducer]:
-    for size in [x.details["bytes"] for x in report.findings if x.kind == "transfer"][:1]:
+    for size in [x.details["bytes"] for x in report.findings if "bytes" in x.details][:1]:
         yield from map(
             reproducers.round_trip, [*(1 << n for n in range(4, size.bit_length())), size]
         )

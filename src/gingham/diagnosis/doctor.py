@@ -15,10 +15,10 @@ from gingham.base.settings import PREFIX, Settings
 from gingham.devices.driver import DeviceInfo
 from gingham.runtime.repairs import Repairs
 
-SPEED = "speed"
+SPEED, LOAD, MEMORY = "speed", "load", "memory"
 EXAMINED = (
     "launches", "barriers", "loops", "copies", "built-ins", "random numbers", "matmul", "convolution",
-    "Adam training", "CNN training", "LSTM training", SPEED, "synchronisation",
+    "Adam training", "CNN training", "LSTM training", SPEED, LOAD, "synchronisation", MEMORY,
 )  # fmt: skip
 AREAS = ("compiler", *(area for area in EXAMINED if area != SPEED))
 """The compiler is examined all along."""
@@ -30,12 +30,18 @@ class Diagnosis:
     repairs: list[str] = field(default_factory=list)
     times: dict[str, float] = field(default_factory=dict)
     """A small CNN's step, as `device_ms` and `cpu_ms`."""
+    memory_tested: int = 0
+
+
+Tell = Callable[[str, float], None]
+"""Takes the area that is being examined, and the share of it that is done."""
 
 
 def diagnose(
-    info: DeviceInfo, settings: Settings, timeout: float, begin: Callable[[str], None]
+    info: DeviceInfo, settings: Settings, timeout: float, tell: Tell, minutes: float = 0
 ) -> Diagnosis:
-    """It starts without the remembered repairs, which would hide faults, and adds to them."""
+    """It starts without the remembered repairs, which would hide faults, and adds to them. The
+    tests of load and of memory each take half of the `minutes`."""
     diagnosis = Diagnosis()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         variables = {name: x for name, x in os.environ.items() if not name.startswith(PREFIX)}
@@ -47,9 +53,10 @@ def diagnose(
         }
         left = list(EXAMINED)
         while left:
-            for answer in _answers(tuple(left), variables, timeout, begin):
+            for answer in _answers(tuple(left), 30 * minutes, variables, timeout, tell):
                 left.pop(0)
                 diagnosis.times |= answer["times"]
+                diagnosis.memory_tested += answer.get("memory_tested", 0)
                 for area, text in answer["problems"]:
                     diagnosis.problems[area if area != SPEED else "CNN training"].append(text)
         found = Repairs(Path(folder), info)
@@ -60,10 +67,10 @@ def diagnose(
 
 
 def _answers(
-    areas: Sequence[str], variables: dict[str, str], timeout: float, begin: Callable[[str], None]
+    areas: Sequence[str], seconds: float, variables: dict[str, str], timeout: float, tell: Tell
 ) -> Iterator[dict[str, Any]]:
     """One for each area, up to that in which the process dies."""
-    command = [sys.executable, "-P", "-m", "gingham.diagnosis.examination", *areas]
+    command = [sys.executable, "-P", "-m", "gingham.diagnosis.examination", str(seconds), *areas]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=log) as process,
@@ -71,13 +78,15 @@ def _answers(
         assert process.stdout
         try:
             for area in areas:
-                begin(area)
-                (timer := threading.Timer(timeout, process.kill)).start()
-                line = process.stdout.readline()
-                hung = timer.finished.wait(0 if line else 0.2)
-                timer.cancel()
-                if line:
-                    yield json.loads(line)
+                answer = {"progress": 0.0}
+                while "progress" in answer:
+                    tell(area, answer["progress"])
+                    (timer := threading.Timer(timeout, process.kill)).start()
+                    answer = json.loads(process.stdout.readline() or "{}")
+                    hung = timer.finished.wait(0 if answer else 0.2)
+                    timer.cancel()
+                if answer:
+                    yield answer
                     continue
                 log.seek(0)
                 last = "".join(log.read().decode(errors="replace").strip().splitlines()[-1:])

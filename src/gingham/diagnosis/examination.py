@@ -1,6 +1,9 @@
 """The doctor's side that touches the driver. It runs in a process that may crash or hang.
 
-python -m gingham.diagnosis.examination AREA ...      prints a line of JSON for each
+python -m gingham.diagnosis.examination SECONDS AREA ...
+
+It prints a line of JSON for each area, and others for its progress. SECONDS is for each test of the
+hardware, or 0 to keep those short.
 """
 
 import functools
@@ -8,16 +11,18 @@ import json
 import os
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from gingham.base.errors import GinghamError
+from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
 from gingham.devices.driver import BuildError, KernelDriver
-from gingham.diagnosis import exercises, reproducers
-from gingham.diagnosis.doctor import SPEED
+from gingham.diagnosis import exercises, reproducers, stress
+from gingham.diagnosis.doctor import LOAD, MEMORY, SPEED
 from gingham.engine import local
 from gingham.kernels.variant import OWN_BUILT_IN, Workaround
 from gingham.runtime.report import Finding
@@ -50,7 +55,8 @@ REPRODUCERS: dict[str, tuple[Callable[[KernelDriver], reproducers.Reproducer], s
 def area_of(finding: Finding, examined: str) -> str:
     """A fault shows wherever it is first met. Its kind and its repair say what it is."""
     by_kind = {"transfer": "copies", "build-failure": "compiler"}
-    by_repair = dict.fromkeys(OWN_BUILT_IN.values(), "built-ins")
+    by_repair: dict[object, str] = dict.fromkeys(OWN_BUILT_IN.values(), "built-ins")
+    by_repair |= {OTHER_MEMORY: MEMORY, RUN_TWICE: MEMORY if examined == MEMORY else LOAD}
     by_repair |= {Workaround.NO_BARRIERS: "barriers", Workaround.SPARE_GROUP: "launches"}
     repaired = (area for repair, area in by_repair.items() if str(repair) in finding.repair)
     fallback = "synchronisation" if finding.kind == "race" else examined
@@ -81,24 +87,40 @@ def _step_ms(platform: str) -> float:
     return 1e3 * statistics.median(times[len(times) // 2 :])
 
 
-def examine(area: str) -> dict[str, Any]:
+def examine(area: str, seconds: float, progress: stress.Progress) -> dict[str, Any]:
     """Problems are pairs of an area, which may be another, and a text."""
     report, problems, times = local.engine().report, [], {}
-    known = len(report.findings)
+    known, tested = len(report.findings), 0
     try:
         if area == SPEED:
             times = {"device_ms": _step_ms("gingham"), "cpu_ms": _step_ms("cpu")}
+        elif area == LOAD:
+            stress.run_under_load(local.engine(), seconds, progress)
+        elif area == MEMORY and local.engine().device.kernel_cache:
+            tested = stress.MemoryTest(local.engine()).run(seconds, progress)
         for problem in _problems(area):
             problems.append((area, problem))
         local.engine().settle()
     except (GinghamError, BuildError, jax.errors.JaxRuntimeError) as error:
         problems.append((area, str(error).splitlines()[0]))
     found = (x for x in report.findings[known:] if x.blame == "device")
-    return {"problems": problems + [(area_of(x, area), x.message) for x in found], "times": times}
+    problems += [(area_of(x, area), x.message) for x in found]
+    return {"problems": problems, "times": times, "memory_tested": tested}
+
+
+def serve(seconds: float, areas: Sequence[str]) -> None:
+    answers, next_word = os.fdopen(os.dup(1), "w"), 0.0
+    os.dup2(2, 1)  # Drivers print.
+
+    def progress(share: float) -> None:
+        nonlocal next_word
+        if time.monotonic() >= next_word:
+            next_word = time.monotonic() + 0.5
+            print(json.dumps({"progress": min(share, 1)}), file=answers, flush=True)
+
+    for area in areas:
+        print(json.dumps(examine(area, seconds, progress)), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Drivers print.
-    for name in sys.argv[1:]:
-        print(json.dumps(examine(name)), file=answers, flush=True)
+    serve(float(sys.argv[1]), sys.argv[2:])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from gingham.base.errors import GinghamError
+from gingham.base.messages import percentage
 from gingham.runtime.report import FAILED_CHECKS, FORMAT_VERSION
 
 TEXT_FIELDS = ("kind", "blame", "layer", "source", "repair")
@@ -117,7 +118,12 @@ def plot_of(details: dict[str, Any]) -> Plot | None:
 
 def render(report: dict[str, Any], name: str) -> str:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-    templates.globals |= {"excerpt": excerpt, "plot_of": plot_of, "zip": zip}
+    templates.globals |= {
+        "excerpt": excerpt,
+        "plot_of": plot_of,
+        "percentage": percentage,
+        "zip": zip,
+    }
     try:
         template = templates.get_template("report.html.jinja")
         return template.render(report=report, name=name, verdict=verdict_of(report))

@@ -18,6 +18,7 @@ from gingham.base.forks import claim_drivers, is_forked
 from gingham.base.messages import say
 from gingham.base.settings import Settings
 from gingham.checks.containment import contained
+from gingham.checks.reliability import Reliability
 from gingham.checks.repairer import Repairer
 from gingham.checks.supervisor import Supervisor
 from gingham.checks.transfers import CheckedCopier
@@ -34,7 +35,7 @@ from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 from gingham.runtime.program_cache import ProgramCache
-from gingham.runtime.repairs import Repairs
+from gingham.runtime.repairs import HOW_TO_FORGET, Repairs
 from gingham.runtime.report import Report
 from gingham.tuning.ceilings import measure_ceilings
 from gingham.tuning.profiler import Profiler
@@ -62,15 +63,20 @@ class Engine:
         self.lock, self._calling = threading.RLock(), False
         self.report, self.observer = report, observer or Observer()
         repairs = Repairs(settings.cache_dir, driver.info)
+        if settings.check != "off" and (dropped := repairs.drop_stale()):
+            say(
+                f"trying {driver.info.name} again without these slow repairs: {', '.join(dropped)}."
+            )
+        self.reliability = Reliability(driver.info, report, settings.check == "twice")
         copier = (
             Copier(driver, repairs.copies)
             if settings.check == "off"
-            else CheckedCopier(driver, repairs, report, settings.check == "strict")
+            else CheckedCopier(driver, repairs, self.reliability, settings.check == "strict")
         )
         self.device = Device(driver, settings, repairs, copier)
         self.programs = ProgramCache(self.device.quota, driver.info.target)
         self.loader = Loader(self.device, report)
-        self.repairer = Repairer(self.loader, self.observer.found_fault)
+        self.repairer = Repairer(self.loader, self.reliability, self.observer.found_fault)
         self._tuner = Tuner(self.loader, self.repairer.journal, settings.tune)
         self._profiler = (
             Profiler(driver) if settings.profile and isinstance(driver, KernelDriver) else None
@@ -85,7 +91,8 @@ class Engine:
         self._untuned: weakref.WeakSet[Executable] = weakref.WeakSet()
         if remembered := repairs.summary():
             say(
-                f"{driver.info.name} starts with the repairs from earlier runs: {', '.join(remembered)}."
+                f"{driver.info.name} starts with the repairs from earlier runs: "
+                f"{', '.join(remembered)}. {HOW_TO_FORGET}"
             )
         report.add_device(driver.info, remembered)
         atexit.register(self._close_at_exit)
@@ -194,6 +201,15 @@ class Engine:
         """Returns once all calls so far are judged, and all that the checks have found is reported."""
         self.dispatcher.conclude()
 
+    @_exclusive
+    def release_scratch(self) -> None:
+        """Gives the pool back all that programs can do without between calls."""
+        self.dispatcher.conclude()
+        self.device.driver.finish()
+        self.dispatcher.yield_memory()
+        for executable in self._executables:
+            executable.release_scratch()
+
     def _with_room(self, needed: int, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """If memory runs out, frees all that programs can do without and tries once more."""
         for _ in (1, 2):
@@ -207,12 +223,10 @@ class Engine:
                 raise
             with self.lock, contextlib.suppress(MemoryError):
                 self.device.pool.release_idle()  # Work that is already queued may lack room too.
-                self.dispatcher.conclude()
-                self.device.driver.finish()
-                for executable in self._executables:
-                    executable.release_scratch()
+                self.release_scratch()
                 self.device.pool.release_idle()
-        raise self.device.pool.shortage(needed)
+        doubled = self.device.settings.check == "twice"
+        raise self.device.pool.shortage(needed, " GINGHAM_CHECK=twice needs it twice." * doubled)
 
     def _close_at_exit(self) -> None:
         if not is_forked():  # The workers, the journal and the report are the parent's.

@@ -16,6 +16,8 @@ from gingham.graph.index import Index, Var
 LAUNCHES, PEAK = 0, 1
 """The status buffer's words: a count of launches, and the largest exponent bits stored."""
 INFINITY_BITS = 0x7F800000
+DIFFERENCE, BAD_PATTERN = 1 << 31, (1 << 31) + 1
+"""Peaks that no number gives: two runs differed, or memory did not hold a test pattern."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gingham.base.dtypes import U8, Array, DType
+from gingham.base.errors import BadMemoryError
 from gingham.base.files import Quota
 from gingham.base.settings import Settings
 from gingham.devices.driver import Buffer, Driver, KernelDriver
@@ -63,12 +64,16 @@ class Device:
         return self.repairs.sync or self._least_sync
 
     def upload(self, values: Array) -> Allocation:
-        allocation = self.pool.take(capacity_for(values.nbytes))
-        if self.has_stray_work:
-            self.driver.finish()
-            self.has_stray_work = False
-        self.copier.write(allocation.buffer, values)
-        return allocation
+        while True:
+            allocation = self.pool.take(capacity_for(values.nbytes))
+            if self.has_stray_work:
+                self.driver.finish()
+                self.has_stray_work = False
+            try:
+                self.copier.write(allocation.buffer, values)
+                return allocation
+            except BadMemoryError:
+                self.pool.retire(allocation.buffer)
 
     def download(self, buffer: Buffer, dtype: DType, size: int, checked: bool = True) -> Array:
         values = np.empty(size, dtype)

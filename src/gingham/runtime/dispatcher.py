@@ -33,6 +33,9 @@ class Dispatcher(Generic[F]):
     def distrust(self, executable: Executable) -> None:
         """Has every kernel audited in its next call, if there are checks."""
 
+    def yield_memory(self) -> None:
+        """Gives up what it can do without. The queue is idle."""
+
     def make_room(self) -> None:
         """Before the next call takes its buffers."""
         while self._in_flight.is_full:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ class Executable:
         """None where the host does the work."""
         self.revision, self.is_whole = -1, False
         """That of the repairs when it last got its kernels, and whether each launch has one."""
+        self.generation = 0
+        """Changes with its kernels and its scratch."""
         self.unaudited: set[int] = set()
         """Launches whose present kernels have not been on trial."""
         self.intermediates: set[Slot] = set()
@@ -50,6 +53,7 @@ class Executable:
                 self._starts.pop(number, None)
                 self._replays.clear()
                 self.kernels[number] = new
+                self.generation += 1
         self.is_whole = all(kernels)
 
     def bind(
@@ -93,18 +97,29 @@ class Executable:
         return self._replays[start, stop]
 
     def release_scratch(self) -> None:
-        self.scratch, self._resident = [], None
-        self._starts.clear()
-        self._replays.clear()
+        self.scratch, self._resident, self._starts, self._replays = [], None, {}, {}
+        self.generation += 1
+
+    def with_scratch(self, scratch: list[Allocation]) -> Executable:
+        """The same kernels and constants, for as long as the generation lasts."""
+        other = copy.copy(self)
+        if scratch is not self.scratch:
+            other.scratch, other._resident, other._starts, other._replays = scratch, None, {}, {}
+        return other
+
+    def table_for(self, moving: Sequence[Allocation]) -> list[Buffer]:
+        """Their buffers, followed by its constants and its scratch."""
+        if self._resident is None:
+            program = self.program
+            self.scratch = self.scratch or self.device.pool.borrow(program.scratch)
+            self._resident = [
+                (self._constants.get(slot) or self.scratch[program.scratch_of[slot]]).buffer
+                for slot in range(self._first_resident, program.slots)
+            ]
+        return [*map(_buffer_of, moving), *self._resident]
 
     def prepare(self, arguments: Sequence[Allocation]) -> Call:
         program, count = self.program, self._first_resident
-        if self._resident is None:
-            self.scratch = self.device.pool.borrow(program.scratch)
-            self._resident = [
-                (self._constants.get(slot) or self.scratch[program.scratch_of[slot]]).buffer
-                for slot in range(count, program.slots)
-            ]
         fresh = list(map(self.device.pool.take, program.fresh))
         moving = [*arguments, *fresh]
         results = (
@@ -112,7 +127,14 @@ class Executable:
             if self._returns_fresh
             else [moving[n] if n < count else self._constants[n] for n, _, _ in program.results]
         )
-        return Call(self, arguments, fresh, [*map(_buffer_of, moving), *self._resident], results)
+        return Call(self, arguments, fresh, self.table_for(moving), results, self.generation)
+
+    def rebind(self, call: Call) -> None:
+        """For a call of an earlier generation, some of whose buffers may be gone or retired."""
+        for allocation in call.fresh:
+            self.device.pool.renew(allocation)
+        call.table = self.table_for([*call.arguments, *call.fresh])
+        call.generation = self.generation
 
 
 @dataclass(eq=False, slots=True)
@@ -124,6 +146,10 @@ class Call:
     fresh: list[Allocation]
     table: list[Buffer]
     results: list[Allocation]
+    generation: int
     number: int = 0
+    ran_twice: bool = False
+    scrubbed: Sequence[Allocation] = ()
+    """Buffers through which test patterns pass before it."""
     host_results: dict[tuple[int, bytes], Sequence[Array]] = field(default_factory=dict)
     """By turn and by arguments, so that a callback fires once however often the call is replayed."""

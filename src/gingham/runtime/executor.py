@@ -48,21 +48,25 @@ class Span(NamedTuple):
     """After each time."""
 
 
-def queue_call(call: Call) -> None:
-    """As `Execution.run`. Eager code makes many calls of one span, which need no execution."""
+def queue_call(call: Call) -> int:
+    """As `Execution.run`, and returns its peak. Eager code makes many calls of one span, which need
+    no execution."""
     executable = call.executable
     program, device = executable.program, executable.device
     if program.is_straight and program.steps and executable.is_whole and not device.sync:
         executable.replay_of(0, count := len(program.steps), ())(call.table, 1)
         device.status.expect(program, 0, count)
-    else:
-        Execution(call).run()
+        return 0
+    (execution := Execution(call)).run()
+    return execution.peak
 
 
 class Execution:
     def __init__(self, call: Call) -> None:
         self.call, self.executable = call, call.executable
         self.program, self.device = call.executable.program, call.executable.device
+        if call.generation != self.executable.generation:
+            self.executable.rebind(call)
         self.table = list(call.table)
         self.peak = 0
         """The sentinel's findings that have been collected so far."""
@@ -71,6 +75,21 @@ class Execution:
     def run(self) -> None:
         for span in self.spans():
             self.queue(span)
+
+    def run_serially(self) -> None:
+        for launch in (x for span in self.spans() for x in self.one_by_one(span)):
+            self.launch(launch)
+            self.device.driver.finish()
+
+    def run_to_host(self) -> Iterator[HostStep]:
+        """As `run`, but pauses before each step of the host's."""
+        self._sampled = False
+        for piece in self._spans(0, len(self.program.steps), True):
+            if isinstance(piece, Span):
+                self.queue(piece)
+            else:
+                yield piece
+                self._call_host(piece)
 
     def queue(self, span: Span) -> None:
         start, stop, _, times, swaps = span
@@ -93,12 +112,21 @@ class Execution:
 
     def launch(self, launch: Launch) -> Any:
         """Returns what the driver needs to time it."""
-        device = self.device
         if self.executable.kernels[launch.number] is None:
             return self.run_on_host(launch)
-        for _ in range(ATTEMPTS):
+
+        def start() -> Any:
             started = self.executable.start_of(launch)(self.table)
-            device.status.expect(self.program, launch.number)
+            self.device.status.expect(self.program, launch.number)
+            return started
+
+        return self.confirm(start)
+
+    def confirm(self, start: Callable[[], Any]) -> Any:
+        """Queues one launch, with the waiting and counting that the device needs."""
+        device = self.device
+        for _ in range(ATTEMPTS):
+            started = start()
             if device.sync:
                 device.driver.finish()
             if not (device.sync == SyncMode.CONFIRMED and device.checked and self.count_lost()):
@@ -112,10 +140,16 @@ class Execution:
     ) -> Iterator[Span]:
         """Each must have been run before the next is asked for. Unless loops are `sampled`, all their
         trips count as notable."""
-        self._sampled, self._after_host = sampled, after_host
-        return self._spans(0, len(self.program.steps), True)
+        self._sampled = sampled
+        for piece in self._spans(0, len(self.program.steps), True):
+            if isinstance(piece, Span):
+                yield piece
+            else:
+                self._call_host(piece)
+                if after_host:
+                    after_host(piece)
 
-    def _spans(self, at: int, stop: int, notable: bool) -> Iterator[Span]:
+    def _spans(self, at: int, stop: int, notable: bool) -> Iterator[Span | HostStep]:
         while at < stop:
             step = self.program.steps[at]
             if isinstance(step, Launch):
@@ -131,10 +165,10 @@ class Execution:
                 )
                 at = step.ends[-1]
             else:
-                self._call_host(step)
+                yield step
                 at += 1
 
-    def _loop(self, at: int, loop: LoopStep, notable: bool) -> Iterator[Span]:
+    def _loop(self, at: int, loop: LoopStep, notable: bool) -> Iterator[Span | HostStep]:
         length, trip = max(loop.end - loop.test_end, 1), 0
         fences: deque[Fence] = deque()
         while trip != loop.trips:
@@ -165,7 +199,7 @@ class Execution:
         is_last = trip == loop.trips - 1 if loop.trips else trip.bit_count() == 1
         return not self._sampled or trip < 2 or is_last
 
-    def _trips(self, loop: LoopStep, count: int, notable: bool) -> Iterator[Span]:
+    def _trips(self, loop: LoopStep, count: int, notable: bool) -> Iterator[Span | HostStep]:
         if loop.test_end < loop.end <= self.program.stretch_ends[loop.test_end]:
             yield Span(loop.test_end, loop.end, notable, count, loop.swaps)
             return
@@ -209,8 +243,6 @@ class Execution:
         self.call.host_results[key] = results
         for number, array in step.outputs.items():
             self.device.copier.write(self.table[array.slot], results[number])
-        if self._after_host:
-            self._after_host(step)
 
     def run_on_host(self, launch: Launch) -> None:
         self.synchronise()

@@ -7,11 +7,15 @@ needs no fragment, and a kernel whose source has not changed survives an update 
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import os
 import pickle
 import queue
 import re
+import time
+import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +23,7 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gingham.base.dtypes import I32, U32
 from gingham.base.errors import SettingError
 from gingham.base.files import Cache, Quota, digest, replace_file, source_digest
 from gingham.base.messages import printable, say_once
@@ -26,12 +31,16 @@ from gingham.base.progress import showing
 from gingham.base.settings import Settings
 from gingham.devices.driver import BuildError, KernelDriver
 from gingham.graph.fragment import Fragment
+from gingham.graph.index import ZERO, Var
 from gingham.kernels import ir
+from gingham.kernels.builder import Builder
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant, Workaround
 from gingham.runtime.worker import CrashError, Entry, Worker
 
 BATCH_BYTES = 60_000
+SLOW_BUILD = 40
+"""Seconds."""
 MOST_WORKERS = 8
 MEMORY_PER_WORKER = 4 << 30
 """Each worker opens the device, which takes memory there."""
@@ -68,6 +77,7 @@ class KernelCache:
         )
         self._generic: dict[str, Any] = {}
         """Loaded programs by the name of a generic kernel, which outlives any one size."""
+        self._own: dict[str, CompiledKernel] = {}
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._workers: list[Worker] = []
         self._files: set[str] = set()
@@ -82,6 +92,37 @@ class KernelCache:
         """Of a batch that fails, only the first culprit is found: its repair may mend the others."""
         with showing("compiling kernels") as progress:
             return self._build(wanted, progress)
+
+    def own(self, name: str, write: Callable[[], ir.Kernel]) -> CompiledKernel:
+        """A kernel of gingham's own, which belongs to no fragment. Raises BuildError."""
+        if name not in self._own:
+            if not self._load_cached(kernel := self._standalone(name, write()), {}):
+                self._install([kernel], self._compile([kernel]))
+            self._own[name] = kernel
+        return self._own[name]
+
+    def _standalone(self, name: str, code: ir.Kernel) -> CompiledKernel:
+        # Blank buffers of any size will do for its trial, unless it spans several bindings.
+        span, dialect = max(x.nbytes for x in code.arguments), self.driver.info.target.dialect
+        largest = span if dialect.bindings_for(span) > 1 else 0
+        entry = Entry(name, code.item.extent, 0, len(code.arguments), code.status, largest)
+        return CompiledKernel(Variant(), entry, 1, self.driver.render(code, name), False)
+
+    def compiler_works(self) -> bool:
+        """Whether it builds the simplest kernel, under a name that no driver's cache has seen."""
+        k, word = Builder(I32), ir.Buffer("word", U32, 1, writable=True)
+        k.store(word, ZERO, k.literal(1, U32))
+        code = ir.Kernel([word], [], Var("group", 1), Var("item", 1), I32, k.body, False)
+        with contextlib.suppress(BuildError):
+            self._compile([self._standalone(f"control_{uuid.uuid4().hex}", code)])
+            return True
+        return False
+
+    def builds_after_all(self, kernel: CompiledKernel) -> bool:
+        with contextlib.suppress(BuildError):
+            self._install([kernel], self._compile([kernel]))
+            kernel.failure = None
+        return not kernel.failure
 
     def _build(
         self, wanted: Sequence[Request], progress: Callable[[int, int], None]
@@ -114,7 +155,11 @@ class KernelCache:
             ]
             failed = []
             for batch, binary in batches:
+                overdue = time.monotonic() + SLOW_BUILD
                 while not binary.ready():
+                    if time.monotonic() > overdue:
+                        overdue = math.inf
+                        self._mention_delay(wanted[kernels.index(batch[0])], len(batch) - 1)
                     progress(sum(len(x) for x, result in batches if result.ready()), len(seen))
                     binary.wait(0.2)
                 try:
@@ -130,6 +175,14 @@ class KernelCache:
                 break
         self._generic |= {x.entry.name: x.program for x in kernels if x.entry.constants}
         return kernels
+
+    def _mention_delay(self, request: Request, others: int) -> None:
+        company = f" and {others} more" * bool(others)
+        say_once(
+            f"{self.driver.info.name} has taken {SLOW_BUILD} s to build and try the kernel for "
+            f"{request.fragment().locations()[0]}{company}. It may have hung. Press Ctrl-C to stop, "
+            "or wait for GINGHAM_BUILD_TIMEOUT, after which gingham tries other kernels."
+        )
 
     @functools.cached_property
     def _threads(self) -> ThreadPool:

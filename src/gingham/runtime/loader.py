@@ -33,7 +33,11 @@ class Loader:
 
     def _remembered(self, key: KernelKey) -> set[Workaround]:
         """What a kernel needs without the sentinel, it needs with it too."""
-        return set().union(*(self.repairs.kernels.get(x, ()) for x in (key.watched, key.unwatched)))
+        records, keys = (
+            (self.repairs.kernels, self.repairs.provisional),
+            (key.watched, key.unwatched),
+        )
+        return set().union(*(record.get(x, ()) for record in records for x in keys))
 
     def equip(
         self, executable: Executable, on_failure: Callable[[Fragment, CompiledKernel], None]

@@ -51,7 +51,9 @@ class Pool:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.target = driver, driver.info.target
         self._shelves: dict[int, list[_Lease]] = defaultdict(list)
-        self._scratch: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self._scratch: dict[int, weakref.WeakSet[Allocation]] = defaultdict(weakref.WeakSet)
+        self._retired: dict[int, Buffer] = {}
+        """Bad buffers stay allocated, or the driver would hand their memory out again."""
         self._leases: dict[int, _Lease] = {}
         """The latest for each buffer, by its identity."""
         self._lock = threading.RLock()
@@ -74,6 +76,26 @@ class Pool:
         lease.buffer = buffer
         self._leases[id(buffer)] = lease
         return allocation
+
+    def take_idle(self) -> list[Allocation]:
+        return [self.take(size) for size, shelf in list(self._shelves.items()) for _ in shelf[:]]
+
+    def retire(self, buffer: Buffer) -> None:
+        """It is never handed out again."""
+        with self._lock:
+            self._retired[id(buffer)] = buffer
+            if (lease := self._leases.pop(id(buffer), None)) and lease() is None:
+                for shelf in list(self._shelves.values()):
+                    with contextlib.suppress(ValueError):
+                        shelf.remove(lease)
+
+    def renew(self, allocation: Allocation) -> None:
+        """Gives it another buffer if its own is retired. Its contents are lost."""
+        if id(allocation.buffer) in self._retired:
+            donor = self.take(allocation.capacity)
+            lease = _Lease(allocation, self._shelves[allocation.capacity].append)
+            lease.buffer = donor.buffer
+            self._leases[id(lease.buffer)], allocation.buffer = lease, lease.buffer
 
     def _allocate(self, capacity: int) -> Buffer:
         if not self.fits(capacity):
@@ -99,15 +121,16 @@ class Pool:
                         del self._leases[id(shelf.pop().buffer)]
                         self.reserved -= capacity
 
-    def borrow(self, capacities: Sequence[int]) -> list[Allocation]:
-        """Distinct scratch buffers. Calls never overlap, so other programs may hold the same ones."""
-        spare = sorted(self._scratch, key=lambda allocation: allocation.capacity)
+    def borrow(self, capacities: Sequence[int], lane: int = 0) -> list[Allocation]:
+        """Distinct scratch buffers. Calls never overlap, so others in the lane may hold the same ones."""
+        sound = (x for x in self._scratch[lane] if id(x.buffer) not in self._retired)
+        spare = sorted(sound, key=lambda allocation: allocation.capacity)
         found = {}
         for number in sorted(range(len(capacities)), key=capacities.__getitem__, reverse=True):
             place = bisect.bisect_left(spare, capacities[number], key=lambda x: x.capacity)
             fits = place < len(spare) and spare[place].capacity <= 4 * capacities[number]
             found[number] = spare.pop(place) if fits else self.take(capacities[number])
-        self._scratch.update(found.values())
+        self._scratch[lane].update(found.values())
         return [found[number] for number in range(len(capacities))]
 
     def fits(self, capacity: int) -> bool:
@@ -119,11 +142,11 @@ class Pool:
             f"allows {amount(self.target.buffer_bytes)} in one buffer. Use a smaller batch or model."
         )
 
-    def shortage(self, needed: int) -> OutOfMemoryError:
+    def shortage(self, needed: int, note: str = "") -> OutOfMemoryError:
         total = self.target.memory_bytes
         whole = f"of the {amount(total)} " * (total != UNKNOWN_MEMORY)
         return OutOfMemoryError(
             f"Out of device memory. This needs {amount(needed)}, and {amount(self.reserved - self.idle)} "
-            f"{whole}on {self.driver.info.name} is in use. "
+            f"{whole}on {self.driver.info.name} is in use.{note} "
             "Use a smaller batch or model, delete arrays that you no longer need, or close other programs."
         )

@@ -145,6 +145,16 @@ class Program:
         return Cost(max(len(self.launches), 1), work, held)
 
     @functools.cached_property
+    def work(self) -> int:
+        """Of one call, roughly. Every branch counts, and a loop without a known end counts once."""
+        trips = [1] * len(self.steps)
+        for at, step in enumerate(self.steps):
+            if isinstance(step, LoopStep):
+                trips[at : step.end] = [n * (step.trips or 1) for n in trips[at : step.end]]
+        pairs = zip(trips, self.steps, strict=True)
+        return sum(n * step.kernel.work for n, step in pairs if isinstance(step, Launch))
+
+    @functools.cached_property
     def moving(self) -> set[Slot]:
         """The slots that hold a different buffer from one launch to the next."""
         pairs = (pair for x in self.steps if isinstance(x, LoopStep) for pair in x.swaps)

@@ -1,8 +1,15 @@
-"""The workarounds that one device and driver need, kept for the next run."""
+"""The workarounds that one device and driver need, kept for the next run.
+
+A fault may end without a new driver version, or may have been something else. So repairs that cost much
+speed are dropped a week after the last fault was found. The checks then start afresh, and find it again
+if it is still there. Only those against a crash stay, since trying without them would end a run.
+"""
 
 import contextlib
 import enum
 import json
+import shutil
+import time
 from pathlib import Path
 
 import filelock
@@ -14,6 +21,14 @@ from gingham.kernels.variant import Workaround
 
 FORMAT_VERSION = 2
 """Version 1 had each workaround's wording where this has its name."""
+RETRY_AFTER = 7 * 24 * 3600
+COSTLY = {
+    Workaround.HOST,
+    Workaround.NO_OPTIMISATION,
+    Workaround.NO_VECTORS,
+    Workaround.NO_BARRIERS,
+}
+HOW_TO_FORGET = "`gingham cache --clear repairs` forgets all repairs."
 
 
 class SyncMode(enum.IntEnum):
@@ -45,10 +60,15 @@ class Repairs:
         self.everywhere: set[Workaround] = set()
         self.kernels: dict[str, set[Workaround]] = {}
         """By fragment key."""
+        self.provisional: dict[str, set[Workaround]] = {}
+        """As `kernels`, for faults that may not last. These are never stored."""
         self.unedited: set[str] = set()
         """The keys of fragments whose edited kernel is wrong. These last only for this run."""
         self.sync, self.copies = SyncMode.FREE, CopyMethod.WHOLE
-        self.revision = 0
+        self.crashed: set[str] = set()
+        """The keys of fragments whose kernels have ended a process."""
+        self.revision, self._found = 0, 0.0
+        """The latter is when the last fault was found, if that is on record."""
         self._merge_stored(self.path)
 
     def summary(self) -> list[str]:
@@ -71,18 +91,39 @@ class Repairs:
             self.everywhere.update(known[x] for x in stored["everywhere"])
             for key, workarounds in stored["kernels"].items():
                 self.kernels.setdefault(key, set()).update(known[x] for x in workarounds)
+            self.crashed.update(map(str, stored.get("crashed", ())))
+            self._found = max(self._found, float(stored.get("found", 0)))
+
+    def drop_stale(self) -> list[str]:
+        """Returns what has been dropped."""
+        lapsing = {key: x for key, x in self.kernels.items() if key not in self.crashed}
+        if not (self.sync or self.copies or COSTLY & self.everywhere.union(*lapsing.values())):
+            return []
+        if not self._found:
+            self.save()
+        if time.time() < self._found + RETRY_AFTER:
+            return []
+        before, self.sync, self.copies = self.summary(), SyncMode.FREE, CopyMethod.WHOLE
+        self.everywhere -= COSTLY
+        for key in (key for key, x in lapsing.items() if x & COSTLY):
+            del self.kernels[key]
+        # A kernel that passed its audit may have failed later.
+        shutil.rmtree(self.folder / "passed", ignore_errors=True)
+        self.save(merge=False)
+        return [x for x in before if x not in self.summary()]
 
     def adopt(self, other: "Repairs") -> None:
         self._merge_stored(other.path)
         self.save()
 
-    def save(self) -> None:
-        self.revision += 1
+    def save(self, merge: bool = True) -> None:
+        self.revision, self._found = self.revision + 1, time.time()
         with (
             contextlib.suppress(OSError),
             filelock.FileLock(self.folder / "repairs.lock", timeout=5),
         ):
-            self._merge_stored(self.path)
+            if merge:
+                self._merge_stored(self.path)
             content = {
                 "version": FORMAT_VERSION,
                 "device": {x: getattr(self.info, x) for x in ("api", "name", "driver")},
@@ -90,6 +131,8 @@ class Repairs:
                 "copies": _name(self.copies),
                 "everywhere": sorted(map(_name, self.everywhere)),
                 "kernels": {key: sorted(map(_name, x)) for key, x in self.kernels.items()},
+                "crashed": sorted(self.crashed),
+                "found": self._found,
             }
             replace_file(self.path, json.dumps(content, indent=1).encode())
 

@@ -19,6 +19,7 @@ from gingham.graph.location import Location
 FORMAT_VERSION = 1
 MOST_FINDINGS = 1000
 FAILED_CHECKS = "checks that could not be made"
+CALLS, CALLS_RUN_TWICE = "calls", "calls run twice"
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,14 @@ class Report:
         self.devices: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
         self.counts: Counter[str] = Counter()
+        self.work: Counter[bool] = Counter()
+        """Of all judged calls, by whether they ran twice with equal results."""
         self.on_host: set[str] = set()
         self.device, self._lock = "", threading.RLock()
+
+    @property
+    def verified(self) -> float:
+        return self.work[True] / max(self.work.total(), 1)
 
     def seen_by(self, device: str) -> "Report":
         """The same report, in which whatever is added belongs to that device."""
@@ -101,6 +108,7 @@ class Report:
             "devices": self.devices,
             "findings": [dataclasses.asdict(x) for x in self.findings],
             "counts": dict(self.counts),
+            "verified": self.verified,
             "on_host": sorted(self.on_host),
         }
         try:

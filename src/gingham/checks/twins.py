@@ -1,0 +1,198 @@
+"""Runs a call a second time in other buffers, and has the device compare the results.
+
+An audit catches what is wrong every time, but sees too little to catch a rare flip. A second run
+catches that at the device's own speed, since runs repeat bit for bit. It has its own results and
+scratch, for a stuck bit would repeat in the same buffer. Nothing waits: the comparison raises an alarm
+in the status words, which are read before anyone sees the call's results.
+
+Under `twice` every call gets a twin. Otherwise calls are picked at random, so that no rhythm of the
+program hides any. A stuck bit may lie in one of hundreds of buffers that results rotate through, where
+these few calls would seldom meet it. So some of them first scrub those buffers with test patterns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from gingham.base.dtypes import U8
+from gingham.checks.containment import note_failed_check
+from gingham.checks.memory_test import NOISE, passes_for
+from gingham.checks.reliability import Reliability
+from gingham.checks.transfers import same_bytes
+from gingham.devices.driver import BuildError
+from gingham.kernels.ir import DIFFERENCE
+from gingham.kernels.scans import ScanKind
+from gingham.runtime.device import Device
+from gingham.runtime.executable import Call, Executable
+from gingham.runtime.executor import ATTEMPTS, Execution, queue_call
+from gingham.runtime.in_flight import spare_memory
+from gingham.runtime.memory import Allocation
+from gingham.runtime.scan import Scan
+from gingham.runtime.status import Status
+
+CALLS_PER_TWIN, TWINS_PER_SCRUB = 160, 3
+SCRUBBED_PER_LAUNCH, MOST_SCRUBBED, SCRUBBED_BYTES = 12, 64, 4 << 20
+"""A scrub takes the call's own results, and further sets of buffers like them within these limits."""
+FIRST_PAUSE = 1024
+"""Calls without a twin after a shortage of memory. It doubles with each."""
+
+
+class Twin:
+    """All programs' twins share their buffers, as programs share scratch."""
+
+    def __init__(self, executable: Executable, own_scratch: bool) -> None:
+        program, device = executable.program, executable.device
+        self.generation, count = executable.generation, len(program.fresh)
+        scratch = program.scratch if own_scratch else []
+        self.buffers = device.pool.borrow([*program.fresh, *scratch], lane=1)
+        self._fresh = self.buffers[:count]
+        self._executable = executable.with_scratch(self.buffers[count:] or executable.scratch)
+        sizes = {x.slot: x.nbytes for x in program.results}
+        self._slots = slice(len(program.parameters), len(program.parameters) + count)
+        own = range(self._slots.start, self._slots.stop)
+        self._comparison = Scan(device, ScanKind.COMPARE, [sizes[x] for x in own])
+        self._tail = self._executable.table_for(self._fresh)
+
+    def call_like(self, call: Call) -> Call:
+        table = call.table[: self._slots.start] + self._tail
+        second = Call(self._executable, call.arguments, self._fresh, table, [], self.generation)
+        second.host_results = call.host_results
+        return second
+
+    def run(self, execution: Execution, run_first: Callable[[Execution], object]) -> None:
+        call, device = execution.call, execution.device
+        second = self.call_like(call)
+        if execution.program.calls_host:
+            if not _run_in_step(execution, Execution(second)):
+                execution.peak = DIFFERENCE
+                return
+        else:
+            run_first(execution)
+            execution.peak = max(queue_call(second), execution.peak)
+        table = call.table[self._slots] + second.table[self._slots]
+        self._comparison.queue(table, execution.confirm if device.sync else None)
+        call.ran_twice = True
+
+
+def _run_in_step(first: Execution, second: Execution) -> bool:
+    """A callback, or another device, gets only values on which both runs agree. False if they part."""
+    for step, other in itertools.zip_longest(first.run_to_host(), second.run_to_host()):
+        if step is not other:
+            return False
+        first.synchronise()
+        if not all(
+            same_bytes(first.read(x).view(U8), second.read(x).view(U8)) for x in step.inputs
+        ):
+            return False
+    first.peak = max(first.peak, second.peak)
+    return True
+
+
+class Twins:
+    def __init__(self, device: Device, reliability: Reliability) -> None:
+        self.device, self.reliability = device, reliability
+        self._is_demanded = reliability.twice
+        """The user has asked for twins, and would rather have an error than none."""
+        self._twins: weakref.WeakKeyDictionary[Executable, Twin] = weakref.WeakKeyDictionary()
+        self._scrubs: weakref.WeakKeyDictionary[Executable, Scan] = weakref.WeakKeyDictionary()
+        self._random, self._pause, self._paused = random.Random(0), FIRST_PAUSE, 0
+        self.countdown = self._gap()
+        """Calls until the next that is picked."""
+
+    def _gap(self) -> int:
+        return self._random.randrange(1, 2 * CALLS_PER_TWIN)
+
+    def forget(self) -> None:
+        """Gives up all twins' buffers. The queue must be idle."""
+        self._twins.clear()
+
+    def yield_memory(self) -> None:
+        if self._twins and not self._is_demanded:
+            self._paused = self.countdown = self._pause
+            self._pause *= 2
+        self.forget()
+
+    def run(self, execution: Execution, run_first: Callable[[Execution], object]) -> None:
+        """Queues the call, and its twin if there can be one."""
+        self._paused = min(self._paused, self.countdown)
+        if self.countdown <= 0:
+            self.countdown = self._gap()
+            if not self.reliability.twice and self._random.randrange(TWINS_PER_SCRUB) == 0:
+                self._scrub(execution)
+        if self._paused <= 0 and (twin := self.of(execution.executable)):
+            return twin.run(execution, run_first)
+        if self.reliability.twice and self.device.kernel_cache:
+            self.reliability.note_gap()
+        run_first(execution)
+
+    def of(self, executable: Executable) -> Twin | None:
+        twin = self._twins.get(executable)
+        if twin and twin.generation == executable.generation:
+            return twin
+        if not self._scans_work:
+            return None
+        program, spare = executable.program, spare_memory(self.device.info.target)
+        fits = self.reliability.twice or executable.bytes_needed <= spare
+        choices = [True] * fits
+        # In step, two runs cannot share their scratch.
+        if not (self._is_demanded or program.calls_host):
+            choices += [False] * (self.reliability.twice or sum(program.fresh) <= 4 * spare)
+        for own_scratch in choices:
+            with contextlib.suppress(*[MemoryError] * (not self._is_demanded)):
+                self._twins[executable] = twin = Twin(executable, own_scratch)
+                return twin
+        return None
+
+    def _scrub(self, execution: Execution) -> None:
+        """Before the call, while its results' buffers hold nothing."""
+        executable, call, pool = execution.executable, execution.call, self.device.pool
+        fresh, launches = list(execution.program.fresh), len(execution.program.launches)
+        if not (fresh and self._scans_work):
+            return
+        most = min(SCRUBBED_PER_LAUNCH * launches, MOST_SCRUBBED)
+        further = fresh * (min(most // len(fresh), SCRUBBED_BYTES // sum(fresh)) - 1)
+        try:
+            if executable not in self._scrubs:
+                self._scrubs[executable] = Scan(self.device, ScanKind.PATTERN, fresh + further)
+            call.scrubbed, passes = call.fresh + list(map(pool.take, further)), self._passes
+        except MemoryError:
+            return
+        table = [x.buffer for x in call.scrubbed]
+        for numbers in passes:
+            confirm = execution.confirm if self.device.sync else None
+            self._scrubs[executable].queue([*table, numbers.buffer], confirm)
+
+    @functools.cached_property
+    def _passes(self) -> list[Allocation]:
+        return list(map(self.device.upload, passes_for([NOISE, NOISE.inverse])))
+
+    @functools.cached_property
+    def _scans_work(self) -> bool:
+        """A comparison that the driver has miscompiled might never raise its alarm, or always."""
+        if not self.device.kernel_cache:
+            return False
+        try:
+            if [self._alarm_for(x) for x in (0, 0x80)] != [0, DIFFERENCE]:
+                raise BuildError("the kernel that compares two runs is wrong")
+        except BuildError as error:
+            note_failed_check(error, self.reliability.report)
+            return False
+        return True
+
+    def _alarm_for(self, last_byte: int) -> int | None:
+        status, arrays = Status(self.device.driver), np.zeros((2, 999), U8)
+        arrays[1, -1] = last_byte
+        pair = list(map(self.device.upload, arrays))
+        comparison = Scan(self.device, ScanKind.COMPARE, [arrays.shape[1]], status)
+        for _ in range(ATTEMPTS):
+            comparison.queue([x.buffer for x in pair])
+            if not (reading := status.collect()).lost:
+                return reading.peak
+        return None
