@@ -180,7 +180,8 @@ def test_a_stuck_bit_is_blamed_on_memory_and_avoided(start, place, shows_to_the_
     engine = start(stuck := StuckBit(not shows_to_the_host), check="twice")
     x = train(step := jax.jit(mix), 17).block_until_ready()
     stuck.buffer = PLACES[place](engine)
-    assert np.array_equal(train(step, 40, x), train(mix, 57))
+    x = train(lambda x: step(step(step(x))).block_until_ready(), 20, x)
+    assert np.array_equal(x, train(mix, 77))
     found = [x.message for x in engine.report.findings if x.repair == OTHER_MEMORY]
     assert found and (
         not shows_to_the_host or ("address 0x4 " in found[0] and "bit 22" in found[0])
