@@ -89,12 +89,17 @@ def damaging_downloads(least):
     return fault
 
 
-def _change_word(driver, buffer, offset, change):
+def change_word(driver, buffer, offset, change):
     """Below any other fault."""
     kind, word = type(driver), np.zeros(1, np.uint32)
     driver.finish()
     kind.read(driver, buffer, word.view(np.uint8), offset)
     kind.write(driver, buffer, change(word).view(np.uint8), offset)
+
+
+def is_a_scan(buffers):
+    """The kernels that test the hardware take many more than a small program's."""
+    return len(buffers) > 16
 
 
 def flipping(is_hit):
@@ -103,8 +108,8 @@ def flipping(is_hit):
 
     def launch(driver, start, buffers):
         start()
-        if len(buffers) < 8 and is_hit():  # The kernels that test the hardware take more.
-            _change_word(driver, buffers[-2], 0, lambda word: word ^ 1 << next(bits))
+        if not is_a_scan(buffers) and is_hit():
+            change_word(driver, buffers[-2], 0, lambda word: word ^ 1 << next(bits))
 
     return around_launches(launch)
 
@@ -118,7 +123,7 @@ class StuckBit:
     def __call__(self, driver):
         def stick(buffers):
             if any(x is self.buffer for x in buffers):
-                _change_word(driver, self.buffer, 4, lambda word: word | 1 << 22)
+                change_word(driver, self.buffer, 4, lambda word: word | 1 << 22)
 
         def sticky(method):
             return lambda buffer, *rest: (method(buffer, *rest), stick([buffer]))

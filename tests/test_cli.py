@@ -29,8 +29,11 @@ def test_a_script_keeps_its_arguments_imports_and_exit_code_and_is_profiled(tmp_
         "['--help', '-x', '--tune', 'a b'] __main__ gingham 64.0\n",
     )
     assert "GFLOP/s" in outcome.stderr and "dot_general" in outcome.stderr
-    for line in ("ran on ", "on the host: no operation", "checked: 4", "repaired: nothing"):
+    for line in ("ran on ", "on the host: no operation", "checked: ", "repaired: nothing"):
         assert f"gingham: {line}" in outcome.stderr
+    assert re.search(
+        r"% of the work verified by running it twice \([1-4] of 4 calls", outcome.stderr
+    )
     events = json.loads((tmp_path / "gingham-trace.json").read_text())["traceEvents"]
     assert any(event["name"] == "dot_general" and event["dur"] > 0 for event in events)
 

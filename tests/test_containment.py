@@ -45,7 +45,7 @@ def engine(monkeypatch):
         "trial.Staging.carve",
         "blame.explain",
         "supervisor.model_finding",
-        "supervisor.same_bytes",
+        "recovery._digest",
         "transfers.same_bytes",
     ],
 )

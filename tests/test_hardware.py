@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from faulty_driver import StuckBit, around_launches, flipping
+from faulty_driver import StuckBit, around_launches, editing_source, flipping
 from harness import assert_no_alarm, using_engine
 from jax import lax
 
@@ -239,6 +239,21 @@ def test_without_room_for_a_twin_on_goes_on_and_twice_says_why(start, check):
             engine.dispatcher._twins.countdown = 0
             step(first).block_until_ready()
     assert (np.asarray(step(first)) == 1).all()
+
+
+def test_a_twin_that_breaks_costs_one_notice(start, monkeypatch, capsys):
+    engine, step = start(), jax.jit(mix)
+    monkeypatch.setattr(Scan, "queue", None)
+    assert np.array_equal(train(step, 1000), train(mix, 1000)) and not repairs_of(engine)
+    assert capsys.readouterr().err.count("a check could not be made") == 1
+
+
+def test_a_comparison_that_is_blind_verifies_nothing(start, capsys):
+    engine = start(
+        editing_source(lambda text: text.replace("atomic_max", "atomic_min")), check="twice"
+    )
+    assert np.array_equal(train(jax.jit(mix), 40), train(mix, 40)) and not repairs_of(engine)
+    assert engine.report.verified < 0.2 and "not vouched for" in capsys.readouterr().err
 
 
 def test_the_doctor_finds_a_stuck_bit_and_errors_under_load(start, monkeypatch):

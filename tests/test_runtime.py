@@ -28,7 +28,7 @@ DOUBLE = "import jax, numpy; print(jax.jit(lambda x: x * 2)(numpy.arange(3.0)).t
 @pytest.mark.parametrize(
     ("name", "value", "remedy"),
     [
-        ("GINGHAM_CHECK", "sometimes", "on, strict, off"),
+        ("GINGHAM_CHECK", "sometimes", "on, twice, strict, off"),
         ("GINGHAM_CHEK", "on", "Did you mean GINGHAM_CHECK"),
         ("GINGHAM_SERIALIZE", "2", "Use one of"),
         ("GINGHAM_TUNE", "-1", "seconds"),

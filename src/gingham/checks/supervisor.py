@@ -47,6 +47,7 @@ from gingham.runtime.program import Program
 from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
 from gingham.runtime.status import PendingReading
 
+Check = Callable[[Call], Execution]
 EARLY_PATROLS = frozenset({2, 3, 4, 8, 16})
 """These calls wait for their patrol, since a first call's zeros may have hidden a fault."""
 EARLY_SECONDS = 0.05
@@ -144,26 +145,25 @@ class Supervisor(Dispatcher[PendingReading]):
             self._routine[id(executable)] = history
         self._interrupted = True
         execution = self._contained(check, call) if check else None
-        is_picked = self._twins.countdown <= 0 and not check
-        if is_picked or (
-            self._reliability.twice and not (check == self._accompany and call.ran_twice)
-        ):
+        if self._needs_twin(call, check):
             execution = self._contained(self._run_twice, call)
         execution = execution or self._recovery.complete(call, self._run_freely)
         self._in_flight.add(call, execution.peak)
         self._interrupted = False
         self._expects_peak = bool(history.explained_peak or execution.peak)
 
+    def _needs_twin(self, call: Call, check: Check | None) -> bool:
+        if self._reliability.twice:  # A patrol from copies has brought one along.
+            return not (check == self._accompany and call.ran_twice)
+        return self._twins.countdown <= 0 and not check
+
     def _run_twice(self, call: Call) -> Execution:
-        if (
-            call.executable.program.calls_host
-        ):  # Others may be waiting for it, so it cannot be late.
+        # A callback must have fired when the call returns, so a difference is settled at once.
+        if call.executable.program.calls_host:
             return self._recovery.agree(call)
         return self._alongside(call, functools.partial(self._twins.run, run_first=self._run_freely))
 
-    def _check_for(
-        self, executable: Executable, history: History, number: int
-    ) -> Callable[[Call], Execution] | None:
+    def _check_for(self, executable: Executable, history: History, number: int) -> Check | None:
         is_new = number == 1 and not history.passed_before
         if self.strict or is_new or number <= history.audited_until:
             return self._audit
@@ -181,7 +181,7 @@ class Supervisor(Dispatcher[PendingReading]):
     def _patrol_is_due(self) -> bool:
         return not self._patrol.under_way and self._budget.seconds > 0
 
-    def _contained(self, check: Callable[[Call], Execution], call: Call) -> Execution:
+    def _contained(self, check: Check, call: Call) -> Execution:
         """If the check breaks, the call is run without it. An error that comes again is the call's."""
         started = time.perf_counter()
         try:

@@ -33,7 +33,7 @@ from gingham.runtime.device import Device
 from gingham.runtime.executable import Call, Executable
 from gingham.runtime.executor import ATTEMPTS, Execution, queue_call
 from gingham.runtime.in_flight import spare_memory
-from gingham.runtime.memory import Allocation
+from gingham.runtime.memory import Allocation, Lane
 from gingham.runtime.scan import Scan
 from gingham.runtime.status import Status
 
@@ -51,7 +51,7 @@ class Twin:
         program, device = executable.program, executable.device
         self.generation, count = executable.generation, len(program.fresh)
         scratch = program.scratch if own_scratch else []
-        self.buffers = device.pool.borrow([*program.fresh, *scratch], lane=1)
+        self.buffers = device.pool.borrow([*program.fresh, *scratch], Lane.TWIN)
         self._fresh = self.buffers[:count]
         self._executable = executable.with_scratch(self.buffers[count:] or executable.scratch)
         sizes = {x.slot: x.nbytes for x in program.results}

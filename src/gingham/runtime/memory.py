@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import enum
 import threading
 import weakref
 from collections import defaultdict
@@ -26,6 +27,15 @@ IDLE_ALLOWANCE = 256 << 20
 
 def capacity_for(size: int) -> int:
     return (size + GUARD + 255) & ~255
+
+
+class Lane(enum.Enum):
+    """Borrowers in one lane may get the same buffers, and those in two never do."""
+
+    PROGRAM = enum.auto()
+    TWIN = enum.auto()
+    FILLER = enum.auto()
+    """For arguments that a kernel takes and does not use."""
 
 
 class Allocation:
@@ -51,7 +61,7 @@ class Pool:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.target = driver, driver.info.target
         self._shelves: dict[int, list[_Lease]] = defaultdict(list)
-        self._scratch: dict[int, weakref.WeakSet[Allocation]] = defaultdict(weakref.WeakSet)
+        self._scratch: dict[Lane, weakref.WeakSet[Allocation]] = defaultdict(weakref.WeakSet)
         self._retired: dict[int, Buffer] = {}
         """Bad buffers stay allocated, or the driver would hand their memory out again."""
         self._leases: dict[int, _Lease] = {}
@@ -121,7 +131,7 @@ class Pool:
                         del self._leases[id(shelf.pop().buffer)]
                         self.reserved -= capacity
 
-    def borrow(self, capacities: Sequence[int], lane: int = 0) -> list[Allocation]:
+    def borrow(self, capacities: Sequence[int], lane: Lane = Lane.PROGRAM) -> list[Allocation]:
         """Distinct scratch buffers. Calls never overlap, so others in the lane may hold the same ones."""
         sound = (x for x in self._scratch[lane] if id(x.buffer) not in self._retired)
         spare = sorted(sound, key=lambda allocation: allocation.capacity)

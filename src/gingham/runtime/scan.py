@@ -10,7 +10,7 @@ from gingham.base.dtypes import U32
 from gingham.devices.driver import Buffer, Start
 from gingham.kernels.scans import ScanKind, places_for, reach_for, rows_for, scan_kernel
 from gingham.runtime.device import Device
-from gingham.runtime.memory import Allocation, capacity_for
+from gingham.runtime.memory import Allocation, Lane, capacity_for
 from gingham.runtime.status import Status
 
 Confirm = Callable[[Callable[[], object]], object]
@@ -47,13 +47,14 @@ class Scan:
         self._held.append(table := device.upload(rows))
         slots = places_for(kind, reach, target) * kind.width
         sides = [n + side * len(self.sizes) for n in numbers for side in range(kind.width)]
-        moving, fixed = dict(enumerate(sides)), {}
-        for unused in range(len(sides), slots):
-            if target.dialect.bindings_for(4 * reach) > 1:  # It must be as large as the others.
-                moving[unused] = sides[0]
-            else:
-                self._held.append(filler := device.pool.take(capacity_for(0)))
-                fixed[unused] = filler.buffer
+        moving, fixed, unused = dict(enumerate(sides)), {}, range(len(sides), slots)
+        if target.dialect.bindings_for(4 * reach) > 1:  # A filler must be as large as the others.
+            moving |= dict.fromkeys(unused, sides[0])
+        else:
+            self._held += (
+                fillers := device.pool.borrow([capacity_for(0)] * len(unused), Lane.FILLER)
+            )
+            fixed = {number: x.buffer for number, x in zip(unused, fillers, strict=True)}
         if kind == ScanKind.PATTERN:
             moving[slots], slots = len(self.sizes), slots + 1
         fixed |= {slots: table.buffer, slots + 1: self.status.buffer}

@@ -114,7 +114,7 @@ class Session:
         if interruption := vars(self._errors).pop("interruption", None):
             raise interruption
         kind, text = vars(self._errors).pop("first", (None, ""))
-        if self._lost:
+        if self._lost or "device is lost" in text:  # The callback comes only with the next poll.
             raise DeviceLostError.of(self.name)
         if kind == lib.WGPUErrorType_OutOfMemory:
             raise MemoryError(text)
