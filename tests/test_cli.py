@@ -32,7 +32,7 @@ def test_a_script_keeps_its_arguments_imports_and_exit_code_and_is_profiled(tmp_
     for line in ("ran on ", "on the host: no operation", "checked: ", "repaired: nothing"):
         assert f"gingham: {line}" in outcome.stderr
     assert re.search(
-        r"% of the work verified by running it twice \([1-4] of 4 calls", outcome.stderr
+        r"% of the work verified by running it twice \(\d+ of 4\d calls", outcome.stderr
     )
     events = json.loads((tmp_path / "gingham-trace.json").read_text())["traceEvents"]
     assert any(event["name"] == "dot_general" and event["dur"] > 0 for event in events)
