@@ -16,7 +16,7 @@ from harness import assert_no_alarm, using_engine
 from jax import lax
 
 from gingham.base.errors import DeviceLostError
-from gingham.checks import twins
+from gingham.checks import scrubber
 from gingham.checks.budget import Budget
 from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
 from gingham.devices import waiting
@@ -191,7 +191,8 @@ def test_a_stuck_bit_is_blamed_on_memory_and_avoided(start, place, shows_to_the_
 
 
 def test_a_scrub_finds_a_stuck_bit_that_changes_no_result(start, monkeypatch):
-    monkeypatch.setattr(twins, "CALLS_PER_TWIN", 5)
+    monkeypatch.setattr(scrubber, "FIRST_SWEEP", 30)
+    monkeypatch.setattr(scrubber, "CALLS_PER_SWEEP", 10)
     engine, x = start(stuck := StuckBit()), jnp.asarray(START | 1 << 22)
     train(step := jax.jit(lambda x: x[::-1]), 17, x).block_until_ready()
     stuck.buffer = next_buffer(engine, START.nbytes)

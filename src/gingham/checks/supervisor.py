@@ -36,6 +36,7 @@ from gingham.checks.nan_replay import NanReplay
 from gingham.checks.patrol import Patrol, Snapshot
 from gingham.checks.recovery import Recovery, Run
 from gingham.checks.repairer import Repairer
+from gingham.checks.scrubber import Scrubber
 from gingham.checks.transfers import CheckedCopier, same_bytes
 from gingham.checks.trial import Trial
 from gingham.kernels.ir import DIFFERENCE, INFINITY_BITS
@@ -63,6 +64,7 @@ class Supervisor(Dispatcher[PendingReading]):
         self._histories, self._twins = self._recovery.histories, self._recovery.twins
         self._budget = Budget()
         self._patrol = Patrol(device, self._budget)
+        self._scrubber = Scrubber(device)
         self._expects_peak = False
         """The last call will probably leave the sentinel set, which would hide the next one's."""
         self._nan_explained = False
@@ -135,7 +137,7 @@ class Supervisor(Dispatcher[PendingReading]):
         check = self._check_for(executable, history, number)
         stands_alone = self._interrupted or self._expects_peak or history.explained_peak
         waits = executable.program.reads_back or self.device.sync or not executable.is_whole
-        if stands_alone or waits or (check and check != self._accompany):
+        if stands_alone or waits or check not in (None, self._accompany, self._scrub):
             self.settle()
             check = self._check_for(executable, history, number)
         call.number = history.calls = number
@@ -176,6 +178,8 @@ class Supervisor(Dispatcher[PendingReading]):
             return self._patrol_in_line
         if executable.unaudited:
             return self._try_new
+        if self._scrubber.is_due and not self._reliability.twice:
+            return self._scrub
         return self._accompany if is_due else None
 
     def _patrol_is_due(self) -> bool:
@@ -187,8 +191,8 @@ class Supervisor(Dispatcher[PendingReading]):
         try:
             return check(call)
         except Exception as error:
-            # Twins give up their memory when the engine hears of a shortage.
-            is_shortage = isinstance(error, MemoryError) and check == self._run_twice
+            # The engine frees what it can, twins' memory included, and submits the call again.
+            is_shortage = isinstance(error, MemoryError) and check in (self._run_twice, self._scrub)
             if is_shortage or not is_a_bug(error):
                 raise
             self.device.status.reset()
@@ -213,7 +217,10 @@ class Supervisor(Dispatcher[PendingReading]):
             reading = self._in_flight.fence_of(oldest).get()
             if not (reading.lost or reading.peak or oldest.peak):
                 self._count(self._in_flight.batches.popleft().calls)
-                if self._routine and self._patrol_is_due():
+                self._scrubber.note_batch(len(oldest.calls))
+                if self._scrubber.is_due:
+                    self._routine.clear()
+                elif self._routine and self._patrol_is_due():
                     # The first is the one that followed the last patrol's, so each gets its turn.
                     del self._routine[next(iter(self._routine))]
                 return
@@ -260,12 +267,12 @@ class Supervisor(Dispatcher[PendingReading]):
     def _count(self, calls: list[Call]) -> None:
         counts, work = self.report.counts, self.report.work
         counts[CALLS] += len(calls)
-        for call in calls:
-            work[call.ran_twice] += call.executable.program.work
-            if call.ran_twice:
-                counts[CALLS_RUN_TWICE] += 1
-                history = self._histories[call.executable]
-                history.last_repeated += history.last_repeated == call.number - 1
+        work[False] += sum(x.executable.program.work for x in calls if not x.ran_twice)
+        for call in (x for x in calls if x.ran_twice):
+            counts[CALLS_RUN_TWICE] += 1
+            work[True] += call.executable.program.work
+            history = self._histories[call.executable]
+            history.last_repeated += history.last_repeated == call.number - 1
 
     # Audits and patrols
 
@@ -325,6 +332,13 @@ class Supervisor(Dispatcher[PendingReading]):
         if self._reliability.twice:
             patrol = functools.partial(self._twins.run, run_first=patrol)
         return self._alongside(call, patrol)
+
+    def _scrub(self, call: Call) -> Execution:
+        def run(execution: Execution) -> None:
+            self._scrubber.scrub(execution)
+            self._run_freely(execution)
+
+        return self._alongside(call, run)
 
     def _alongside(self, call: Call, check: Run) -> Execution:
         """Earlier calls may be unjudged. If the check breaks, their readings are lost with it."""

@@ -6,8 +6,7 @@ scratch, for a stuck bit would repeat in the same buffer. Nothing waits: the com
 in the status words, which are read before anyone sees the call's results.
 
 Under `twice` every call gets a twin. Otherwise calls are picked at random, so that no rhythm of the
-program hides any. A stuck bit may lie in one of hundreds of buffers that results rotate through, where
-these few calls would seldom meet it. So some of them first scrub those buffers with test patterns.
+program hides any.
 """
 
 from __future__ import annotations
@@ -23,7 +22,6 @@ import numpy as np
 
 from gingham.base.dtypes import U8
 from gingham.checks.containment import note_failed_check
-from gingham.checks.memory_test import NOISE, passes_for
 from gingham.checks.reliability import Reliability
 from gingham.checks.transfers import same_bytes
 from gingham.devices.driver import BuildError
@@ -33,13 +31,11 @@ from gingham.runtime.device import Device
 from gingham.runtime.executable import Call, Executable
 from gingham.runtime.executor import ATTEMPTS, Execution, queue_call
 from gingham.runtime.in_flight import spare_memory
-from gingham.runtime.memory import Allocation, Lane
+from gingham.runtime.memory import Lane
 from gingham.runtime.scan import Scan
 from gingham.runtime.status import Status
 
-CALLS_PER_TWIN, TWINS_PER_SCRUB = 160, 3
-SCRUBBED_PER_LAUNCH, MOST_SCRUBBED, SCRUBBED_BYTES = 12, 64, 4 << 20
-"""A scrub takes the call's own results, and further sets of buffers like them within these limits."""
+CALLS_PER_TWIN = 160
 FIRST_PAUSE = 1024
 """Calls without a twin after a shortage of memory. It doubles with each."""
 
@@ -101,7 +97,6 @@ class Twins:
         self._is_demanded = reliability.twice
         """The user has asked for twins, and would rather have an error than none."""
         self._twins: weakref.WeakKeyDictionary[Executable, Twin] = weakref.WeakKeyDictionary()
-        self._scrubs: weakref.WeakKeyDictionary[Executable, Scan] = weakref.WeakKeyDictionary()
         self._random, self._pause, self._paused = random.Random(0), FIRST_PAUSE, 0
         self.countdown = self._gap()
         """Calls until the next that is picked."""
@@ -124,8 +119,6 @@ class Twins:
         self._paused = min(self._paused, self.countdown)
         if self.countdown <= 0:
             self.countdown = self._gap()
-            if not self.reliability.twice and self._random.randrange(TWINS_PER_SCRUB) == 0:
-                self._scrub(execution)
         if self._paused <= 0 and (twin := self.of(execution.executable)):
             return twin.run(execution, run_first)
         if self.reliability.twice and self.device.kernel_cache:
@@ -136,7 +129,7 @@ class Twins:
         twin = self._twins.get(executable)
         if twin and twin.generation == executable.generation:
             return twin
-        if not self._scans_work:
+        if not self._comparison_works:
             return None
         program, spare = executable.program, spare_memory(self.device.info.target)
         fits = self.reliability.twice or executable.bytes_needed <= spare
@@ -150,31 +143,8 @@ class Twins:
                 return twin
         return None
 
-    def _scrub(self, execution: Execution) -> None:
-        """Before the call, while its results' buffers hold nothing."""
-        executable, call, pool = execution.executable, execution.call, self.device.pool
-        fresh, launches = list(execution.program.fresh), len(execution.program.launches)
-        if not (fresh and self._scans_work):
-            return
-        most = min(SCRUBBED_PER_LAUNCH * launches, MOST_SCRUBBED)
-        further = fresh * (min(most // len(fresh), SCRUBBED_BYTES // sum(fresh)) - 1)
-        try:
-            if executable not in self._scrubs:
-                self._scrubs[executable] = Scan(self.device, ScanKind.PATTERN, fresh + further)
-            call.scrubbed, passes = call.fresh + list(map(pool.take, further)), self._passes
-        except MemoryError:
-            return
-        table = [x.buffer for x in call.scrubbed]
-        for numbers in passes:
-            confirm = execution.confirm if self.device.sync else None
-            self._scrubs[executable].queue([*table, numbers.buffer], confirm)
-
     @functools.cached_property
-    def _passes(self) -> list[Allocation]:
-        return list(map(self.device.upload, passes_for([NOISE, NOISE.inverse])))
-
-    @functools.cached_property
-    def _scans_work(self) -> bool:
+    def _comparison_works(self) -> bool:
         """A comparison that the driver has miscompiled might never raise its alarm, or always."""
         if not self.device.kernel_cache:
             return False
