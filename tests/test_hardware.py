@@ -354,11 +354,11 @@ def test_a_hang_is_named_and_yields_to_ctrl_c(start, monkeypatch, check):
         said.append(text)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    monkeypatch.setattr(waiting, "GRACE", 0.1)
     engine, said, x = start(check=check), [], jnp.asarray(np.eye(8, dtype="f4"))
     train(step := jax.jit(layers), 17, x).block_until_ready()
     monkeypatch.setattr(hangs, "PATIENCE", 0.05)
     monkeypatch.setattr(hangs, "say", say)
-    monkeypatch.setattr(waiting, "GRACE", 0.1)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with hanging_after(engine, 1):
         with pytest.raises(KeyboardInterrupt):

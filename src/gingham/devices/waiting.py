@@ -19,6 +19,7 @@ class Waiter:
         self.on_delay: Callable[[float], None] = lambda seconds: None
         """Told after each slice how long the wait has been."""
         self._abandoned: Callable[[], bool] | None = None
+        self._grace = GRACE
 
     def until(self, is_over: Callable[[], bool]) -> None:
         """`is_over` waits for up to a slice."""
@@ -27,7 +28,8 @@ class Waiter:
             while not is_over():
                 self.on_delay(waited := time.monotonic() - started)
                 # Only the main thread hears Ctrl-C, and Python then waits for all the others.
-                if waited > GRACE and is_quitting():
+                if waited > self._grace and is_quitting():
+                    self._grace = 0
                     raise DeviceLostError("The device did not answer before the program ended.")
         except BaseException:
             self._abandoned = is_over
@@ -35,7 +37,7 @@ class Waiter:
 
     def is_stuck(self) -> bool:
         """Whether what an interrupted wait was for still does not come."""
-        deadline = time.monotonic() + GRACE
+        deadline = time.monotonic() + self._grace
         while self._abandoned and not self._abandoned():
             if time.monotonic() > deadline:
                 return True

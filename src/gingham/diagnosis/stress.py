@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gingham.base.dtypes import Array
-from gingham.base.errors import DeviceError
+from gingham.base.errors import DeviceError, OutOfMemoryError
 from gingham.base.target import UNKNOWN_MEMORY
 from gingham.checks.memory_test import NOISE, ZEROS, Pattern, find_bad_word, passes_for
 from gingham.devices.driver import DeviceInfo, Kind
@@ -51,14 +51,14 @@ class MemoryTest:
 
     def run(self, seconds: float, progress: Progress) -> int:
         """Returns how many bytes it tested."""
-        self._take_blocks(memory_wanted(self.device.info, bool(seconds)))
+        self._take_blocks(memory_wanted(self.device.info, bool(seconds)), progress)
+        if not self.blocks:
+            raise OutOfMemoryError("No memory is free to be tested. Close other programs.")
         started = time.monotonic()
-        for turn in itertools.count():
-            for share in self._round():
-                if share is None:
-                    return self._size
-                progress((time.monotonic() - started) / seconds if seconds else turn + share)
-            if time.monotonic() - started >= seconds:
+        for rounds in self._passes():
+            elapsed = time.monotonic() - started
+            progress(min(rounds, elapsed / seconds) if seconds else rounds)
+            if rounds >= 1 and elapsed >= seconds:
                 break
         return self._size
 
@@ -66,7 +66,7 @@ class MemoryTest:
     def _size(self) -> int:
         return sum(x.capacity for x in self.blocks)
 
-    def _take_blocks(self, wanted: int) -> None:
+    def _take_blocks(self, wanted: int, progress: Progress) -> None:
         """A driver may find the memory only at a block's first use."""
         pool, target = self.device.pool, self.device.info.target
         self.engine.release_scratch()
@@ -76,19 +76,22 @@ class MemoryTest:
             while self._size + size <= wanted:
                 self._pass(block := pool.take(size), passes_for([ZEROS])[0])
                 self.blocks.append(block)
+                progress(0)
         except MemoryError:  # Other programs hold the rest. They, and the driver, need some room.
             del self.blocks[-1 - self._size // size // 16 :]
             pool.release_idle()
 
-    def _round(self) -> Iterator[float | None]:
-        """Yields the share that is done, or None at a fault."""
-        plans = [passes_for(self._patterns()) for _ in self.blocks]
-        for number, passes in enumerate(zip(*plans, strict=True), 1):
-            for block, numbers in zip(self.blocks, passes, strict=True):
+    def _passes(self) -> Iterator[float]:
+        """Yields after each how many rounds of all patterns are done. It ends only at a fault."""
+        for rounds in itertools.count():
+            plans = [passes_for(self._patterns()) for _ in self.blocks]
+            passes = [
+                x for each in zip(*plans, strict=True) for x in zip(self.blocks, each, strict=True)
+            ]
+            for number, (block, numbers) in enumerate(passes, 1):
                 if self._pass(block, numbers):
-                    self._report(block)
-                    yield None
-            yield number / len(plans[0])
+                    return self._report(block)
+                yield rounds + number / len(passes)
 
     def _patterns(self) -> list[Pattern]:
         """Each block's noise is its own, in case two blocks share their cells."""

@@ -24,8 +24,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gingham.base.dtypes import I32, U32
-from gingham.base.errors import SettingError
+from gingham.base.errors import GinghamError, SettingError
 from gingham.base.files import Cache, Quota, digest, replace_file, source_digest
+from gingham.base.interruptions import is_quitting
 from gingham.base.messages import printable, say_once
 from gingham.base.progress import showing
 from gingham.base.settings import Settings
@@ -157,6 +158,8 @@ class KernelCache:
             for batch, binary in batches:
                 overdue = time.monotonic() + SLOW_BUILD
                 while not binary.ready():
+                    if is_quitting():  # JAX compiles on a thread that hears no Ctrl-C.
+                        raise GinghamError("The program ended during a build.")
                     if time.monotonic() > overdue:
                         overdue = math.inf
                         self._mention_delay(wanted[kernels.index(batch[0])], len(batch) - 1)
@@ -267,9 +270,12 @@ class KernelCache:
 
     def _compile(self, batch: Sequence[CompiledKernel]) -> bytes:
         """One crash proves nothing: PoCL has them when two processes build the same source."""
+        idle = self._idle
         try:
             return self._compile_once(batch)
         except CrashError:
+            if idle is not self._idle:  # `close` has killed it.
+                raise
             return self._compile_once(batch)
 
     def _compile_once(self, batch: Sequence[CompiledKernel]) -> bytes:
