@@ -40,7 +40,9 @@ def until_noticed(rate, seed, folder):
             change_word(driver, buffers[-2], 4 * word, lambda value: value ^ bit)
 
     with using_engine("cpu", around_launches(launch), cache_dir=folder) as engine:
-        engine.dispatcher._twins._random.seed(seed)
+        twins = engine.dispatcher._twins
+        twins._random.seed(seed)
+        twins.countdown = twins._gap()
         weights, x, y = jax.device_put(
             ([normal(32, 64) / 8, normal(64, 16) / 8], normal(40, 32), normal(40, 16))
         )

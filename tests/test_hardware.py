@@ -67,7 +67,9 @@ SMALL_WINDOWS = {"device": "webgpu", "arguments": 8, "dialect": {"binding_bytes"
 
 
 @pytest.mark.parametrize("limits", ["cpu", "gpu", SMALL_WINDOWS], ids=["cpu", "gpu", "webgpu"])
-def test_a_comparison_sees_any_one_bit_and_nothing_beyond_the_end(start, limits):
+def test_a_comparison_sees_any_one_bit_and_nothing_beyond_the_end(start, monkeypatch, limits):
+    if limits == "gpu":  # The larger arrays then get 64-bit indices.
+        monkeypatch.setattr("gingham.kernels.scans.LARGEST_32_BIT", CHUNK)
     device, rng = start(limits=limits).device, np.random.default_rng(0)
     sizes = [0, 1, 7, 4 * CHUNK, 4 * CHUNK + 3, 100_001, *rng.integers(1, 3000, 14).tolist()]
     scan = Scan(device, ScanKind.COMPARE, sizes)

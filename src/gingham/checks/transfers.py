@@ -2,9 +2,9 @@
 
 There is no reference for a copy but another copy. A buffer can be read whole, in small pieces or by
 mapping it, and drivers that damage one way seldom damage the others alike. So a copy is wrong if both
-other ways disagree with it, and the repair is to use one of those from then on. That is unless
-the copy is right when it is made again, or the damage stays with one word of the device's memory:
-those are faults of the hardware, and are not remembered.
+other ways disagree with it, and the repair is to use one of those from then on. But if the copy is
+right when it is made again, or the damage stays with one word of the device's memory, the fault is the
+hardware's, and is not remembered.
 """
 
 import threading

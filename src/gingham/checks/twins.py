@@ -11,12 +11,11 @@ program hides any.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import random
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -97,7 +96,7 @@ class Twins:
         self._is_demanded = reliability.twice
         """The user has asked for twins, and would rather have an error than none."""
         self._twins: weakref.WeakKeyDictionary[Executable, Twin] = weakref.WeakKeyDictionary()
-        self._random, self._pause, self._paused = random.Random(0), FIRST_PAUSE, 0
+        self._random, self._next_pause, self._paused = random.Random(0), FIRST_PAUSE, 0
         self.countdown = self._gap()
         """Calls until the next that is picked."""
 
@@ -110,8 +109,8 @@ class Twins:
 
     def yield_memory(self) -> None:
         if self._twins and not self._is_demanded:
-            self._paused = self.countdown = self._pause
-            self._pause *= 2
+            self._paused = self.countdown = self._next_pause
+            self._next_pause *= 2
         self.forget()
 
     def run(self, execution: Execution, run_first: Callable[[Execution], object]) -> None:
@@ -131,17 +130,22 @@ class Twins:
             return twin
         if not self._comparison_works:
             return None
-        program, spare = executable.program, spare_memory(self.device.info.target)
-        fits = self.reliability.twice or executable.bytes_needed <= spare
-        choices = [True] * fits
-        # In step, two runs cannot share their scratch.
-        if not (self._is_demanded or program.calls_host):
-            choices += [False] * (self.reliability.twice or sum(program.fresh) <= 4 * spare)
-        for own_scratch in choices:
-            with contextlib.suppress(*[MemoryError] * (not self._is_demanded)):
+        for own_scratch in self._layouts(executable):
+            try:
                 self._twins[executable] = twin = Twin(executable, own_scratch)
                 return twin
+            except MemoryError:
+                if self._is_demanded:
+                    raise
         return None
+
+    def _layouts(self, executable: Executable) -> Iterator[bool]:
+        """Whether it has scratch of its own, the better choice first. Two runs in step cannot share."""
+        program, spare = executable.program, spare_memory(self.device.info.target)
+        if self.reliability.twice or executable.bytes_needed <= spare:
+            yield True
+        if not program.calls_host and (self.reliability.twice or sum(program.fresh) <= 4 * spare):
+            yield False
 
     @functools.cached_property
     def _comparison_works(self) -> bool:

@@ -128,6 +128,7 @@ class KernelCache:
     def _build(
         self, wanted: Sequence[Request], progress: Callable[[int, int], None]
     ) -> list[CompiledKernel]:
+        began_at_exit = is_quitting()
         kernels: list[CompiledKernel] = []
         seen: set[CompiledKernel] = set()
         programs: dict[bytes, Any] = {}
@@ -158,7 +159,8 @@ class KernelCache:
             for batch, binary in batches:
                 overdue = time.monotonic() + SLOW_BUILD
                 while not binary.ready():
-                    if is_quitting():  # JAX compiles on a thread that hears no Ctrl-C.
+                    # JAX compiles on a thread that hears no Ctrl-C.
+                    if is_quitting() and not began_at_exit:
                         raise GinghamError("The program ended during a build.")
                     if time.monotonic() > overdue:
                         overdue = math.inf
