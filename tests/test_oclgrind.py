@@ -22,6 +22,18 @@ with using_engine("gpu", device="oclgrind") as engine:
             assert_agrees(engine, *CASES[name])
     assert engine.report.counts["kernels audited"]
 """
+SCANS = """
+import conftest, jax, numpy as np
+from harness import assert_no_alarm, on, using_engine
+from gingham.kernels.scans import ScanKind
+from gingham.runtime.scan import Scan
+
+with using_engine("gpu", device="oclgrind", check="twice") as engine, assert_no_alarm(engine):
+    on("gingham", lambda x: (x > 0, x[:5], -x), np.ones(9001, "f4"))
+    held = [engine.upload(np.zeros(size, "u4")) for size in (9001, 7, 5)]
+    Scan(engine.device, ScanKind.PATTERN, [36_004, 28]).queue([x.buffer for x in held])
+    assert not engine.device.status.collect().lost
+"""
 RACY = """
 import numpy as np
 from gingham.devices import discovery
@@ -58,6 +70,11 @@ def complaints(script, monkeypatch, tmp_path):
 @pytest.mark.parametrize("share", [0, *map(slow, (1, 2, 3))])
 def test_kernels_are_clean(share, monkeypatch, tmp_path):
     assert complaints(SCRIPT.format(share=share, shares=4), monkeypatch, tmp_path)[:30] == []
+
+
+@pytest.mark.slow
+def test_the_kernels_that_test_the_hardware_are_clean(monkeypatch, tmp_path):
+    assert complaints(SCANS, monkeypatch, tmp_path)[:30] == []
 
 
 def test_oclgrind_is_listening(monkeypatch, tmp_path):
