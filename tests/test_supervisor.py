@@ -100,12 +100,13 @@ def test_patrols_reach_every_trip_from_copies_and_raise_no_alarm(
     step, looked_at = settled(jax.jit(program), x), []
     want, patrol = np.asarray(step(x)), engine.dispatcher._patrol
     begin, audited = patrol._start, engine.report.counts["kernels audited"]
-    monkeypatch.setattr(patrol, "_start", lambda *x: (looked_at.append(x[0].launch), begin(*x)))
+    (history,) = (x for x in engine.dispatcher._histories.values() if x.calls > 1)
+    monkeypatch.setattr(patrol, "_start", lambda *x: (looked_at.append(history.cursor), begin(*x)))
     budget.seconds = 1
-    while len(looked_at) < 2 or looked_at[-1] is not looked_at[0]:
+    while looked_at.count(0) < 2:
         with assert_no_alarm(engine):
             assert np.array_equal(step(x), want)
-    assert len(looked_at) > 6 and engine.report.counts["kernels audited"] == audited
+    assert {*range(7)} <= {*looked_at} and engine.report.counts["kernels audited"] == audited
 
 
 def test_a_patrol_repairs_a_kernel_that_is_wrong_for_later_data(start, budget):
