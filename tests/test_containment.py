@@ -45,7 +45,7 @@ def engine(monkeypatch):
         "trial.Staging.carve",
         "blame.explain",
         "supervisor.model_finding",
-        "recovery._digest",
+        "recovery.same_bytes",
         "transfers.same_bytes",
     ],
 )

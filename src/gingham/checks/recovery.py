@@ -7,16 +7,16 @@ A launch that was lost is a race, and waiting mends it. Two runs that differ hav
 - A race between kernels. Free runs differ, while runs that wait after each launch agree.
 - A race within a kernel, which an audit finds and the repairer mends.
 
-Only the last two are the driver's, and are remembered. Every method needs the queue to itself.
+Only the last two are the driver's, and get repairs. Every method needs the queue to itself.
 """
 
 from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gingham.base.dtypes import U8
+from gingham.base.dtypes import U8, Array
 from gingham.base.errors import BadMemoryError, DeviceError
 from gingham.base.messages import amount
 from gingham.checks.audit import Audit
@@ -24,6 +24,7 @@ from gingham.checks.audit_cache import AuditCache
 from gingham.checks.history import History
 from gingham.checks.memory_test import find_bad_word
 from gingham.checks.repairer import Repairer
+from gingham.checks.transfers import same_bytes
 from gingham.checks.twins import Twin, Twins
 from gingham.graph.location import Location
 from gingham.kernels.ir import DIFFERENCE
@@ -36,7 +37,7 @@ from gingham.runtime.report import finding
 Run = Callable[[Execution], object]
 MOST_ROUNDS, ROUNDS_BEFORE_MOVING, ROUNDS_BEFORE_INQUIRY = 64, 4, 6
 RACE_RUNS, RACES_NEEDED = 8, 5
-"""At no rate of flips do so many free runs go wrong, and none of as many serial ones, 1 time in 200."""
+"""Flips hit both kinds of run, so they seldom spoil so many free ones and no serial one."""
 
 
 class Recovery:
@@ -173,8 +174,8 @@ class Recovery:
             self.lost_launch(call)
             self.finished(call)
         while True:
-            expected, execution = _digest(call), self._run_afresh(call, Execution.run)
-            if _digest(call) == expected:
+            expected, execution = list(_results(call)), self._run_afresh(call, Execution.run)
+            if all(map(same_bytes, expected, _results(call))):
                 call.ran_twice = True
                 return execution
             if not (self._test_memory(call, _written(call)) or self._mend_race(call)):
@@ -221,11 +222,14 @@ def _written(call: Call) -> list[Allocation]:
     return [*call.fresh, *call.executable.scratch]
 
 
+def _results(call: Call) -> Iterator[Array]:
+    for array in dict.fromkeys(call.executable.program.results):
+        yield call.executable.device.download(call.table[array.slot], U8, array.nbytes)
+
+
 def _digest(call: Call) -> bytes:
-    executable, total = call.executable, hashlib.sha256()
-    for array in dict.fromkeys(executable.program.results):
-        total.update(executable.device.download(call.table[array.slot], U8, array.nbytes).data)
-    return total.digest()
+    """For comparing many runs, whose results would not all fit on the host."""
+    return b"".join(hashlib.sha256(x.data).digest() for x in _results(call))
 
 
 def _locations(call: Call) -> list[Location]:

@@ -28,7 +28,7 @@ from gingham.kernels.ir import DIFFERENCE
 from gingham.kernels.scans import ScanKind
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.executor import ATTEMPTS, Execution, queue_call
+from gingham.runtime.executor import Execution, queue_call
 from gingham.runtime.in_flight import spare_memory
 from gingham.runtime.memory import Lane
 from gingham.runtime.scan import Scan
@@ -165,8 +165,4 @@ class Twins:
         arrays[1, -1] = last_byte
         pair = list(map(self.device.upload, arrays))
         comparison = Scan(self.device, ScanKind.COMPARE, [arrays.shape[1]], status)
-        for _ in range(ATTEMPTS):
-            comparison.queue([x.buffer for x in pair])
-            if not (reading := status.collect()).lost:
-                return reading.peak
-        return None
+        return comparison.run([x.buffer for x in pair])

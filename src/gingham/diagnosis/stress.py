@@ -23,7 +23,6 @@ from gingham.checks.memory_test import NOISE, ZEROS, Pattern, find_bad_word, pas
 from gingham.devices.driver import DeviceInfo, Kind
 from gingham.engine.engine import Engine
 from gingham.kernels.scans import ScanKind
-from gingham.runtime.executor import ATTEMPTS
 from gingham.runtime.memory import Allocation
 from gingham.runtime.scan import Scan
 
@@ -101,11 +100,9 @@ class MemoryTest:
     def _pass(self, block: Allocation, numbers: Array) -> bool:
         """Whether a word was wrong."""
         on_device = self.device.upload(numbers)
-        for _ in range(ATTEMPTS):
-            self._scan(block.capacity).queue([block.buffer, on_device.buffer])
-            if not (reading := self.device.status.collect()).lost:
-                return bool(reading.peak)
-        raise DeviceError("The kernel that tests memory does not run.")
+        if (alarm := self._scan(block.capacity).run([block.buffer, on_device.buffer])) is None:
+            raise DeviceError("The kernel that tests memory does not run.")
+        return bool(alarm)
 
     def _report(self, block: Allocation) -> None:
         reliability = self.engine.reliability

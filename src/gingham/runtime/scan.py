@@ -10,6 +10,7 @@ from gingham.base.dtypes import U32
 from gingham.devices.driver import Buffer, Start
 from gingham.kernels.scans import ScanKind, places_for, reach_for, rows_for, scan_kernel
 from gingham.runtime.device import Device
+from gingham.runtime.executor import ATTEMPTS
 from gingham.runtime.memory import Allocation, Lane, capacity_for
 from gingham.runtime.status import Status
 
@@ -70,6 +71,14 @@ class Scan:
         else:
             self._replay(table, 1)
             self.status.expected += len(self._starts)
+
+    def run(self, table: Sequence[Buffer]) -> int | None:
+        """Waits for its alarm, on a status that is idle. None if its launches keep getting lost."""
+        for _ in range(ATTEMPTS):
+            self.queue(table)
+            if not (reading := self.status.collect()).lost:
+                return reading.peak
+        return None
 
     def _launch(self, start: Start, table: Sequence[Buffer]) -> None:
         start(table)
