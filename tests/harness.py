@@ -74,15 +74,15 @@ def lending_workers(cache):
     if cache is None:
         yield
         return
-    info = cache.driver.info
+    info, pool = cache.driver.info, cache.builds
     variables = frozenset(x for x in os.environ.items() if x[0].startswith(("OPENCL_", "FAULT_")))
     spare = SPARE_WORKERS[info.label if info.api == "opencl" else info, variables]
     if spare:
-        cache._workers.append(spare[-1])
-        cache._idle.put(spare.pop())
+        pool._workers.append(spare[-1])
+        pool._idle.put(spare.pop())
     yield
-    while not cache._idle.empty():
-        cache._workers.remove(worker := cache._idle.get())
+    while not pool._idle.empty():
+        pool._workers.remove(worker := pool._idle.get())
         spare.append(worker)
 
 

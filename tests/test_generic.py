@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from harness import assert_agrees, normal, using_engine
 
-from gingham.runtime.kernel_cache import KernelCache
+from gingham.runtime.build_pool import BuildPool
 
 OPERATIONS = {
     "map": lambda x: jnp.tanh(x) * 2 + x,
@@ -29,7 +29,7 @@ def engine(request):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_new_size_builds_nothing(engine, name, monkeypatch):
     assert_agrees(engine, OPERATIONS[name], normal(7, 9))
-    monkeypatch.setattr(KernelCache, "_compile", None)
+    monkeypatch.setattr(BuildPool, "build", None)
     monkeypatch.setattr(engine.device.driver, "load", None)
     for shape in (64, 4), (13, 31), (8, 8):
         assert_agrees(engine, OPERATIONS[name], normal(*shape))

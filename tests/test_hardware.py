@@ -28,7 +28,7 @@ from gingham.kernels.ir import DIFFERENCE
 from gingham.kernels.scans import CHUNK, ScanKind
 from gingham.kernels.variant import Workaround
 from gingham.runtime import hangs, repairs
-from gingham.runtime.kernel_cache import KernelCache
+from gingham.runtime.build_pool import BuildPool
 from gingham.runtime.memory import capacity_for
 from gingham.runtime.scan import Scan
 
@@ -277,13 +277,13 @@ def test_the_doctor_finds_a_stuck_bit_and_errors_under_load(start, monkeypatch):
 
 @pytest.mark.parametrize("failures", [1, 2, 3, 1000])
 def test_builds_that_fail_for_a_while_leave_no_mark(start, monkeypatch, failures):
-    def compile_once(self, batch):
+    def build_once(self, order):
         if next(builds) < failures:
             raise BuildError("No space left on device")
-        return healthy(self, batch)
+        return healthy(self, order)
 
-    healthy, builds = KernelCache._compile_once, iter(range(sys.maxsize))
-    monkeypatch.setattr(KernelCache, "_compile_once", compile_once)
+    healthy, builds = BuildPool._build_once, iter(range(sys.maxsize))
+    monkeypatch.setattr(BuildPool, "_build_once", build_once)
     engine = start(host="allow")
     assert np.array_equal(jax.jit(jnp.transpose)(START), START.T)
     assert ["disk is full" in x.message for x in engine.report.findings] == [True] * (failures > 2)

@@ -130,7 +130,7 @@ def test_binaries_are_cached_and_a_damaged_or_unwritable_cache_only_costs_time(t
     def builds(folder):
         with using_engine("cpu", cache_dir=folder, own_workers=True) as engine:
             assert_agrees(engine, jnp.negative, normal(5))
-            return bool(engine.device.kernel_cache._workers)
+            return bool(engine.device.kernel_cache.builds._workers)
 
     assert [builds(tmp_path), builds(tmp_path)] == [True, False]
     for file in (path for path in tmp_path.rglob("*") if path.is_file()):
@@ -234,7 +234,7 @@ def test_the_tuner_audits_its_winner_and_remembers_it(tmp_path, monkeypatch, che
     with using_engine("gpu", cache_dir=tmp_path, check=check, own_workers=True) as engine:
         assert_agrees(engine, *case)
         assert len(chosen) == 1 and dict(engine.loader.tiles) == chosen
-        assert not engine.device.kernel_cache._workers
+        assert not engine.device.kernel_cache.builds._workers
 
 
 def test_a_fill_crosses_its_windows(cpu_engine, monkeypatch):

@@ -20,8 +20,8 @@ from gingham.graph.fragment import Fragment, Part, in_place
 from gingham.graph.nodes import Node, Scatter
 from gingham.kernels import own_math
 from gingham.reference.interpreter import Grid, Interpreter, Tolerance, blocks
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
-from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.memory import GUARD
 
 SHOWN, PLOTTED, BANDS = 3, 40, 48

@@ -22,11 +22,11 @@ from gingham.checks.history import History
 from gingham.checks.oracle import Failure, Oracle, tolerance_for
 from gingham.checks.trial import poison_outputs
 from gingham.devices.driver import Fence
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
 from gingham.runtime.executor import Execution, Span
 from gingham.runtime.in_flight import spare_memory
-from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.memory import GUARD, Allocation, capacity_for
 from gingham.runtime.program import Launch, Slot
 

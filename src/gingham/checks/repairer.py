@@ -17,7 +17,7 @@ from gingham.graph.fragment import Fragment
 from gingham.graph.location import Location
 from gingham.graph.nodes import ancestors
 from gingham.kernels.variant import OWN_BUILT_IN, Variant, Workaround
-from gingham.runtime.kernel_cache import CompiledKernel
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.loader import NO_REPAIR, Loader
 from gingham.runtime.planning import key_of
 from gingham.runtime.program import Program

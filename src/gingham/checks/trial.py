@@ -26,9 +26,9 @@ from gingham.checks.oracle import Failure, Oracle, poison_for, tolerance_for
 from gingham.checks.transfers import same_bytes
 from gingham.devices.driver import Buffer, Driver
 from gingham.graph.nodes import Contract, Reduce, Scatter
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executable import Executable
 from gingham.runtime.executor import ATTEMPTS
-from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.memory import GUARD, capacity_for
 from gingham.runtime.program import Launch, Slot
 

@@ -25,7 +25,7 @@ from gingham.engine.engine import Engine
 from gingham.engine.observer import Observed, Observer
 from gingham.graph.fragment import Fragment
 from gingham.kernels.formats import storage
-from gingham.runtime.kernel_cache import CompiledKernel
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.report import Report
 
 MOST_SPELLED_OUT = 64

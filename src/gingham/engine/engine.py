@@ -242,8 +242,8 @@ class Engine:
                     self._profiler.finish(path, measure_ceilings(self.repairer))
         self.repairer.journal.close()
         if self.device.kernel_cache:
-            self.device.kernel_cache.mention_unused_edits()
-            self.device.kernel_cache.close()
+            self.device.kernel_cache.files.mention_unused()
+            self.device.kernel_cache.builds.close()
         self.report.write()
 
 

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from gingham.checks.oracle import Failure
     from gingham.graph.fragment import Fragment
     from gingham.graph.nodes import Graph
+    from gingham.runtime.compiled_kernel import CompiledKernel
     from gingham.runtime.executable import Executable
-    from gingham.runtime.kernel_cache import CompiledKernel
     from gingham.runtime.memory import Allocation
     from gingham.runtime.report import Report
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from gingham.base.dtypes import U32, Array
 from gingham.devices.driver import Buffer, Replay, Start
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
-from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.memory import Allocation, capacity_for
 from gingham.runtime.program import Launch, Program, Slot, Swaps
 

@@ -8,26 +8,20 @@ needs no fragment, and a kernel whose source has not changed survives an update 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-import os
 import pickle
-import queue
-import re
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from multiprocessing.pool import AsyncResult, ThreadPool
-from pathlib import Path
+from multiprocessing.pool import AsyncResult
 from typing import Any, NamedTuple
 
 from gingham.base.dtypes import I32, U32
-from gingham.base.errors import GinghamError, SettingError
-from gingham.base.files import Cache, Quota, digest, replace_file, source_digest
+from gingham.base.errors import GinghamError
+from gingham.base.files import Cache, Quota, digest, source_digest
 from gingham.base.interruptions import is_quitting
-from gingham.base.messages import printable, say_once
+from gingham.base.messages import say_once
 from gingham.base.progress import showing
 from gingham.base.settings import Settings
 from gingham.devices.driver import BuildError, KernelDriver
@@ -37,27 +31,14 @@ from gingham.kernels import ir
 from gingham.kernels.builder import Builder
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant, Workaround
-from gingham.runtime.worker import CrashError, Entry, Worker
+from gingham.runtime.build_pool import BuildPool
+from gingham.runtime.compiled_kernel import CompiledKernel
+from gingham.runtime.kernel_files import KernelFiles
+from gingham.runtime.worker import Entry, Order
 
 BATCH_BYTES = 60_000
 SLOW_BUILD = 40
 """Seconds."""
-MOST_WORKERS = 8
-MEMORY_PER_WORKER = 4 << 30
-"""Each worker opens the device, which takes memory there."""
-
-
-@dataclass(eq=False)
-class CompiledKernel:
-    variant: Variant
-    entry: Entry
-    groups: int
-    source: str
-    has_barriers: bool
-    edited: bool = False
-    program: Any = None
-    failure: str | None = None
-    """Why it does not build. With neither this nor a program, it has not been tried alone yet."""
 
 
 class Request(NamedTuple):
@@ -70,7 +51,7 @@ class Request(NamedTuple):
 
 class KernelCache:
     def __init__(self, driver: KernelDriver, settings: Settings, quota: Quota) -> None:
-        self.driver, self.settings = driver, settings
+        self.driver = driver
         self._cache = Cache(settings.cache_dir / "binaries" / digest(driver.info.identity), quota)
         self._checked = settings.check != "off"
         self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], CompiledKernel] = (
@@ -79,10 +60,8 @@ class KernelCache:
         self._generic: dict[str, Any] = {}
         """Loaded programs by the name of a generic kernel, which outlives any one size."""
         self._own: dict[str, CompiledKernel] = {}
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._workers: list[Worker] = []
-        self._files: set[str] = set()
-        """What each kernel so far is called when it is dumped."""
+        self.builds = BuildPool(driver.info, settings.build_timeout)
+        self.files = KernelFiles(settings, driver.suffix)
 
     def request(self, fragment: Fragment, variant: Variant) -> Request:
         return Request(
@@ -98,7 +77,7 @@ class KernelCache:
         """A kernel of gingham's own, which belongs to no fragment. Raises BuildError."""
         if name not in self._own:
             if not self._load_cached(kernel := self._standalone(name, write()), {}):
-                self._install([kernel], self._compile([kernel]))
+                self._build_alone(kernel)
             self._own[name] = kernel
         return self._own[name]
 
@@ -115,13 +94,13 @@ class KernelCache:
         k.store(word, ZERO, k.literal(1, U32))
         code = ir.Kernel([word], [], Var("group", 1), Var("item", 1), I32, k.body, False)
         with contextlib.suppress(BuildError):
-            self._compile([self._standalone(f"control_{uuid.uuid4().hex}", code)])
+            self.builds.build(_order([self._standalone(f"control_{uuid.uuid4().hex}", code)]))
             return True
         return False
 
     def builds_after_all(self, kernel: CompiledKernel) -> bool:
         with contextlib.suppress(BuildError):
-            self._install([kernel], self._compile([kernel]))
+            self._build_alone(kernel)
             kernel.failure = None
         return not kernel.failure
 
@@ -150,11 +129,9 @@ class KernelCache:
                 batch = waiting[_optimised(kernel)]
                 batch.append(kernel)
                 if sum(len(x.source) for x in batch) > BATCH_BYTES:
-                    batches.append((batch, self._threads.apply_async(self._compile, [batch])))
+                    batches.append((batch, self.builds.start(_order(batch))))
                     waiting[_optimised(kernel)] = []
-            batches += [
-                (x, self._threads.apply_async(self._compile, [x])) for x in waiting.values() if x
-            ]
+            batches += [(x, self.builds.start(_order(x))) for x in waiting.values() if x]
             failed = []
             for batch, binary in batches:
                 overdue = time.monotonic() + SLOW_BUILD
@@ -172,9 +149,9 @@ class KernelCache:
                 except BuildError as error:
                     failed.append((batch, error))
         except BaseException:
-            self.close()
+            self.builds.close()
             raise
-        self._dismiss_all_but_one()
+        self.builds.dismiss_all_but_one()
         for batch, reason in failed:
             if self._find_culprit(batch, reason):
                 break
@@ -189,18 +166,12 @@ class KernelCache:
             "or wait for GINGHAM_BUILD_TIMEOUT, after which gingham tries other kernels."
         )
 
-    @functools.cached_property
-    def _threads(self) -> ThreadPool:
-        """Unlike an executor, this still takes work at exit, when the last call may need a repair."""
-        affordable = self.driver.info.target.memory_bytes // MEMORY_PER_WORKER
-        return ThreadPool(max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1))
-
     def _find_culprit(self, batch: Sequence[CompiledKernel], reason: BuildError) -> bool:
         for kernel in batch:
             try:
                 if len(batch) == 1:
                     raise reason
-                self._install([kernel], self._compile([kernel]))
+                self._build_alone(kernel)
             except BuildError as error:
                 kernel.failure = str(error)
                 return True
@@ -210,7 +181,7 @@ class KernelCache:
         key, variant, _ = request
         if kernel := self._kernels.get((key, variant)):
             return kernel
-        dialect, by_hand = self.driver.info.target.dialect, self.settings.dump or self.settings.load
+        dialect, by_hand = self.driver.info.target.dialect, self.files.in_use
         name = digest(source_digest(), dialect.key, self._checked, key, variant) + ".source"
         if not by_hand and (stored := self._cache.get(name)):
             kernel = CompiledKernel(variant, *pickle.loads(stored))
@@ -226,22 +197,7 @@ class KernelCache:
         fragment = fragment if self._checked else fragment.unwatched
         code = generate(fragment, self.driver.info.target, variant, self._checked)
         kernel = self.rendered(fragment, variant, code)
-        self._files.add(file := kernel.entry.name + self.driver.suffix)
-        if (
-            self.settings.load
-            and Workaround.UNEDITED not in variant
-            and (self.settings.load / file).exists()
-        ):
-            _apply_edit(self.settings.load / file, fragment, kernel)
-        elif self.settings.dump:
-            try:
-                replace_file(
-                    self.settings.dump / file, (_header(fragment, kernel) + kernel.source).encode()
-                )
-            except OSError as error:
-                raise SettingError(
-                    f"Cannot write to GINGHAM_DUMP: {error}. Name a writable folder."
-                ) from None
+        self.files.load_or_dump(fragment, kernel)
         return kernel
 
     def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> CompiledKernel:
@@ -270,37 +226,15 @@ class KernelCache:
         kernel.program = programs[batch] or None
         return kernel.program is not None
 
-    def _compile(self, batch: Sequence[CompiledKernel]) -> bytes:
-        """One crash proves nothing: PoCL has them when two processes build the same source."""
-        idle = self._idle
-        try:
-            return self._compile_once(batch)
-        except CrashError:
-            if idle is not self._idle:  # `close` has killed it.
-                raise
-            return self._compile_once(batch)
-
-    def _compile_once(self, batch: Sequence[CompiledKernel]) -> bytes:
-        try:
-            worker = self._idle.get_nowait()
-        except queue.Empty:
-            self._workers.append(worker := Worker(self.driver.info))
-        try:
-            entries = [kernel.entry for kernel in batch]
-            return worker.build(
-                _sources(batch), _optimised(batch[0]), entries, self.settings.build_timeout
-            )
-        finally:
-            if worker.alive:
-                self._idle.put(worker)
+    def _build_alone(self, kernel: CompiledKernel) -> None:
+        self._install([kernel], self.builds.build(_order([kernel])))
 
     def _install(self, batch: Sequence[CompiledKernel], binary: bytes) -> None:
         optimise = _optimised(batch[0])
         try:
             program = self.driver.load(binary, optimise)
-        except (
-            BuildError
-        ):  # Not every driver takes its own binaries back. The source is now known safe.
+        except BuildError:
+            # Not every driver takes its own binaries back. The source is now known to be safe.
             program = self.driver.compile(_sources(batch), optimise)
         else:
             self._cache.put(key := _cache_key(batch), binary)
@@ -308,29 +242,6 @@ class KernelCache:
                 self._cache.put(_cache_key([kernel]) + ".kernel", key.encode())
         for kernel in batch:
             kernel.program = program
-
-    def _dismiss_all_but_one(self) -> None:
-        while self._idle.qsize() > 1:
-            self._idle.get().close()
-        self._workers = [worker for worker in self._workers if worker.alive]
-
-    def mention_unused_edits(self) -> None:
-        if not self.settings.load:
-            return
-        given = {path.name for path in self.settings.load.glob(f"*{self.driver.suffix}")}
-        if unused := sorted(given - self._files):
-            others = f" and {len(unused) - 1} more" * (len(unused) > 1)
-            say_once(
-                f"no kernel of this run matched {unused[0]}{others} in {self.settings.load}. Names "
-                "change with the program, the checks and gingham's version: dump again with GINGHAM_DUMP."
-            )
-
-    def close(self) -> None:
-        if threads := self.__dict__.pop("_threads", None):
-            threads.terminate()
-        self._idle = queue.SimpleQueue()
-        while self._workers:
-            self._workers.pop().process.kill()
 
 
 def _optimised(kernel: CompiledKernel) -> bool:
@@ -342,32 +253,9 @@ def _sources(batch: Sequence[CompiledKernel]) -> list[str]:
     return list(dict.fromkeys(kernel.source for kernel in batch))
 
 
+def _order(batch: Sequence[CompiledKernel]) -> Order:
+    return Order(_sources(batch), _optimised(batch[0]), [kernel.entry for kernel in batch])
+
+
 def _cache_key(batch: Sequence[CompiledKernel]) -> str:
     return digest("\n".join(_sources(batch)), _optimised(batch[0]))
-
-
-def _apply_edit(path: Path, fragment: Fragment, kernel: CompiledKernel) -> None:
-    """Another version may have given a kernel of this name other groups, for which it was edited."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    stated = re.findall(r"^// (Launched as \d+ groups of \d+)", text, re.MULTILINE)
-    if stated and stated[-1] != _geometry(kernel):
-        say_once(
-            f"not using {path}, which was written for other groups than this version of gingham "
-            "launches. Dump it again with GINGHAM_DUMP, to another folder, and repeat the edit."
-        )
-        return
-    kernel.edited = text != _header(fragment, kernel) + kernel.source
-    kernel.source = text + "\n"
-    if kernel.edited:
-        say_once(f"using {path}")
-
-
-def _geometry(kernel: CompiledKernel) -> str:
-    return f"Launched as {kernel.groups} groups of {kernel.entry.group_size}"
-
-
-def _header(fragment: Fragment, kernel: CompiledKernel) -> str:
-    """Says what a dumped kernel is for. A backslash or trigraph could join the next line to a comment."""
-    lines = list(dict.fromkeys(map(str, fragment.locations())))
-    lines.append(f"{_geometry(kernel)}. {kernel.variant}")
-    return "".join(f"// {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines)

@@ -8,9 +8,10 @@ from gingham.base.messages import say_once
 from gingham.graph.fragment import Fragment
 from gingham.kernels.generate import obstacle
 from gingham.kernels.variant import OWN_BUILT_IN, Variant, Workaround
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
-from gingham.runtime.kernel_cache import CompiledKernel, Request
+from gingham.runtime.kernel_cache import Request
 from gingham.runtime.program import KernelKey, Launch, Program
 from gingham.runtime.report import Report
 from gingham.runtime.tuned_tiles import TunedTiles

@@ -41,6 +41,14 @@ class Entry(NamedTuple):
     constants: tuple[int, ...] = ()
 
 
+class Order(NamedTuple):
+    """Kernels that are built as one binary."""
+
+    sources: Sequence[str]
+    optimise: bool
+    entries: Sequence[Entry]
+
+
 class Worker:
     def __init__(self, info: DeviceInfo) -> None:
         home = str(Path(__file__).parents[2])
@@ -65,9 +73,7 @@ class Worker:
             pickle.dump(message, self.process.stdin)
             self.process.stdin.flush()
 
-    def build(
-        self, sources: Sequence[str], optimise: bool, entries: Sequence[Entry], timeout: float
-    ) -> bytes:
+    def build(self, order: Order, timeout: float) -> bytes:
         """The binary, or a BuildError."""
         assert self.process.stdout
         expired = threading.Event()
@@ -82,7 +88,7 @@ class Worker:
             if not self._ready:
                 self._ready = pickle.load(self.process.stdout)
             timer.start()
-            self._send((sources, optimise, [tuple(entry) for entry in entries]))
+            self._send((order.sources, order.optimise, list(map(tuple, order.entries))))
             answer = pickle.load(self.process.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self.close()

@@ -1,7 +1,7 @@
 """Times one kernel on the device's own clock."""
 
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executor import Execution
-from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.program import Launch
 
 RUNS = 5

@@ -15,9 +15,9 @@ from gingham.graph.fragment import Fragment, in_place
 from gingham.graph.nodes import Contract
 from gingham.kernels.variant import Variant
 from gingham.passes.tiles import Tile, estimated_cycles, ranked_tiles
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executable import Call
 from gingham.runtime.executor import Execution, LostLaunchError
-from gingham.runtime.kernel_cache import CompiledKernel
 from gingham.runtime.loader import Loader
 from gingham.runtime.program import KernelKey, Launch
 from gingham.tuning.timing import seconds_of

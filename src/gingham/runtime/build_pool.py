@@ -1,0 +1,63 @@
+"""Shares builds among worker processes, which are started as they are needed."""
+
+import functools
+import os
+import queue
+from multiprocessing.pool import AsyncResult, ThreadPool
+
+from gingham.devices.driver import DeviceInfo
+from gingham.runtime.worker import CrashError, Order, Worker
+
+MOST_WORKERS = 8
+MEMORY_PER_WORKER = 4 << 30
+"""Each worker opens the device, which takes memory there."""
+
+
+class BuildPool:
+    def __init__(self, info: DeviceInfo, timeout: float) -> None:
+        self._info, self._timeout = info, timeout
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._workers: list[Worker] = []
+
+    def start(self, order: Order) -> "AsyncResult[bytes]":
+        return self._threads.apply_async(self.build, [order])
+
+    def build(self, order: Order) -> bytes:
+        """One crash proves nothing: PoCL has them when two processes build the same source."""
+        idle = self._idle
+        try:
+            return self._build_once(order)
+        except CrashError:
+            if idle is not self._idle:  # `close` has killed it.
+                raise
+            return self._build_once(order)
+
+    def _build_once(self, order: Order) -> bytes:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            self._workers.append(worker := Worker(self._info))
+        try:
+            return worker.build(order, self._timeout)
+        finally:
+            if worker.alive:
+                self._idle.put(worker)
+
+    @functools.cached_property
+    def _threads(self) -> ThreadPool:
+        """Unlike an executor, this still takes work at exit, when the last call may need a repair."""
+        affordable = self._info.target.memory_bytes // MEMORY_PER_WORKER
+        return ThreadPool(max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1))
+
+    def dismiss_all_but_one(self) -> None:
+        while self._idle.qsize() > 1:
+            self._idle.get().close()
+        self._workers = [worker for worker in self._workers if worker.alive]
+
+    def close(self) -> None:
+        """Gives up what is under way. A later build starts afresh."""
+        if threads := self.__dict__.pop("_threads", None):
+            threads.terminate()
+        self._idle = queue.SimpleQueue()
+        while self._workers:
+            self._workers.pop().process.kill()
