@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum { DEVICE_INFO = 3, CREATE_PROGRAM = 26, WAIT = 41, FINISH = 47, WRITE = 49, LAUNCH = 59, ENTRIES = 149 };
-enum { DEVICE_TYPE = 0x1000, DRIVER_VERSION = 0x102d, GPU = 4 };
+enum { DEVICE_TYPE = 0x1000, DRIVER_VERSION = 0x102d, GPU = 4, OUT_OF_RESOURCES = -5 };
 static void *layer[ENTRIES];
 static void *const *driver;
 static atomic_long in_flight, overlapped;
@@ -29,6 +29,7 @@ static int launch(void *queue, void *kernel, unsigned rank, const size_t *offset
                   const size_t *local, unsigned waits, const void *list, void *event) {
   long every = number("FAULT_RACE_EVERY");
   size_t items = global[0];
+  if (number("FAULT_FULL")) return OUT_OF_RESOURCES;
   if (items > local[0] && number("FAULT_SIGNAL_AT_LAUNCH")) raise(number("FAULT_SIGNAL_AT_LAUNCH"));
   if (items > local[0] && number("FAULT_TAIL")) items -= local[0];
   if (in_flight++ && every && ++overlapped % every == 0) return 0;

@@ -81,6 +81,12 @@ def test_the_doctor_names_each_area_and_stores_its_repairs(examine, tmp_path):
     )
 
 
+def test_a_full_device_is_not_called_faulty(examine):
+    areas = ["launches", "random numbers", doctor.MEMORY]
+    found = examine(areas, {"FAULT_FULL": "1"})
+    assert not faulty(found) and [found.verdict(x) for x in areas] == [None] * 3
+
+
 def test_a_crash_or_a_hang_is_a_result(examine):
     fault = {"FAULT_SIGNAL_AT_LAUNCH": "9", "FAULT_HANG_ON": "barrier("}
     found = examine(("launches", "barriers", "loops"), fault, timeout=12)

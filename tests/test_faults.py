@@ -111,6 +111,7 @@ def test_several_faults_at_once_below_opencl(run):
     outcome = run(*faults)
     assert_right(outcome.numbers)
     assert summary(outcome.findings) == {
+        ("race", "running it again"),
         ("race", "waiting after every launch"),
         ("build-failure", "own tanh"),
         ("wrong-result", "own sqrt"),

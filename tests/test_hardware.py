@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from faulty_driver import StuckBit, around_launches, editing_source, flipping
-from harness import assert_no_alarm, using_engine
+from harness import assert_no_alarm, slow, using_engine
 from jax import lax
+from troubles import TROUBLES, live_through
 
-from gingham.base.errors import DeviceLostError
+from gingham.base.errors import DeviceFullError, DeviceLostError
 from gingham.checks import scrubber
 from gingham.checks.budget import Budget
 from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
@@ -196,7 +197,7 @@ def test_a_scrub_finds_a_stuck_bit_that_changes_no_result(start, monkeypatch):
     monkeypatch.setattr(scrubber, "FIRST_SWEEP", 30)
     monkeypatch.setattr(scrubber, "CALLS_PER_SWEEP", 10)
     engine, x = start(stuck := StuckBit()), jnp.asarray(START | 1 << 22)
-    train(step := jax.jit(lambda x: x[::-1]), 17, x).block_until_ready()
+    train(step := jax.jit(lambda x: x[::-1]), 19, x).block_until_ready()
     stuck.buffer = next_buffer(engine, START.nbytes)
     y = train(lambda x: step(x).block_until_ready(), 200, x)
     assert np.array_equal(y, x) and repairs_of(engine) == {OTHER_MEMORY}
@@ -292,7 +293,7 @@ def test_builds_that_fail_for_a_while_leave_no_mark(start, monkeypatch, failures
 def test_a_launch_refused_in_an_audit_is_a_shortage(start):
     def launch(_, start, __):
         if is_full:
-            raise MemoryError
+            raise DeviceFullError
         start()
 
     is_full, engine, step = True, start(around_launches(launch)), jax.jit(mix)
@@ -302,6 +303,21 @@ def test_a_launch_refused_in_an_audit_is_a_shortage(start):
     with assert_no_alarm(engine):
         assert np.array_equal(step(START), mix(START))
     assert not program_of(engine).unaudited and engine.report.counts["kernels audited"] > 1
+
+
+@pytest.mark.parametrize(
+    ("trouble", "check", "moments"),
+    [
+        ("refusal", "on", (21, 70, 210)),
+        ("shortage", "on", (28, 637)),
+        ("flip", "twice", (115, 180)),
+        *(slow(x, "twice", range(3, 1200, 97)) for x in TROUBLES),
+    ],
+)
+def test_trouble_at_any_moment_harms_no_result(tmp_path, trouble, check, moments):
+    for moment in moments:
+        live_through(met := TROUBLES[trouble](moment), check, tmp_path)
+        assert met.has_begun or moment > 1000
 
 
 def test_slow_repairs_lapse_but_for_those_against_a_crash(tmp_path, monkeypatch):
@@ -358,7 +374,7 @@ def test_a_hang_is_named_and_yields_to_ctrl_c(start, monkeypatch, check):
 
     monkeypatch.setattr(waiting, "GRACE", 0.1)
     engine, said, x = start(check=check), [], jnp.asarray(np.eye(8, dtype="f4"))
-    train(step := jax.jit(layers), 17, x).block_until_ready()
+    train(step := jax.jit(layers), 19, x).block_until_ready()
     monkeypatch.setattr(hangs, "PATIENCE", 0.05)
     monkeypatch.setattr(hangs, "say", say)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -371,7 +387,7 @@ def test_a_hang_is_named_and_yields_to_ctrl_c(start, monkeypatch, check):
     assert np.array_equal(y, x) and not engine.device.driver.waiter.is_stuck()
 
 
-@pytest.mark.parametrize("calls_before", [0, 17])
+@pytest.mark.parametrize("calls_before", [0, 19])
 def test_a_reset_is_an_error_of_the_device_and_no_shortage(start, monkeypatch, calls_before):
     engine, step, x = start(), jax.jit(mix), jnp.asarray(START)
     step.lower(x).compile(), train(step, calls_before, x), engine.settle()

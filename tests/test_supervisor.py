@@ -14,9 +14,10 @@ from jax import lax
 from gingham.checks import audit
 from gingham.checks.budget import Budget
 from gingham.checks.reliability import RUN_TWICE
+from gingham.checks.repairer import RUN_AGAIN
 from gingham.runtime.executor import Execution
 
-PAST_EARLY_PATROLS = 17
+PAST_EARLY_CHECKS = 19
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def start(tmp_path, budget):
 
 
 def settled(function, x):
-    for _ in range(PAST_EARLY_PATROLS):
+    for _ in range(PAST_EARLY_CHECKS):
         function(x).block_until_ready()
     return function
 
@@ -58,7 +59,17 @@ def test_a_lost_launch_is_made_up_for_in_all_calls_behind_it(start, limits, lost
         history.append(x := step(x))
     assert len(engine.dispatcher._in_flight.calls()) > 64
     assert [np.asarray(x)[4] for x in history] == list(range(1, 151))
-    assert summary(engine) == [("race", "waiting after every launch")]
+    assert summary(engine) == [("race", RUN_AGAIN)]
+
+
+def test_only_a_second_lost_launch_is_remembered(start, tmp_path):
+    losses = []
+    engine = start(losing_launches(lambda: losses and losses.pop()))
+    step = settled(jax.jit(lambda x: x + 1), x := jnp.asarray(np.float32(1)))
+    for stored in (False, True):
+        losses.append(True)
+        assert np.asarray(step(x)) == 2 and bool(list(tmp_path.rglob("repairs.json"))) == stored
+    assert summary(engine) == [("race", RUN_AGAIN), ("race", "waiting after every launch")]
 
 
 def test_a_callback_never_sees_an_unjudged_result(start):
@@ -69,7 +80,7 @@ def test_a_callback_never_sees_an_unjudged_result(start):
     step(step(x)).block_until_ready()
     losses.append(True)
     show(step(step(jnp.asarray(np.float32(5))))).block_until_ready()
-    assert seen[PAST_EARLY_PATROLS:] == [7]
+    assert seen[PAST_EARLY_CHECKS:] == [7]
 
 
 def test_a_nan_in_a_batch_is_blamed_on_its_own_call(start):
@@ -77,7 +88,7 @@ def test_a_nan_in_a_batch_is_blamed_on_its_own_call(start):
     roots = [root(np.float32(-1 if n == 4 else n)) for n in range(9)]
     assert np.isnan(jax.device_get(roots)).tolist() == [n == 4 for n in range(9)]
     (finding,) = engine.report.findings
-    assert finding.blame == "model" and f"call {PAST_EARLY_PATROLS + 5} " in finding.message
+    assert finding.blame == "model" and f"call {PAST_EARLY_CHECKS + 5} " in finding.message
 
 
 def test_a_nan_that_the_device_makes_in_a_batch_is_never_seen(start):
@@ -122,7 +133,7 @@ def test_a_patrol_repairs_a_kernel_that_is_wrong_for_later_data(start, budget):
     step(large).block_until_ready()  # The budget is looked at when a call is judged.
     step(large)
     assert summary(engine) == [("wrong-result", "the host")]
-    assert "Calls 2 to 20 were not fully checked" in engine.report.findings[0].message
+    assert "Calls 2 to 22 were not fully checked" in engine.report.findings[0].message
     assert step(large).tolist() == [1, 200, 3]
 
 
@@ -173,7 +184,7 @@ def test_a_loop_that_has_lost_its_first_state_ends_and_is_run_again(start):
     # It leaves odd numbers behind, and the next call's are even.
     step = settled(jax.jit(count), (101, 107))
     losses.append(True)
-    assert step((200, 206)) == 206 and summary(engine) == [("race", "waiting after every launch")]
+    assert step((200, 206)) == 206 and summary(engine) == [("race", RUN_AGAIN)]
 
 
 def test_damaged_downloads_of_scratch_are_not_blamed_on_a_kernel(start):

@@ -19,6 +19,16 @@ class OutOfMemoryError(GinghamError):
     """The device cannot hold what the program needs."""
 
 
+class DeviceFullError(MemoryError):
+    """One request found no room, which may pass. The engine frees what it can, and tries again."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(
+            f"Out of device memory{f' ({reason})' * bool(reason)}. Close other programs that use "
+            "the device, or use a smaller batch or model."
+        )
+
+
 class DeviceError(GinghamError):
     """The device failed, and no permitted repair helped."""
 

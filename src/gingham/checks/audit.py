@@ -158,7 +158,7 @@ class Audit:
             execution.device.status.reset()
             if failure:  # It stays convicted, so the host does its work in every call.
                 self.history.slips[launch.number], kernel = 2, None
-                self.history.put_on_probation()
+                self.history.put_on_probation(self.call.number)
             elif kernel and trial.run(kernel):
                 raise
             note_failed_check(error, report)
@@ -167,7 +167,7 @@ class Audit:
             trial.restore()
             execution.run_on_host(launch)
         execution.peak = max(execution.peak, trial.peak if kernel else 0)
-        if trial.lost_launches:
-            problem = "skips launches even when each is awaited"
-            self.repairer.slow_down(SyncMode.CONFIRMED, problem, trial.fragment.locations())
+        for _ in range(trial.lost_launches):
+            problem = "skipped a launch even though each was awaited"
+            self.repairer.note_skip(SyncMode.CONFIRMED, problem, trial.fragment.locations())
         return trial

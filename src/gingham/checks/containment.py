@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from gingham.base.errors import GinghamError
+from gingham.base.errors import DeviceFullError, GinghamError
 from gingham.base.interruptions import is_interruption
 from gingham.base.messages import say
 from gingham.runtime.executor import LostLaunchError
@@ -15,8 +15,9 @@ T = TypeVar("T")
 
 
 def is_a_bug(error: Exception) -> bool:
-    """All but what the checks raise on purpose, and what a signal's handler raises in their midst."""
-    return not (isinstance(error, GinghamError | LostLaunchError) or is_interruption(error))
+    """All but what checks and drivers raise on purpose, and what a signal's handler raises."""
+    is_meant = isinstance(error, GinghamError | LostLaunchError | DeviceFullError)
+    return not (is_meant or is_interruption(error))
 
 
 def note_failed_check(error: Exception, report: Report) -> None:

@@ -29,8 +29,8 @@ class History:
     explained_peak: int = 0
     """Its results have held an infinity or a NaN that was the model's own."""
 
-    def put_on_probation(self) -> None:
-        self.audited_until = self.calls + PROBATION
+    def put_on_probation(self, call: int) -> None:
+        self.audited_until = max(self.calls, call) + PROBATION
 
     def unchecked(self, call: int, consequence: str = LATE) -> str:
         """A sentence on the calls before that one, if any went unaudited."""

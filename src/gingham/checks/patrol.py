@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 
 from gingham.base.dtypes import U8, Array
+from gingham.base.errors import DeviceFullError
 from gingham.checks.audit import LEAST_WORK_PER_KERNEL
 from gingham.checks.budget import Budget
 from gingham.checks.history import History
@@ -92,7 +93,10 @@ class Patrol:
             return None
         self.under_way.wait()
         finished, self.under_way = self.under_way, None
-        seconds, suspicion = finished.get()
+        try:
+            seconds, suspicion = finished.get()
+        except DeviceFullError:  # The launch comes round again.
+            return None
         self.budget.spend(seconds)
         return suspicion
 

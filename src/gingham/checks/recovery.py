@@ -77,10 +77,8 @@ class Recovery:
             )
             self.repairer.report.add(finding("race", locations, "none", text))
             raise DeviceError(text)
-        problem = (
-            f"skipped a launch in or after call {call.number} of {name}, which is being run again"
-        )
-        self.repairer.slow_down(SyncMode(self.device.sync + 1), problem, locations)
+        problem = f"skipped a launch in or after call {call.number} of {name}"
+        self.repairer.note_skip(SyncMode(self.device.sync + 1), problem, locations)
 
     def retire(self, error: DeviceError) -> None:
         """Each call that is run again then takes other buffers in the place of these."""

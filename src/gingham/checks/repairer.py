@@ -24,6 +24,7 @@ from gingham.runtime.program import Program
 from gingham.runtime.repairs import COSTLY, HOW_TO_FORGET, SYNC_REPAIRS, SyncMode
 from gingham.runtime.report import finding
 
+RUN_AGAIN = "running it again"
 MOST_WITH_SOURCE = 20
 RETRIES = 3
 """A kernel is blamed only if it is wrong so many more times in a row."""
@@ -45,6 +46,7 @@ class Repairer:
         self.loader, self.device, self.report = loader, loader.device, loader.report
         self.repairs, self.journal = loader.repairs, Journal(loader.repairs.folder)
         self.reliability, self._on_fault = reliability, on_fault
+        self._has_skipped = False
 
     def avoid_crashes(self, program: Program) -> None:
         """Nothing says why an earlier run crashed in a kernel, so every precaution is taken at once."""
@@ -108,7 +110,7 @@ class Repairer:
     def note_slip(self, trial: Trial, failure: Failure, history: History, call: int) -> None:
         history.slips[trial.launch.number] += 1
         if (kernel := trial.executable.kernels[trial.launch.number]) and kernel.has_barriers:
-            history.put_on_probation()
+            history.put_on_probation(call)
         locations = trial.fragment.locations()
         problem = (
             f"ran the kernel for {locations[0]}, which {failure.text}, but was right when run again"
@@ -209,6 +211,14 @@ class Repairer:
             ):
                 repairs.everywhere.add(workaround)
         repairs.save()
+
+    def note_skip(self, sync: SyncMode, problem: str, locations: Sequence[Location]) -> None:
+        """One launch that seems lost may be a glitch, or a flip in the count. A second is a race."""
+        if self._has_skipped:
+            return self.slow_down(sync, problem, locations)
+        self._has_skipped = True
+        text = f"{self.device.info.name} {problem}. It was run again, and no result is affected."
+        self.report.add(finding("race", locations, RUN_AGAIN, text))
 
     def slow_down(
         self, sync: SyncMode, problem: str, locations: Sequence[Location], note: str = ""

@@ -31,6 +31,7 @@ class Scrubber:
     def __init__(self, device: Device) -> None:
         self.device, self.is_due = device, False
         self._until_sweep, self._left = FIRST_SWEEP if device.kernel_cache else math.inf, 0
+        self._has_room = True
         self._scans: weakref.WeakKeyDictionary[Executable, Scan] = weakref.WeakKeyDictionary()
 
     def note_batch(self, calls: int) -> None:
@@ -39,18 +40,25 @@ class Scrubber:
             self._until_sweep, self._left = CALLS_PER_SWEEP, MOST_BATCHES
         self.is_due = self._left > 0
 
+    def wants(self, is_new: bool) -> bool:
+        """A program that `is_new` to it gets a scrub outside the sweeps."""
+        return self.is_due or (is_new and self._has_room and self._until_sweep < math.inf)
+
+    def yield_memory(self) -> None:
+        self.is_due, self._has_room, self._left = False, False, 0
+
     def scrub(self, execution: Execution) -> None:
-        """Without room, it does nothing."""
-        self.is_due, self._left = False, self._left - 1
+        """Without room, it does nothing. Outside a sweep, it takes the call's own buffers alone."""
+        in_sweep, self.is_due, self._left = self.is_due, False, self._left - self.is_due
         executable, call, program = execution.executable, execution.call, execution.program
         if not (fresh := list(program.fresh)):
             return
         most = min(BUFFERS_PER_LAUNCH * len(program.launches), MOST_BUFFERS)
-        further = fresh * (min(most // len(fresh), MOST_BYTES // sum(fresh)) - 1)
+        further = fresh * in_sweep * (min(most // len(fresh), MOST_BYTES // sum(fresh)) - 1)
         try:
-            if executable not in self._scans:
-                sizes = [*program.scratch, *fresh, *further]
-                self._scans[executable] = Scan(self.device, ScanKind.PATTERN, sizes)
+            scan, sizes = self._scans.get(executable), [*program.scratch, *fresh, *further]
+            if not (scan and scan.sizes == sizes):
+                scan = self._scans[executable] = Scan(self.device, ScanKind.PATTERN, sizes)
             passes = self._passes
             call.scrubbed = [*executable.scratch, *call.fresh, *map(self.device.pool.take, further)]
         except MemoryError:
@@ -61,7 +69,7 @@ class Scrubber:
         table = [x.buffer for x in call.scrubbed]
         confirm = execution.confirm if self.device.sync else None
         for numbers in passes:
-            self._scans[executable].queue([*table, numbers.buffer], confirm)
+            scan.queue([*table, numbers.buffer], confirm)
 
     @functools.cached_property
     def _passes(self) -> list[Allocation]:

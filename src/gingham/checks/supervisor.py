@@ -24,7 +24,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gingham.base.dtypes import U8
-from gingham.base.errors import BadMemoryError, GinghamError
+from gingham.base.errors import BadMemoryError, DeviceFullError, GinghamError
 from gingham.checks import probes
 from gingham.checks.audit_cache import AuditCache
 from gingham.checks.blame import Cause, Origin
@@ -52,6 +52,8 @@ Check = Callable[[Call], Execution]
 EARLY_PATROLS = frozenset({2, 3, 4, 8, 16})
 """These calls wait for their patrol, since a first call's zeros may have hidden a fault."""
 EARLY_SECONDS = 0.05
+FIRST_SCRUB, FIRST_TWIN = 17, 18
+"""Bad memory is then met early, and what these must build and allocate stalls no later step."""
 
 
 class Supervisor(Dispatcher[PendingReading]):
@@ -107,6 +109,7 @@ class Supervisor(Dispatcher[PendingReading]):
 
     def yield_memory(self) -> None:
         self._twins.yield_memory()
+        self._scrubber.yield_memory()
 
     def make_room(self) -> None:
         if self._patrol.under_way:
@@ -125,9 +128,10 @@ class Supervisor(Dispatcher[PendingReading]):
         twins.countdown -= 1
         if not history or self._interrupted or twins.countdown <= 0 or self._reliability.twice:
             return self._submit_with_care(call)
-        call.number = history.calls = history.calls + 1
+        call.number = history.calls + 1
         self._interrupted = True
         queue_call(call)
+        history.calls = call.number
         self._in_flight.add(call)
         self._interrupted = False
 
@@ -140,16 +144,17 @@ class Supervisor(Dispatcher[PendingReading]):
         if stands_alone or waits or check not in (None, self._accompany, self._scrub):
             self.settle()
             check = self._check_for(executable, history, number)
-        call.number = history.calls = number
+        call.number = number
         if check or waits or stands_alone:
             self._routine.clear()
-        elif max(number, history.passed_before) >= max(EARLY_PATROLS) and not self._is_profiled:
+        elif number >= FIRST_TWIN and not self._is_profiled:
             self._routine[id(executable)] = history
         self._interrupted = True
         execution = self._contained(check, call) if check else None
         if self._needs_twin(call, check):
             execution = self._contained(self._run_twice, call)
         execution = execution or self._recovery.complete(call, self._run_freely)
+        history.calls = number  # Only now, since a call that found no room is submitted again.
         self._in_flight.add(call, execution.peak)
         self._interrupted = False
         self._expects_peak = bool(history.explained_peak or execution.peak)
@@ -157,7 +162,7 @@ class Supervisor(Dispatcher[PendingReading]):
     def _needs_twin(self, call: Call, check: Check | None) -> bool:
         if self._reliability.twice:  # A patrol from copies has brought one along.
             return not (check == self._accompany and call.ran_twice)
-        return self._twins.countdown <= 0 and not check
+        return not check and (self._twins.countdown <= 0 or call.number == FIRST_TWIN)
 
     def _run_twice(self, call: Call) -> Execution:
         # A callback must have fired when the call returns, so a difference is settled at once.
@@ -178,9 +183,9 @@ class Supervisor(Dispatcher[PendingReading]):
             return self._patrol_in_line
         if executable.unaudited:
             return self._try_new
-        if self._scrubber.is_due and not self._reliability.twice:
+        if self._scrubber.wants(number == FIRST_SCRUB) and not self._reliability.twice:
             return self._scrub
-        return self._accompany if is_due else None
+        return self._accompany if is_due and number != FIRST_TWIN else None
 
     def _patrol_is_due(self) -> bool:
         return not self._patrol.under_way and self._budget.seconds > 0
@@ -191,9 +196,7 @@ class Supervisor(Dispatcher[PendingReading]):
         try:
             return check(call)
         except Exception as error:
-            # The engine frees what it can, twins' memory included, and submits the call again.
-            is_shortage = isinstance(error, MemoryError) and check in (self._run_twice, self._scrub)
-            if is_shortage or not is_a_bug(error):
+            if not is_a_bug(error):
                 raise
             self.device.status.reset()
             execution = self._recovery.finished(call)
@@ -278,7 +281,8 @@ class Supervisor(Dispatcher[PendingReading]):
 
     def _audit(self, call: Call) -> Execution:
         audit = self._recovery.audit_of(call)
-        history, every_trip = audit.history, self.strict or bool(audit.history.audited_until)
+        history = audit.history
+        every_trip = self.strict or call.number <= history.audited_until
         execution = self._recovery.finished(
             call, functools.partial(audit.run, every_trip=every_trip)
         )
@@ -331,7 +335,11 @@ class Supervisor(Dispatcher[PendingReading]):
         patrol: Run = functools.partial(self._patrol.accompany, history=history)
         if self._reliability.twice:
             patrol = functools.partial(self._twins.run, run_first=patrol)
-        return self._alongside(call, patrol)
+        try:
+            return self._alongside(call, patrol)
+        except DeviceFullError:  # Perhaps only its copies lack room.
+            history.patrol_in_line = True
+            raise
 
     def _scrub(self, call: Call) -> Execution:
         def run(execution: Execution) -> None:
@@ -387,7 +395,7 @@ class Supervisor(Dispatcher[PendingReading]):
                 self._replay(call)
 
     def _unrepeated_nan(self, call: Call) -> None:
-        self._histories[call.executable].put_on_probation()
+        self._histories[call.executable].put_on_probation(call.number)
         where = f"in or after call {call.number} of {call.executable.name}"
         self._recovery.note_difference(
             call, f"gave a NaN or an infinity that a replay did not, {where}"

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gingham.base.dtypes import U8, Array
-from gingham.base.errors import DeviceError
+from gingham.base.errors import DeviceError, DeviceFullError
 from gingham.base.messages import amount
 from gingham.base.target import power_of_two_above
 from gingham.base.threads import in_shares
@@ -44,6 +44,10 @@ class CheckedCopier(Copier):
         self._doubted: tuple[str, int] | None = None
         self._takes_snapshots = False
         """Another thread may be writing to the caller's array, so only a snapshot of it can convict."""
+
+    @property
+    def checks_all(self) -> bool:
+        return self.reliability.twice
 
     def write(self, buffer: Buffer, values: Array) -> None:
         self._checked("to", self.driver.write, buffer, values)
@@ -123,10 +127,16 @@ class CheckedCopier(Copier):
         values: Array,
         is_snapshot: bool,
     ) -> None:
+        try:
+            damage = self._damage(buffer, values)
+        except DeviceFullError:  # Mapping may need room that the copy did not. It stays due.
+            if self.strict or self.reliability.twice:
+                raise
+            return None
         self.report.counts["copies checked"] += 1
         unchecked, self._unchecked[kind] = self._unchecked.get(kind, 0), 0
         self._doubted = None if kind == self._doubted else self._doubted
-        if (damage := self._damage(buffer, values)) and kind[0] == "to" and not is_snapshot:
+        if damage and kind[0] == "to" and not is_snapshot:
             self._takes_snapshots, self._doubted = True, kind
             self.copy(move, buffer, values := values.copy(), self.method)
             damage = self._damage(buffer, values)

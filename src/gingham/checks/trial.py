@@ -115,7 +115,9 @@ class Trial:
         copier, scratch = self.device.copier, self.executable.program.scratch_of
         self._copied_by = copier.method
         for array, values in zip(self.launch.inputs, self.inputs, strict=True):
-            checked = array.slot in self._overwritten or array.slot not in scratch
+            checked = (
+                copier.checks_all or array.slot in self._overwritten or array.slot not in scratch
+            )
             (copier.read if checked else copier.read_unchecked)(self.table[array.slot], values)
 
     def attempt(self, kernel: CompiledKernel, again: bool = False) -> Failure | None:
@@ -127,8 +129,7 @@ class Trial:
         if again:
             self._on_whole_numbers(lambda other: other.run(kernel))
         if failure := self._judge(kernel):
-            for array in self.launch.inputs:
-                self.device.copier.read(self.table[array.slot], self._spare[: array.nbytes])
+            self._reread_inputs()
             for array, data in zip(self.launch.outputs, self.written, strict=True):
                 self.device.copier.read(self.table[array.slot], data)
             if self.device.copier.method != self._copied_by:  # Copies have been repaired since.
@@ -136,6 +137,12 @@ class Trial:
                 self._read_inputs()
                 return self.attempt(kernel)
         return failure
+
+    def _reread_inputs(self) -> None:
+        """One that arrived damaged would make every attempt fail, and so convict a healthy kernel."""
+        for array, values in zip(self.launch.inputs, self.inputs, strict=True):
+            into = self._spare[: array.nbytes] if array.slot in self._disturbed else values
+            self.device.copier.read(self.table[array.slot], into)
 
     def _judge(self, kernel: CompiledKernel) -> Failure | None:
         if failure := self.run(kernel) or self._stray_writes():

@@ -35,6 +35,8 @@ from gingham.runtime.scan import Scan
 from gingham.runtime.status import Status
 
 CALLS_PER_TWIN = 160
+TRIES = 3
+"""For the test of the comparison, which a flip may spoil too."""
 FIRST_PAUSE = 1024
 """Calls without a twin after a shortage of memory. It doubles with each."""
 
@@ -153,7 +155,8 @@ class Twins:
         if not self.device.kernel_cache:
             return False
         try:
-            if [self._alarm_for(x) for x in (0, 0x80)] != [0, DIFFERENCE]:
+            tries = ([self._alarm_for(x) for x in (0, 0x80)] for _ in range(TRIES))
+            if all(alarms != [0, DIFFERENCE] for alarms in tries):
                 raise BuildError("the kernel that compares two runs is wrong")
         except BuildError as error:
             note_failed_check(error, self.reliability.report)

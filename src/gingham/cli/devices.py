@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from gingham.base.errors import SettingError
+from gingham.base.errors import OutOfMemoryError, SettingError
 from gingham.base.messages import amount, say
 from gingham.base.settings import Settings
 from gingham.base.target import UNKNOWN_MEMORY
@@ -108,31 +108,46 @@ def doctor(
     chosen = discovery.chosen(dataclasses.replace(settings, device=device or settings.device))
     if HOST in chosen:
         raise SettingError(f"There is no device to examine. {discovery.INSTALL_A_DRIVER}.")
-    results = []
+    results: list[dict[str, Any]] = []
     for info in dict.fromkeys(chosen):
         with _telling(bool(minutes)) as tell:
             found = diagnose(info, settings, timeout, tell, minutes)
         times = found.times
+        verdicts = {x: found.verdict(x) for x in found.problems}
         results.append({
             "device": _described(info, settings),
-            "healthy": not any(found.problems.values()),
-            "areas": {area: {"ok": not x, "problems": x} for area, x in found.problems.items()},
+            "healthy": _verdict(verdicts.values()),
+            "areas": {x: {"ok": ok, "problems": found.problems[x]} for x, ok in verdicts.items()},
             "repairs_stored": found.repairs,
             "memory_tested_bytes": found.memory_tested,
             "speed": times | {"beats_cpu": times["device_ms"] < times["cpu_ms"]} if times else None,
         })  # fmt: skip
         if not as_json:
             _tell(results[-1])
-    healthy = all(x["healthy"] for x in results)
+    healthy = _verdict(x["healthy"] for x in results)
     if as_json:
         output.as_json({"healthy": healthy, "results": results})
+    if healthy is None:
+        raise OutOfMemoryError(
+            "No fault was found, but too little memory was free to examine everything. Close other "
+            "programs that use the device, and run this again."
+        )
     return 0 if healthy else output.FOUND
+
+
+def _verdict(parts: Iterable[bool | None]) -> bool | None:
+    """None stands for what has not been examined, and a fault outweighs it."""
+    return min(parts, key=[False, None, True].index)
 
 
 def _tell(result: dict[str, Any]) -> None:
     device, speed = result["device"], result["speed"]
     output.line(f"{device['name']} ({device['id']}, driver {device['driver']})", "bold")
-    marks = {True: Text("ok", "green"), False: Text("FAULT", "bold red")}
+    marks = {
+        True: Text("ok", "green"),
+        False: Text("FAULT", "bold red"),
+        None: Text("not examined", "yellow"),
+    }
     rows = (
         (area, marks[x["ok"]], "".join(x["problems"][:1])) for area, x in result["areas"].items()
     )
@@ -146,8 +161,7 @@ def _tell(result: dict[str, Any]) -> None:
         )
     if result["healthy"]:
         output.line("The device is healthy.", "bold green")
-    else:
-        faulty = [area for area, x in result["areas"].items() if not x["ok"]]
+    elif faulty := [area for area, x in result["areas"].items() if x["problems"]]:
         hardware = {LOAD, MEMORY}
         remedies = [
             "The card itself may be failing. Undo any overclocking, see to its cooling, and train "

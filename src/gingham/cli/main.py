@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import gingham
-from gingham.base.errors import GinghamError
+from gingham.base.errors import DeviceFullError, GinghamError
 from gingham.base.messages import say
 from gingham.base.settings import read_settings
 from gingham.cli.output import USAGE_ERROR
@@ -247,6 +247,6 @@ def main() -> None:
         except _Later as later:
             work = later.work
         sys.exit(work())
-    except GinghamError as error:
+    except (GinghamError, DeviceFullError) as error:
         say(str(error))
         sys.exit(USAGE_ERROR)

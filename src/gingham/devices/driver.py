@@ -78,7 +78,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Buffer:
-        """Raises MemoryError, as may any later use of the buffer."""
+        """Raises DeviceFullError, as may any later use of the buffer."""
 
     @abc.abstractmethod
     def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:

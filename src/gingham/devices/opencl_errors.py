@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import pyopencl
 
-from gingham.base.errors import DeviceError, DeviceLostError
+from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
 
 cl: Any = pyopencl
 P = ParamSpec("P")
@@ -24,7 +24,7 @@ def failed(action: str, status: int) -> Exception:
     if action in WAITS and status != cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE:
         return DeviceLostError.of("The OpenCL device", text)
     if status in SHORTAGES:
-        return MemoryError(text)
+        return DeviceFullError(text)
     return DeviceError(
         f"The OpenCL driver failed: {text}. If this happens again, update the driver, "
         "or choose another device with GINGHAM_DEVICE."

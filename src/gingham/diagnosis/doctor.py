@@ -31,6 +31,12 @@ class Diagnosis:
     times: dict[str, float] = field(default_factory=dict)
     """A small CNN's step, as `device_ms` and `cpu_ms`."""
     memory_tested: int = 0
+    unexamined: list[str] = field(default_factory=list)
+    """Areas for which too little memory was free."""
+
+    def verdict(self, area: str) -> bool | None:
+        """Whether it is sound, if that is known."""
+        return False if self.problems[area] else None if area in self.unexamined else True
 
 
 Tell = Callable[[str, float], None]
@@ -54,7 +60,8 @@ def diagnose(
         left = list(EXAMINED)
         while left:
             for answer in _answers(tuple(left), 30 * minutes, variables, timeout, tell):
-                left.pop(0)
+                if (examined := left.pop(0)) != SPEED and not answer.get("had_room", True):
+                    diagnosis.unexamined.append(examined)
                 diagnosis.times |= answer["times"]
                 diagnosis.memory_tested += answer.get("memory_tested", 0)
                 for area, text in answer["problems"]:

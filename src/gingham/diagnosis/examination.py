@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gingham.base.errors import GinghamError
+from gingham.base.errors import GinghamError, OutOfMemoryError
 from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
 from gingham.devices.driver import BuildError, KernelDriver
 from gingham.diagnosis import exercises, reproducers, stress
@@ -87,10 +87,17 @@ def _step_ms(platform: str) -> float:
     return 1e3 * statistics.median(times[len(times) // 2 :])
 
 
+def _is_a_shortage(error: Exception) -> bool:
+    return isinstance(error, MemoryError | OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
 def examine(area: str, seconds: float, progress: stress.Progress) -> dict[str, Any]:
-    """Problems are pairs of an area, which may be another, and a text."""
-    report, problems, times = local.engine().report, [], {}
-    known, tested = len(report.findings), 0
+    """Problems are pairs of an area, which may be another, and a text. Lack of room is none."""
+    try:
+        report, problems, times = local.engine().report, [], {}
+    except MemoryError:
+        return {"problems": [], "times": {}, "had_room": False}
+    known, tested, had_room = len(report.findings), 0, True
     try:
         if area == SPEED:
             times = {"device_ms": _step_ms("gingham"), "cpu_ms": _step_ms("cpu")}
@@ -101,11 +108,12 @@ def examine(area: str, seconds: float, progress: stress.Progress) -> dict[str, A
         for problem in _problems(area):
             problems.append((area, problem))
         local.engine().settle()
-    except (GinghamError, BuildError, jax.errors.JaxRuntimeError) as error:
-        problems.append((area, str(error).splitlines()[0]))
+    except (GinghamError, BuildError, MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        if had_room := not _is_a_shortage(error):
+            problems.append((area, str(error).splitlines()[0]))
     found = (x for x in report.findings[known:] if x.blame == "device")
     problems += [(area_of(x, area), x.message) for x in found]
-    return {"problems": problems, "times": times, "memory_tested": tested}
+    return {"problems": problems, "times": times, "memory_tested": tested, "had_room": had_room}
 
 
 def serve(seconds: float, areas: Sequence[str]) -> None:

@@ -23,13 +23,13 @@ from gingham.checks.repairer import Repairer
 from gingham.checks.supervisor import Supervisor
 from gingham.checks.transfers import CheckedCopier
 from gingham.devices import discovery
-from gingham.devices.driver import DeviceInfo, Driver, Fence, KernelDriver
+from gingham.devices.driver import DeviceInfo, Driver, KernelDriver
 from gingham.devices.host import HOST
 from gingham.engine.observer import Observer
 from gingham.graph.nodes import Graph
 from gingham.runtime.device import Copier, Device
 from gingham.runtime.dispatcher import Dispatcher
-from gingham.runtime.executable import Call, Executable
+from gingham.runtime.executable import Call, Executable, HostResults
 from gingham.runtime.loader import Loader
 from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
@@ -107,7 +107,8 @@ class Engine:
         executable = self._with_room(constants, Executable, program, self.device)
         self._executables.add(executable)
         self.repairer.avoid_crashes(program)
-        self.dispatcher.admit(executable, functools.partial(self._equip, executable))
+        equip = functools.partial(self._equip, executable)
+        self._with_room(executable.bytes_needed, self.dispatcher.admit, executable, equip)
         if self._tuner.seconds > 0:
             self._untuned.add(executable)
         return executable
@@ -132,19 +133,23 @@ class Engine:
             try:
                 self._calling = True
                 results = self._with_room(
-                    executable.bytes_needed, self._submit, executable, arguments
+                    executable.bytes_needed, self._submit, executable, arguments, {}
                 )
             finally:
                 self._calling = False
             self.observer.called(self, executable, arguments, results)
         return results
 
-    def _submit(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
+    def _submit(
+        self, executable: Executable, arguments: Sequence[Allocation], host_results: HostResults
+    ) -> list[Allocation]:
+        """A second try has the first's `host_results`, so that no callback fires again."""
         self.dispatcher.make_room()
         if executable.revision != self.device.repairs.revision:
             self.dispatcher.settle()
             self._equip(executable)
         call = executable.prepare(arguments)
+        call.host_results = host_results
         if self._tuner.seconds > 0 and executable in self._untuned:
             self._tune(call)
         self.dispatcher.submit(call)
@@ -177,7 +182,7 @@ class Engine:
 
     def download(self, allocation: Allocation, into: Array) -> None:
         self.wait(allocation)
-        self.device.copier.read(allocation.buffer, into)
+        self._with_room(into.nbytes, self.device.copier.read, allocation.buffer, into)
 
     def fetch(self, allocation: Allocation, dtype: DType, size: int) -> Array:
         self.download(allocation, values := np.empty(size, dtype))
@@ -185,21 +190,21 @@ class Engine:
 
     def wait(self, allocation: Allocation) -> None:
         claim_drivers()
+        self._with_room(allocation.capacity, self._await_verdict, allocation)
+        _require_trusted([allocation])
+
+    def _await_verdict(self, allocation: Allocation) -> None:
         with self.lock:
             fence = self.dispatcher.fence_for(allocation)
         if fence:
-            self._with_room(allocation.capacity, self._settle_after, fence)
-        _require_trusted([allocation])
-
-    def _settle_after(self, fence: Fence) -> None:
-        fence.wait()
-        with self.lock:
-            self.dispatcher.settle_after(fence)
+            fence.wait()
+            with self.lock:
+                self.dispatcher.settle_after(fence)
 
     @_exclusive
     def settle(self) -> None:
         """Returns once all calls so far are judged, and all that the checks have found is reported."""
-        self.dispatcher.conclude()
+        self._with_room(0, self.dispatcher.conclude)
 
     @_exclusive
     def release_scratch(self) -> None:

@@ -24,6 +24,11 @@ class Copier:
     def __init__(self, driver: Driver, method: CopyMethod = CopyMethod.WHOLE) -> None:
         self.driver, self.method = driver, method
 
+    @property
+    def checks_all(self) -> bool:
+        """Whether the device is distrusted, so that no copy may go unchecked to save time."""
+        return False
+
     def write(self, buffer: Buffer, values: Array) -> None:
         self.copy(self.driver.write, buffer, values, self.method)
 

@@ -18,6 +18,8 @@ from gingham.runtime.program import Launch, Program, Slot, Swaps
 
 _buffer_of = operator.attrgetter("buffer")
 
+HostResults = dict[tuple[int, bytes], Sequence[Array]]
+
 
 class Executable:
     def __init__(self, program: Program, device: Device) -> None:
@@ -151,5 +153,5 @@ class Call:
     ran_twice: bool = False
     scrubbed: Sequence[Allocation] = ()
     """Buffers through which test patterns pass before it."""
-    host_results: dict[tuple[int, bytes], Sequence[Array]] = field(default_factory=dict)
+    host_results: HostResults = field(default_factory=dict)
     """By turn and by arguments, so that a callback fires once however often the call is replayed."""

@@ -89,12 +89,12 @@ class KernelCache:
         return CompiledKernel(Variant(), entry, 1, self.driver.render(code, name), False)
 
     def compiler_works(self) -> bool:
-        """Whether it builds the simplest kernel, under a name that no driver's cache has seen."""
+        """Whether the simplest kernel builds and loads, under a name that no driver's cache has seen."""
         k, word = Builder(I32), ir.Buffer("word", U32, 1, writable=True)
         k.store(word, ZERO, k.literal(1, U32))
         code = ir.Kernel([word], [], Var("group", 1), Var("item", 1), I32, k.body, False)
         with contextlib.suppress(BuildError):
-            self.builds.build(_order([self._standalone(f"control_{uuid.uuid4().hex}", code)]))
+            self._build_alone(self._standalone(f"control_{uuid.uuid4().hex}", code))
             return True
         return False
 

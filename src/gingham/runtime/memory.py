@@ -15,7 +15,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gingham.base.errors import OutOfMemoryError
+from gingham.base.errors import DeviceFullError, OutOfMemoryError
 from gingham.base.messages import amount
 from gingham.base.target import UNKNOWN_MEMORY
 from gingham.devices.driver import Buffer, Driver
@@ -117,7 +117,7 @@ class Pool:
         ):
             self.release_idle()
         if self.reserved + capacity > self.target.memory_bytes:
-            raise MemoryError
+            raise DeviceFullError
         buffer = self.driver.allocate(capacity)
         self.reserved += capacity
         self.peak = max(self.peak, self.reserved)
@@ -155,8 +155,9 @@ class Pool:
     def shortage(self, needed: int, note: str = "") -> OutOfMemoryError:
         total = self.target.memory_bytes
         whole = f"of the {amount(total)} " * (total != UNKNOWN_MEMORY)
+        need = f"This needs {amount(needed)}, and " * bool(needed)
         return OutOfMemoryError(
-            f"Out of device memory. This needs {amount(needed)}, and {amount(self.reserved - self.idle)} "
+            f"Out of device memory. {need}{amount(self.reserved - self.idle)} "
             f"{whole}on {self.driver.info.name} is in use.{note} "
             "Use a smaller batch or model, delete arrays that you no longer need, or close other programs."
         )

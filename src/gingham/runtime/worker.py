@@ -95,7 +95,7 @@ class Worker:
             if not self._ready:
                 raise DeviceError(
                     f"Gingham's build process could not open the device (exit status {status}). "
-                    "Check that the device lets two processes use it at once."
+                    "Check that it has memory free, and lets two processes use it at once."
                 ) from None
             if expired.is_set():
                 raise BuildError(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from gingham.base.errors import DeviceError, DeviceLostError
+from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
 from gingham.base.messages import say
 from gingham.base.threads import LastingPool
 from gingham.devices.driver import DeviceInfo
@@ -117,7 +117,7 @@ class Session:
         if self._lost or "device is lost" in text:  # The callback comes only with the next poll.
             raise DeviceLostError.of(self.name)
         if kind == lib.WGPUErrorType_OutOfMemory:
-            raise MemoryError(text)
+            raise DeviceFullError(text)
         if kind is not None:
             raise (
                 failure(text)

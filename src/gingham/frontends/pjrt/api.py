@@ -10,7 +10,13 @@ from typing import Any
 
 import jax
 
-from gingham.base.errors import GinghamError, OutOfMemoryError, SettingError, UnsupportedError
+from gingham.base.errors import (
+    DeviceFullError,
+    GinghamError,
+    OutOfMemoryError,
+    SettingError,
+    UnsupportedError,
+)
 from gingham.base.interruptions import is_interruption
 from gingham.frontends import jax_private
 from gingham.frontends.pjrt.functions import MAJOR, MINOR, NAMES
@@ -21,6 +27,7 @@ ffi, lib = _native.ffi, _native.lib
 CANCELLED, INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 1, 3, 8, 12, 13
 CODES = {
     SettingError: INVALID_ARGUMENT,
+    DeviceFullError: RESOURCE_EXHAUSTED,
     OutOfMemoryError: RESOURCE_EXHAUSTED,
     UnsupportedError: UNIMPLEMENTED,
 }
@@ -53,7 +60,7 @@ def as_error(error: Exception) -> Any:
     """What JAX is told. An interruption is raised again instead."""
     if is_interruption(error):
         raise error
-    if isinstance(error, GinghamError):
+    if isinstance(error, GinghamError | DeviceFullError):
         codes = (code for kind, code in CODES.items() if isinstance(error, kind))
         return _error(next(codes, INTERNAL), str(error))
     trace = "".join(traceback.format_exception(error))
