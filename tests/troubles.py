@@ -3,7 +3,8 @@
     python tests/troubles.py refusal|shortage|reset|flip on|twice|strict|off [STRIDE]
 
 A moment is one request to the driver, so they span the probes, audits, patrols, twins and copies. The
-run must end with the CPU's result, or for a reset with its error, and nothing may be remembered.
+run must end with the CPU's result, or for a reset with its error, and nothing may be remembered. Only
+`twice` promises the right result after a flip.
 """
 
 import itertools
@@ -91,7 +92,7 @@ class Reset(Trouble):
 
 
 class Flip(Trouble):
-    """A bit of what one request has written. Only `twice` promises that this does no harm."""
+    """A bit of what one request has written."""
 
     may_be_reported = True
 
@@ -152,12 +153,13 @@ def train(trouble, engine):
 def live_through(trouble, check, folder):
     """Raises if it is handled wrongly. Only binaries last from one run to the next."""
     shutil.rmtree(folder / "repairs", ignore_errors=True)
+    may_harm = isinstance(trouble, Flip) and check != "twice"
     with using_engine("cpu", trouble, check=check, cache_dir=folder) as engine:
         trouble.is_armed, expected = True, START
         for _ in range(STEPS):
             expected = jax.jit(step)(expected)
         try:
-            assert np.array_equal(train(trouble, engine), expected), "the result is wrong"
+            assert np.array_equal(train(trouble, engine), expected) or may_harm, "a wrong result"
         except StopIteration:
             pass
         trouble.is_armed = False
