@@ -22,6 +22,7 @@ from gingham.runtime.report import FAILED_CHECKS, Report
 
 OPTIMISED = {"POCL_EXTRA_BUILD_FLAGS": ""}
 """`make test` turns PoCL's optimiser off, which is slower for a test that really trains."""
+PAST_EARLY_CHECKS = 19
 TARGETS = {
     "cpu": {},
     "gpu": {

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from faulty_driver import StuckBit, around_launches, editing_source, flipping
-from harness import assert_no_alarm, slow, using_engine
+from harness import PAST_EARLY_CHECKS, assert_no_alarm, slow, using_engine
 from jax import lax
 from troubles import TROUBLES, live_through
 
@@ -197,7 +197,7 @@ def test_a_scrub_finds_a_stuck_bit_that_changes_no_result(start, monkeypatch):
     monkeypatch.setattr(scrubber, "FIRST_SWEEP", 30)
     monkeypatch.setattr(scrubber, "CALLS_PER_SWEEP", 10)
     engine, x = start(stuck := StuckBit()), jnp.asarray(START | 1 << 22)
-    train(step := jax.jit(lambda x: x[::-1]), 19, x).block_until_ready()
+    train(step := jax.jit(lambda x: x[::-1]), PAST_EARLY_CHECKS, x).block_until_ready()
     stuck.buffer = next_buffer(engine, START.nbytes)
     y = train(lambda x: step(x).block_until_ready(), 200, x)
     assert np.array_equal(y, x) and repairs_of(engine) == {OTHER_MEMORY}
@@ -374,7 +374,7 @@ def test_a_hang_is_named_and_yields_to_ctrl_c(start, monkeypatch, check):
 
     monkeypatch.setattr(waiting, "GRACE", 0.1)
     engine, said, x = start(check=check), [], jnp.asarray(np.eye(8, dtype="f4"))
-    train(step := jax.jit(layers), 19, x).block_until_ready()
+    train(step := jax.jit(layers), PAST_EARLY_CHECKS, x).block_until_ready()
     monkeypatch.setattr(hangs, "PATIENCE", 0.05)
     monkeypatch.setattr(hangs, "say", say)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -387,7 +387,7 @@ def test_a_hang_is_named_and_yields_to_ctrl_c(start, monkeypatch, check):
     assert np.array_equal(y, x) and not engine.device.driver.waiter.is_stuck()
 
 
-@pytest.mark.parametrize("calls_before", [0, 19])
+@pytest.mark.parametrize("calls_before", [0, PAST_EARLY_CHECKS])
 def test_a_reset_is_an_error_of_the_device_and_no_shortage(start, monkeypatch, calls_before):
     engine, step, x = start(), jax.jit(mix), jnp.asarray(START)
     step.lower(x).compile(), train(step, calls_before, x), engine.settle()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from faulty_driver import damaging_downloads, editing_source, losing_launches, spoiling_outputs
-from harness import assert_no_alarm, normal, using_engine
+from harness import PAST_EARLY_CHECKS, assert_no_alarm, normal, using_engine
 from jax import lax
 
 from gingham.checks import audit
@@ -16,8 +16,6 @@ from gingham.checks.budget import Budget
 from gingham.checks.reliability import RUN_TWICE
 from gingham.checks.repairer import RUN_AGAIN
 from gingham.runtime.executor import Execution
-
-PAST_EARLY_CHECKS = 19
 
 
 @pytest.fixture

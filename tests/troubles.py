@@ -38,8 +38,6 @@ def step(x):
 
 
 class Trouble:
-    may_be_reported = False
-
     def __init__(self, moment):
         self.moment, self.count, self.errors = moment, itertools.count(), 0
         self.is_armed = self.has_begun = False
@@ -93,8 +91,6 @@ class Reset(Trouble):
 
 class Flip(Trouble):
     """A bit of what one request has written."""
-
-    may_be_reported = True
 
     def __call__(self, driver):
         def flip(buffer, offset=0):
@@ -153,7 +149,8 @@ def train(trouble, engine):
 def live_through(trouble, check, folder):
     """Raises if it is handled wrongly. Only binaries last from one run to the next."""
     shutil.rmtree(folder / "repairs", ignore_errors=True)
-    may_harm = isinstance(trouble, Flip) and check != "twice"
+    is_flip = isinstance(trouble, Flip)
+    may_harm = is_flip and check != "twice"
     with using_engine("cpu", trouble, check=check, cache_dir=folder) as engine:
         trouble.is_armed, expected = True, START
         for _ in range(STEPS):
@@ -164,7 +161,7 @@ def live_through(trouble, check, folder):
             pass
         trouble.is_armed = False
     for finding in engine.report.findings:
-        assert trouble.may_be_reported and finding.blame == "device", finding.message
+        assert is_flip and finding.blame == "device", finding.message
     assert not engine.report.counts[FAILED_CHECKS], "a check broke"
     assert not list(folder.glob("repairs/*/repairs.json")), "a repair was stored"
 

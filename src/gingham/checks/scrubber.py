@@ -49,12 +49,14 @@ class Scrubber:
 
     def scrub(self, execution: Execution) -> None:
         """Without room, it does nothing. Outside a sweep, it takes the call's own buffers alone."""
-        in_sweep, self.is_due, self._left = self.is_due, False, self._left - self.is_due
+        if in_sweep := self.is_due:
+            self.is_due, self._left = False, self._left - 1
         executable, call, program = execution.executable, execution.call, execution.program
         if not (fresh := list(program.fresh)):
             return
         most = min(BUFFERS_PER_LAUNCH * len(program.launches), MOST_BUFFERS)
-        further = fresh * in_sweep * (min(most // len(fresh), MOST_BYTES // sum(fresh)) - 1)
+        sets = min(most // len(fresh), MOST_BYTES // sum(fresh)) if in_sweep else 1
+        further = fresh * (sets - 1)
         try:
             scan, sizes = self._scans.get(executable), [*program.scratch, *fresh, *further]
             if not (scan and scan.sizes == sizes):
