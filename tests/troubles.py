@@ -121,7 +121,7 @@ class Flip(Trouble):
 TROUBLES = {x.__name__.lower(): x for x in (Refusal, Shortage, Reset, Flip)}
 
 
-def train(trouble, engine):
+def train(trouble, engine, may_harm):
     def retried(action):
         try:
             return action()
@@ -141,7 +141,9 @@ def train(trouble, engine):
         x = retried(lambda x=x: logged(x))
     retried(engine.settle)
     # A call that ends in an error may have fired its callback, and the program then makes it anew.
-    assert 2 <= len(seen) <= 2 + trouble.errors, "a callback fired again"
+    # One that was handed a damaged value fires again with the right one.
+    corrections = len(set(map(float, seen))) - 1 if may_harm else 0
+    assert 2 <= len(seen) <= 2 + trouble.errors + corrections, "a callback fired again"
     assert engine.report.counts["calls audited"] >= 2 * engine.device.checked, "no audit"
     return retried(lambda: np.asarray(x))
 
@@ -156,7 +158,8 @@ def live_through(trouble, check, folder):
         for _ in range(STEPS):
             expected = jax.jit(step)(expected)
         try:
-            assert np.array_equal(train(trouble, engine), expected) or may_harm, "a wrong result"
+            result = train(trouble, engine, may_harm)
+            assert np.array_equal(result, expected) or may_harm, "a wrong result"
         except StopIteration:
             pass
         trouble.is_armed = False

@@ -39,13 +39,17 @@ TRIES = 3
 """For the test of the comparison, which a flip may spoil too."""
 FIRST_PAUSE = 1024
 """Calls without a twin after a shortage of memory. It doubles with each."""
+SMALL_PROGRAM = 256 << 20
+"""Bytes. Own scratch would nearly double a larger one's memory, so under `on` scrubs alone test that."""
 
 
 class Twin:
     """All programs' twins share their buffers, as programs share scratch."""
 
-    def __init__(self, executable: Executable, own_scratch: bool) -> None:
+    def __init__(self, executable: Executable, own_scratch: bool, vouches: bool) -> None:
         program, device = executable.program, executable.device
+        self.vouches = vouches
+        """It was made for `twice`, so it shares scratch only for want of memory."""
         self.generation, count = executable.generation, len(program.fresh)
         scratch = program.scratch if own_scratch else []
         self.buffers = device.pool.borrow([*program.fresh, *scratch], Lane.TWIN)
@@ -127,14 +131,14 @@ class Twins:
         run_first(execution)
 
     def of(self, executable: Executable) -> Twin | None:
-        twin = self._twins.get(executable)
-        if twin and twin.generation == executable.generation:
+        twin, twice = self._twins.get(executable), self.reliability.twice
+        if twin and (twin.generation, twin.vouches) == (executable.generation, twice):
             return twin
         if not self._comparison_works:
             return None
         for own_scratch in self._layouts(executable):
             try:
-                self._twins[executable] = twin = Twin(executable, own_scratch)
+                self._twins[executable] = twin = Twin(executable, own_scratch, twice)
                 return twin
             except MemoryError:
                 if self._is_demanded:
@@ -144,7 +148,7 @@ class Twins:
     def _layouts(self, executable: Executable) -> Iterator[bool]:
         """Whether it has scratch of its own, the better choice first. Two runs in step cannot share."""
         program, spare = executable.program, spare_memory(self.device.info.target)
-        if self.reliability.twice or executable.bytes_needed <= spare:
+        if self.reliability.twice or executable.bytes_needed <= min(spare, SMALL_PROGRAM):
             yield True
         if not program.calls_host and (self.reliability.twice or sum(program.fresh) <= 4 * spare):
             yield False
