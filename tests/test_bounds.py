@@ -66,12 +66,22 @@ def test_an_operation_on_uncertain_operands(name, dtype):
 
 
 @pytest.mark.parametrize(
-    "dtype", [np.float16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu]
+    "dtype", [np.float16, jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu]
 )
 def test_a_conversion_of_an_uncertain_operand(dtype):
     x, values = uncertain(np.random.default_rng(0), F32)
     estimate = bounds.apply("convert", [x], F32, np.dtype(dtype), {})
     assert_admits(estimate, values.astype(dtype), [(x, values)])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_a_half_that_is_rounded_the_wrong_way_is_refused(dtype):
+    values = np.random.default_rng(0).uniform(1, 100, 1000).astype(F32)
+    x = Estimate(values.astype(F64), values * 1e-6)
+    estimate, right = bounds.apply("convert", [x], F32, np.dtype(dtype), {}), values.astype(dtype)
+    assert estimate.admits(right).all()
+    for neighbour in (right.view(np.uint16) - 1, right.view(np.uint16) + 1):
+        assert estimate.admits(neighbour.view(dtype)).mean() < 0.01  # Only those near a tie.
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

@@ -188,7 +188,7 @@ def _select(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
 
 
 def _convert(x: Estimate, source: DType, dtype: DType) -> Estimate:
-    if is_float(dtype) and is_small(dtype):
+    if is_float(dtype) and (is_small(dtype) or (source == F32 and dtype.itemsize < 4)):
         return _quantised(x, dtype)
     value = convert(x.value, dtype)
     if is_float(dtype):
@@ -207,7 +207,7 @@ def _convert(x: Estimate, source: DType, dtype: DType) -> Estimate:
 
 
 def _quantised(x: Estimate, dtype: DType) -> Estimate:
-    """An ulp of a small float is too wide a bound, so both ends of the range are rounded instead."""
+    """An ulp of a narrow float is too wide a bound, so both ends of the range are rounded instead."""
     result = given(np.asarray(x.value).astype(dtype))
     if x.error is None:
         return result
