@@ -1,10 +1,23 @@
 """All that the compiler knows about a device: plain limits, and no vendor names."""
 
 from dataclasses import astuple, dataclass, field, replace
+from typing import NamedTuple
 
 UNKNOWN_MEMORY = 1 << 50
 LARGEST_32_BIT = 2**31 - 2**24
 """The largest index that a kernel keeps in 32 bits. It leaves room for items beyond an array's end."""
+
+
+class MatrixUnit(NamedTuple):
+    """Hardware with which a subgroup multiplies rows x depth factors by depth x columns others."""
+
+    factors: str
+    """The name of their type. The totals are 32 bits wide."""
+    rows: int
+    columns: int
+    depth: int
+    items: int
+    """In the subgroup."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +32,18 @@ class Dialect:
     """Built-ins that are missing or too loose. Gingham has its own, for float32 alone."""
     binding_bytes: int = UNKNOWN_MEMORY
     """How much of a buffer one argument can reach."""
+    subgroup: int = 0
+    """Items that run in lockstep and can exchange registers, if kernels can tell."""
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    """At most one for each type. Without subgroups, `legalise` does their work."""
 
     @property
     def key(self) -> str:
         """Unlike the repr of a set, this is the same in every process."""
         return str(astuple(replace(self, lacking=frozenset())) + tuple(sorted(self.lacking)))
+
+    def unit_for(self, factors: str) -> MatrixUnit | None:
+        return next((x for x in self.matrix_units if x.factors == factors), None)
 
     def bindings_for(self, size: int) -> int:
         return max(ceil_div(size, self.binding_bytes), 1)

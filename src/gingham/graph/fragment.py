@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gingham.base.dtypes import DType
 from gingham.base.files import digest
 from gingham.graph.index import Index, Var
 from gingham.graph.location import Location
@@ -86,6 +87,12 @@ class Part:
     def contraction(self) -> Node | None:
         first = self.members[0].node
         return first if isinstance(first.op, Contract) else None
+
+    @property
+    def narrow_factors(self) -> DType | None:
+        """Their type, if it is a contraction for matrix units."""
+        node = self.contraction
+        return node.operands[0].dtype if node and node.operands[0].dtype != node.dtype else None
 
     @property
     def reductions(self) -> list[Node]:

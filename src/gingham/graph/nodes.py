@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gingham.base.dtypes import BOOL, Array, DType
+from gingham.base.dtypes import BF16, BOOL, F16, I8, Array, DType
 from gingham.base.files import digest
 from gingham.base.target import ceil_div
 from gingham.graph.index import ZERO, Index, Var
@@ -139,11 +139,16 @@ class Reduce(Summation):
     """Neighbouring terms are neighbours in memory. Otherwise neighbouring rows are."""
 
 
+NARROW_FACTORS = (F16, BF16, I8)
+
+
 @dataclass(frozen=True)
 class Contract(Summation):
     """out[b, m, n] is the sum over k of left[b, m, k] * right[b, n, k].
 
-    Every matrix product and convolution is this, over suitable views.
+    Every matrix product and convolution is this, over suitable views. The operands have the result's
+    type, or one of NARROW_FACTORS that widens to it. Matrix units may then do the work, and they may
+    truncate as they add.
     """
 
     batch: int

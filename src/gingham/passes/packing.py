@@ -55,7 +55,8 @@ def _is_small(group: Group, sums_too: bool) -> bool:
     if group.is_map:
         return size <= (LARGEST_MAP if sums_too else LARGEST_MAP // 8)
     if isinstance(group.leader.op, Contract):
-        return sums_too and size <= LARGEST_CONTRACTION
+        is_for_units = group.leader.operands[0].dtype != group.leader.dtype
+        return sums_too and size <= LARGEST_CONTRACTION and not is_for_units
     return sums_too and bool(group.reductions) and size <= LARGEST_REDUCTION
 
 

@@ -1,7 +1,8 @@
 """Fits sums to the device: turns them the way memory runs, and splits the long ones.
 
 A reduction notes whether its terms or its rows are neighbours in memory, so that neighbouring items
-read neighbouring addresses. A product that is only read transposed swaps its operands instead.
+read neighbouring addresses. A product that is only read transposed swaps its operands instead. Narrow
+factors are widened, unless the device has matrix units for them.
 
 A sum of a million terms into one result would keep one group busy and the rest of the device idle. It
 becomes two nodes: partial sums over fixed chunks, and their total. Unlike atomics, that adds in the same
@@ -19,6 +20,7 @@ from gingham.graph.lowering.reductions import monoid, trace_combiner
 from gingham.graph.nodes import (
     Contract,
     Copy,
+    Elementwise,
     Graph,
     Node,
     Reduce,
@@ -29,6 +31,7 @@ from gingham.graph.nodes import (
     with_regions,
 )  # fmt: skip
 from gingham.graph.tensor import Tensor
+from gingham.passes import matrix_tiles
 from gingham.passes.tiles import CPU_CHUNK, LONGEST_CHUNK, best_splits, panel_width, whole_splits
 
 GROUPS_PER_UNIT = 4
@@ -95,16 +98,28 @@ def _runs_lengthwise(terms: Node, length: int) -> bool:
 def _contraction(
     node: Node, op: Contract, operands: list[Node], target: Target, in_loop: bool
 ) -> Node:
+    unit = target.dialect.unit_for(operands[0].dtype.name)
+    if not (unit and matrix_tiles.fitting_tiles(op, unit, target)):
+        unit, operands = None, [_widened(x, node) for x in operands]
     left, right = operands
     if not target.gpu:
         right = _in_panels(right, op, target)
-    splits = best_splits(op, node.dtype, target, in_loop)
+    if unit:
+        splits = matrix_tiles.best_splits(op, unit, target)
+    else:
+        splits = best_splits(op, node.dtype, target, in_loop)
     op = dataclasses.replace(op, splits=splits)
     partial = Node(op, [left, right], node.dtype, node.size * splits, node.location)
     if splits == 1:
         return partial
     total = Reduce(splits, trace_combiner(monoid("add"), [node.dtype]), lengthwise=False)
     return node.changed(total, [_by_row(partial, splits), constant(np.zeros(1, node.dtype))])
+
+
+def _widened(operand: Node, product: Node) -> Node:
+    if operand.dtype == product.dtype:
+        return operand
+    return Node(Elementwise("convert"), [operand], product.dtype, operand.size, product.location)
 
 
 def _in_panels(right: Node, op: Contract, target: Target) -> Node:

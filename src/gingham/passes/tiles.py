@@ -103,10 +103,7 @@ def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
     arithmetic = tile.rows * tile.columns * terms / LANES_PER_UNIT
     computing = per_unit * arithmetic / (EFFICIENCY[tile] * busy)
     waiting = ceil_div(per_unit, resident) * (steps + 2) * LOAD_LATENCY
-    partial_sums = (
-        8 * op.splits * op.batch * op.rows * op.columns / (BYTES_PER_CYCLE * target.units)
-    )
-    return float(max(computing, waiting) + (op.splits > 1) * (LAUNCH + partial_sums))
+    return float(max(computing, waiting) + cycles_for_splitting(op, target))
 
 
 def ranked_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
@@ -125,6 +122,19 @@ def whole_splits(length: int, wanted: int) -> int:
     return ceil_div(length, chunk_length(length, max(wanted, 1)))
 
 
+def possible_splits(length: int) -> list[int]:
+    """Those worth comparing on a GPU."""
+    fewest = ceil_div(length, LONGEST_CHUNK)
+    wanted = {fewest, *(round(fewest * 1.25**power) for power in range(30))}
+    return sorted({whole_splits(length, n) for n in wanted if n <= max(length // 64, fewest)})
+
+
+def cycles_for_splitting(op: Contract, target: Target) -> float:
+    """Those of storing the partial sums and adding them up."""
+    traffic = 8 * op.splits * op.batch * op.rows * op.columns
+    return (op.splits > 1) * (LAUNCH + traffic / (BYTES_PER_CYCLE * target.units))
+
+
 @functools.lru_cache(maxsize=1024)
 def best_splits(op: Contract, dtype: DType, target: Target, in_loop: bool = False) -> int:
     fewest = ceil_div(op.length, LONGEST_CHUNK)
@@ -132,10 +142,6 @@ def best_splits(op: Contract, dtype: DType, target: Target, in_loop: bool = Fals
         # Short chunks keep both operands in the cache, if the partial sums cost little.
         affordable = op.length * (op.rows + op.columns) // (4 * op.rows * op.columns)
         return whole_splits(op.length, max(fewest, min(op.length // CPU_CHUNK, affordable)))
-    wanted = {fewest, *(round(fewest * 1.25**power) for power in range(30))}
-    options = sorted(
-        {whole_splits(op.length, n) for n in wanted if n <= max(op.length // 64, fewest)}
-    )
 
     def cost(splits: int) -> float:
         split = Contract(op.length, op.batch, op.rows, op.columns, splits=splits)
@@ -145,4 +151,4 @@ def best_splits(op: Contract, dtype: DType, target: Target, in_loop: bool = Fals
         # A loop's trips are seldom long enough to hide the host's share of another launch.
         return cycles + LAUNCH / 2 * (in_loop and splits > 1)
 
-    return min(options, key=cost)
+    return min(possible_splits(op.length), key=cost)

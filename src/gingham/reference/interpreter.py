@@ -249,14 +249,16 @@ class Interpreter:
     def _contract(self, node: Node) -> Estimate:
         split, batch, row, column, term = self.part.axes
         zero = bounds.given(np.zeros(1, node.dtype))
+        factors, narrow = [self.at(*read) for read in self.terms(node)], self.part.narrow_factors
+        if narrow is not None:
+            factors = [bounds.apply("convert", [x], narrow, node.dtype, {}) for x in factors]
         left, right = (
-            self._spread(self.at(*read), (split, batch, own, term), zero)
-            for read, own in zip(self.terms(node), (row, column), strict=True)
+            self._spread(x, (split, batch, own, term), zero)
+            for x, own in zip(factors, (row, column), strict=True)
         )
         left, right = left.map(lambda x: x[:, :, :, 0]), right.map(lambda x: x[:, :, 0])
-        return sums.product(left, right, node.dtype, self.tolerance.worst_case).map(
-            lambda x: x[..., None]
-        )
+        total = sums.product(left, right, node.dtype, self.tolerance.worst_case, narrow is not None)
+        return total.map(lambda x: x[..., None])
 
     def _reduce(self, node: Node, op: Reduce) -> Estimate:
         split, _, row, _, term = self.part.axes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gingham.base.dtypes import BOOL, I32, DType, is_float, widened
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.lowering.windows import Window, slide
-from gingham.graph.nodes import Contract, Node
+from gingham.graph.nodes import NARROW_FACTORS, Contract, Node
 from gingham.graph.tensor import Tensor, full, stack
 
 
@@ -20,9 +20,11 @@ def contract(left: Tensor, right: Tensor, dtype: DType) -> Tensor:
     wide = I32 if dtype == BOOL else widened(dtype)
     if is_float(left.dtype) and left.dtype.itemsize > wide.itemsize:
         wide = left.dtype
-    left, right = left.astype(wide), right.astype(wide)
-    if min(rows, columns, length) == 1:
-        # Nothing is reused, so tiles would not help. Depthwise convolutions come this way.
+    # If nothing is reused, tiles would not help. Depthwise convolutions come that way.
+    is_thin = min(rows, columns, length) == 1
+    if is_thin or not (left.dtype == right.dtype in NARROW_FACTORS and widened(left.dtype) == wide):
+        left, right = left.astype(wide), right.astype(wide)
+    if is_thin:
         products = left.reshape(batch, rows, 1, length) * right.reshape(batch, 1, columns, length)
         return reduce_with("add", products, [3]).astype(dtype)
     op = Contract(length, batch, rows, columns)
