@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gingham.base.dtypes import BOOL, I32, DType, widened
+from gingham.base.dtypes import BOOL, I32, U32, DType, widened
+from gingham.base.target import MatrixUnit
 from gingham.graph.index import ZERO, Index, Var, combine
 from gingham.graph.tensor import COMPARISONS
 from gingham.kernels import ir
@@ -98,6 +99,8 @@ class Builder:
         self.index_dtype = index_dtype
         self.body: list[ir.Statement] = []
         self.locals: dict[tuple[DType, int], Buffer] = {}
+        self.subgroup = 0
+        """The size that the kernel relies on, if any."""
         self._locals_in_use: Counter[DType] = Counter()
         self._block = self.body
         self._numbers = (f"{tag}{number}" for number in itertools.count())
@@ -240,6 +243,21 @@ class Builder:
         else:
             for number, single in enumerate(each_lane(address, variable)):
                 self.store(buffer, single, value.lane(number))
+
+    def load_words(self, buffer: Buffer, address: Index, words: int) -> Value:
+        self.emit(ir.LoadWords(register := self._register(U32, words), buffer, self.named(address)))
+        return Value(self, register)
+
+    # Subgroups
+
+    def matrix(self, unit: MatrixUnit, role: ir.Role) -> ir.Matrix:
+        self.subgroup = unit.items
+        return ir.Matrix(f"m{next(self._numbers)}", unit, role)
+
+    def exchanged(self, value: Value, distance: int, subgroup: int) -> Value:
+        """The value of the item whose number differs from this one's by the bit `distance`."""
+        self.subgroup = subgroup
+        return self.op("shuffle_xor", value, self.literal(distance, U32), dtype=value.dtype)
 
     # Control
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gingham.base.dtypes import is_float
+from gingham.base.dtypes import is_float, widened
 from gingham.base.target import Target, ceil_div
 from gingham.graph.access import distances, footprint
 from gingham.graph.fragment import Part
@@ -119,9 +119,7 @@ class _Block:
                             lanes = range(piece * width, (piece + 1) * width)
                             value = total if pieces == 1 else k.pack([total.lane(n) for n in lanes])
                             column = run * width + lane(width).index
-                            self._finish(
-                                dict(zip(axes, (split, batch, row, column), strict=False)), value
-                            )
+                            finish(self.elements, self.part, (split, batch, row, column), value)
 
     def write_in_a_loop(
         self, split: Index, batch: Index, first_row: Index, vectors: Sequence[Index]
@@ -137,11 +135,13 @@ class _Block:
     def epilogue_steps(self) -> int:
         return sum(map(len, self.totals)) * (self.lanes // self.width) * len(self.part.members)
 
-    def _finish(self, point: dict[Var, Index], value: Value) -> None:
-        self.elements.visit(self.part, point)
-        self.elements.provide(self.node, value)
-        for output in self.part.outputs:
-            self.elements.write(output)
+
+def finish(elements: Elements, part: Part, point: Sequence[Index], total: Value) -> None:
+    """Runs the epilogue at a split, a batch, a row and some columns."""
+    elements.visit(part, dict(zip(part.axes, point, strict=False)))
+    elements.provide(part.members[0].node, total)
+    for output in part.outputs:
+        elements.write(output)
 
 
 @dataclass(frozen=True)
@@ -281,7 +281,7 @@ class _Loader:
         k = self.k = elements.k
         self.elements, self.operand, self.batch = elements, operand, batch
         self.depth, self.pitch = plan.tile.depth, lines + PADDING
-        self.buffer = k.local(operand.node.dtype, 2 * self.depth * self.pitch)
+        self.buffer = k.local(dtype := widened(operand.node.dtype), 2 * self.depth * self.pitch)
         self.along_terms, lanes = operand.runs_along_terms(), plan.lanes
         for along_terms in (self.along_terms, not self.along_terms):
             if operand.strides(along_terms, lanes) <= {1}:
@@ -301,7 +301,7 @@ class _Loader:
             source = k.at_most(
                 "line", origin * shape[0] + line, operand.extent // self.line_lanes - 1
             )
-            held = k.variable(k.literal(0, operand.node.dtype), lanes)
+            held = k.variable(k.literal(0, dtype), lanes)
             self.shares.append((line, term, source, held, math.prod(shape) - 1 - item - start))
 
     def fetch(self, step: Index) -> None:
@@ -430,7 +430,7 @@ def schedule_contraction(
             and 2 * max(x.local_bytes(node.dtype)) <= target.local_bytes
         ]
     if tiles:
-        tile = variant.tile or tiles[0]
+        tile = variant.tile if isinstance(variant.tile, Tile) else tiles[0]
         if Workaround.OTHER_SCHEDULE in variant:
             tile = next((x for x in tiles if x.group_size <= 64 and x != tile), tile)
         return Tiled(part, op, lanes, tile)

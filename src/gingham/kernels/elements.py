@@ -78,9 +78,7 @@ class Elements:
             case View(pieces):
                 return self._view(node, pieces, position)
             case Gather(address, starts):
-                places = self._moved(
-                    node.at(address, position), starts, node.operands[1:], position
-                )
+                places = self.moved(node.at(address, position), starts, node.operands[1:], position)
                 return self.k.pack([self.at(node.operands[0], place) for place in places])
         assert len(node.operands) == 1, f"{node} must be provided by its template"
         return self.at(node.operands[0], position)
@@ -119,7 +117,7 @@ class Elements:
         first_of(reachable)
         return result
 
-    def _moved(
+    def moved(
         self, address: Index, starts: Sequence[Var], operands: Sequence[Node], position: Index
     ) -> list[Index]:
         """The address with its starts read: one, or one for each lane if they differ by lane.
@@ -165,7 +163,7 @@ class Elements:
             self._scatter(output, node.op, position)
         elif isinstance(node.op, Update):
             address = node.op.address.substitute({element(node.operands[1].size): position})
-            (place,) = self._moved(address, node.op.starts, node.operands[2:], position)
+            (place,) = self.moved(address, node.op.starts, node.operands[2:], position)
             self._store(output, place, self.at(node.operands[1], position))
         else:
             self._store(output, position, self.at(node, position))

@@ -1,5 +1,6 @@
 """Assembles a fragment's kernel from its parts' templates."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gingham.base.dtypes import F64, I32, I64, U32
@@ -10,6 +11,7 @@ from gingham.graph.nodes import Node
 from gingham.kernels import ir
 from gingham.kernels.builder import Builder
 from gingham.kernels.contract import Direct, Tiled, schedule_contraction
+from gingham.kernels.cooperative import Cooperative, schedule_on_units
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
 from gingham.kernels.generic import LiftedConstants
@@ -67,6 +69,7 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         k.index_dtype,
         k.body,
         checked,
+        subgroup=k.subgroup,
     )
     is_generic = variant.generic and k.index_dtype == I32
     return legalise(LiftedConstants(kernel).rewritten() if is_generic else kernel, target)
@@ -74,8 +77,11 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
 
 def _schedules(
     fragment: Fragment, target: Target, variant: Variant
-) -> list[Sweep | Tiled | Direct]:
+) -> Sequence[Sweep | Tiled | Direct | Cooperative]:
     """The parts of one kernel have groups of one size, and share local memory of the same type."""
+    if plan := schedule_on_units(fragment.parts[0], target, variant):
+        assert len(fragment.parts) == 1
+        return [plan]
     size, for_tiles = None, target
     if len(fragment.parts) > 1:
         dtypes = {part.contraction.dtype for part in fragment.parts if part.contraction}

@@ -7,10 +7,12 @@ renderer is little more than a table.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gingham.base.dtypes import DType
+from gingham.base.target import MatrixUnit
 from gingham.graph.index import Index, Var
 
 LAUNCHES, PEAK = 0, 1
@@ -92,6 +94,15 @@ class Load:
 
 
 @dataclass(frozen=True)
+class LoadWords:
+    """Of narrow elements as they lie, several to each of the register's words. It is aligned."""
+
+    result: Register
+    buffer: Buffer
+    address: Index
+
+
+@dataclass(frozen=True)
 class Store:
     buffer: Buffer
     address: Index
@@ -141,8 +152,66 @@ class Keyword:
     word: str
 
 
+class Role(enum.IntEnum):
+    LEFT = 0
+    RIGHT = 1
+    TOTAL = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A register that a subgroup holds together. All its items must run each statement about it."""
+
+    name: str
+    unit: MatrixUnit
+    role: Role
+
+
+@dataclass(frozen=True)
+class ClearMatrix:
+    """Declares a total, which starts at zero."""
+
+    total: Matrix
+
+
+@dataclass(frozen=True)
+class LoadMatrix:
+    """Of factors from local memory, which must not change until they have been multiplied.
+
+    The buffer, the address and the pitch are in words. A pitch is the step from one line to the next, or
+    if the factors do not lie `along_terms`, from one term to the next.
+    """
+
+    result: Matrix
+    buffer: Buffer
+    address: Index
+    pitch: int
+    along_terms: bool
+
+
+@dataclass(frozen=True)
+class MultiplyMatrices:
+    """Adds their product to the total."""
+
+    total: Matrix
+    left: Matrix
+    right: Matrix
+
+
+@dataclass(frozen=True)
+class StoreMatrix:
+    """Of a total's bits to local memory, row by row."""
+
+    buffer: Buffer
+    address: Index
+    pitch: int
+    total: Matrix
+
+
 Access = Load | Store | Patch
-Statement = Let | Assign | Position | Define | Access | Atomic | Loop | If | Keyword
+OnMatrices = ClearMatrix | LoadMatrix | MultiplyMatrices | StoreMatrix
+Control = Loop | If | Keyword
+Statement = Let | Assign | Position | Define | Access | LoadWords | Atomic | OnMatrices | Control
 
 
 @dataclass(frozen=True)
@@ -159,6 +228,8 @@ class Kernel:
     """It takes the status buffer after its other arguments."""
     constants: tuple[int, ...] = ()
     """If there are any, the last of `arguments` is a table that must hold them."""
+    subgroup: int = 0
+    """If it uses subgroups, their size. Consecutive items form one."""
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

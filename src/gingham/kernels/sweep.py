@@ -3,7 +3,8 @@
 A sweep visits rows, and each row's terms. A map is a sweep with one term. Several reductions share
 a pass over the terms, and one that needs another's result gets a further pass, so a softmax or a
 layer normalisation is a single kernel. On a GPU a team of items shares each row and pools its
-partial results through local memory; on a CPU an item does whole rows with wide vectors.
+partial results, in registers as far as a subgroup reaches and then through local memory. On a CPU an
+item does whole rows with wide vectors.
 """
 
 import contextlib
@@ -47,6 +48,8 @@ class Sweep:
     """Terms in flight at once. A CPU gains nothing, and PoCL may then compile for a minute."""
     generic: bool = False
     """Nothing is unrolled, and spare groups keep every test of a bound from being proved needless."""
+    subgroup: int = 0
+    """Its size, if team mates may exchange registers within one."""
 
     @property
     def group_size(self) -> int:
@@ -121,7 +124,12 @@ def schedule_sweep(
         team = min(missing, power_of_two_below(terms // 4), max(group // fewest_slots, 1))
         team = 1 if terms <= SHORT_ROW and missing <= 4 else team
     slots = group // team if group_size else min(group // team, power_of_two_above(vectors))
-    return Sweep(part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise, unroll=4)
+    size = target.dialect.subgroup
+    exchanges = size and lengthwise and widest <= 4 and team * slots % size == 0
+    subgroup = size if exchanges and Workaround.OTHER_SCHEDULE not in variant else 0
+    return Sweep(
+        part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise, unroll=4, subgroup=subgroup
+    )
 
 
 def _best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
@@ -263,29 +271,39 @@ class _Row:
             partials = [self.elements.combine(_op(node).combiner, *a, *b) for a, b in pairs]
         return partials[0]
 
+    def _exchange(self, node: Node, values: list[Value], reach: int) -> list[Value]:
+        """A butterfly: each round pairs the mates whose numbers differ in one bit."""
+        for bit in range(reach.bit_length() - 1):
+            others = [self.k.exchanged(x, 1 << bit, self.sweep.subgroup) for x in values]
+            values = self._fold(node, [values, others])
+        return values
+
     def _pool(self, totals: dict[Node, list[Value]]) -> dict[Node, list[Value]]:
         """Combines the team's partial results, so that every mate has the whole."""
         k, sweep = self.k, self.sweep
-        lanes, count = sweep.row_lanes, sweep.team
+        reach = min(sweep.subgroup, sweep.team) or 1
+        totals = {node: self._exchange(node, values, reach) for node, values in totals.items()}
+        lanes, count = sweep.row_lanes, sweep.team // reach
+        number, within = divmod(self.mate, reach)
 
         def place(mate: Index) -> Index:
             return (mate * sweep.slots + self.slot) * lanes + lane(lanes).index
 
         while count > 1 and totals:
             shared = {}
-            with k.when(k.holds([count - 1 - self.mate])):
+            with k.when(k.holds([count - 1 - number, 0 - within])):
                 for node, values in totals.items():
                     stored = [encode(x, BOOL) if x.dtype == BOOL else x for x in values]
                     shared[node] = [k.local(x.dtype, count * sweep.slots * lanes) for x in stored]
                     for buffer, value in zip(shared[node], stored, strict=True):
-                        k.store(buffer, place(self.mate), value)
+                        k.store(buffer, place(number), value)
             k.keyword("barrier")
             radix = min(POOLING_RADIX, count)
             count //= radix
             for node, values in totals.items():
                 pooled = [k.variable(value, lanes) for value in values]
-                with k.when(k.holds([count - 1 - self.mate]) if count > 1 else None):
-                    first = self.mate if count > 1 else ZERO
+                with k.when(k.holds([count - 1 - number]) if count > 1 else None):
+                    first = number if count > 1 else ZERO
                     rows = [
                         [k.load(b, place(first + n * count)) for b in shared[node]]
                         for n in range(radix)

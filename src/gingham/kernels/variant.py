@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+from gingham.graph.nodes import NARROW_FACTORS
+from gingham.passes.matrix_tiles import MatrixTile
 from gingham.passes.tiles import Tile
 
 
@@ -15,6 +17,7 @@ class Workaround(enum.Enum):
     NO_BARRIERS = "no barriers"
     NO_VECTORS = "no vectors"
     NO_OPTIMISATION = "no optimisation"
+    NO_MATRIX_UNITS = "no matrix units"
     UNEDITED = "the generated source"
     HOST = "the host"
 
@@ -41,12 +44,15 @@ class Workaround(enum.Enum):
 
 OWN_BUILT_IN = {x.name[4:].lower(): x for x in Workaround if x.name.startswith("OWN_")}
 """By the name of the elementwise operation."""
+MATRIX_UNITS = {f"{x.name} matrices": x for x in NARROW_FACTORS}
+WITHOUT = OWN_BUILT_IN | dict.fromkeys(MATRIX_UNITS, Workaround.NO_MATRIX_UNITS)
+"""For each thing that a driver offers and a probe tries, how to do without it."""
 
 
 @dataclass(frozen=True)
 class Variant:
     workarounds: frozenset[Workaround] = frozenset()
-    tile: Tile | None = None
+    tile: Tile | MatrixTile | None = None
     """The tuner's choice, in place of the default."""
     generic: bool = False
     """It takes its sizes from a table, and so serves others too."""

@@ -6,26 +6,30 @@ from pathlib import Path
 
 from gingham.base.files import Cache, digest
 from gingham.devices.driver import DeviceInfo
+from gingham.passes.matrix_tiles import TILES, MatrixTile
 from gingham.passes.tiles import EFFICIENCY, Tile
 
 FORMAT_VERSION = 1
+AnyTile = Tile | MatrixTile
+KNOWN: dict[tuple[int, ...], AnyTile] = {x: x for x in EFFICIENCY} | {x: x for x in TILES}
+"""By their numbers, of which one kind has six and the other five."""
 
 
-class TunedTiles(Mapping[str, Tile]):
+class TunedTiles(Mapping[str, AnyTile]):
     def __init__(self, cache_dir: Path, info: DeviceInfo) -> None:
         self._cache = Cache(cache_dir / "tuning" / digest(info.identity))
-        self._read: dict[str, Tile | None] = {}
+        self._read: dict[str, AnyTile | None] = {}
 
-    def __getitem__(self, key: str) -> Tile:
+    def __getitem__(self, key: str) -> AnyTile:
         if key not in self._read:
             stored = json.loads(self._cache.get(key) or "{}")
-            tile = Tile(*stored["tile"]) if stored.get("version") == FORMAT_VERSION else None
-            self._read[key] = tile if tile in EFFICIENCY else None
+            is_readable = stored.get("version") == FORMAT_VERSION
+            self._read[key] = KNOWN.get(tuple(stored["tile"])) if is_readable else None
         if (found := self._read[key]) is None:
             raise KeyError(key)
         return found
 
-    def __setitem__(self, key: str, tile: Tile) -> None:
+    def __setitem__(self, key: str, tile: AnyTile) -> None:
         self._read[key] = tile
         self._cache.put(key, json.dumps({"version": FORMAT_VERSION, "tile": tile}).encode())
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import track
@@ -14,7 +15,9 @@ from gingham.checks.trial import Trial
 from gingham.graph.fragment import Fragment, in_place
 from gingham.graph.nodes import Contract
 from gingham.kernels.variant import Variant
-from gingham.passes.tiles import Tile, estimated_cycles, ranked_tiles
+from gingham.passes import matrix_tiles
+from gingham.passes.matrix_tiles import MatrixTile
+from gingham.passes.tiles import Tile, ranked_tiles
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executable import Call
 from gingham.runtime.executor import Execution, LostLaunchError
@@ -39,9 +42,9 @@ class Tuner:
         cost: Counter[KernelKey] = Counter()
         for launch in program.launches:
             fragment = program.fragment(launch)
-            if call.executable.kernels[launch.number] and (tiles := self._candidates(fragment)):
+            if call.executable.kernels[launch.number] and self._candidates(fragment):
                 fragments[launch.kernel] = fragment
-                cost[launch.kernel] += int(estimated_cycles(_op(fragment), tiles[0], self.target))
+                cost[launch.kernel] += launch.kernel.work
         keys = [key for key, _ in cost.most_common()]
         rounds = [keys[n : n + FRAGMENTS_AT_ONCE] for n in range(0, len(keys), FRAGMENTS_AT_ONCE)]
         if not rounds or self.seconds <= 0:
@@ -54,7 +57,7 @@ class Tuner:
                 self._contest(call, {key: fragments[key] for key in chosen})
                 self.seconds -= time.perf_counter() - started
 
-    def _candidates(self, fragment: Fragment) -> list[Tile]:
+    def _candidates(self, fragment: Fragment) -> Sequence[Tile | MatrixTile]:
         node = fragment.parts[0].contraction
         repeatable = not any(map(in_place, fragment.outputs))
         if (
@@ -65,6 +68,8 @@ class Tuner:
             or fragment.key in self.tiles
         ):
             return []
+        if unit := self.target.dialect.unit_for(node.operands[0].dtype.name):
+            return matrix_tiles.ranked_tiles(_op(fragment), unit, self.target)[:CANDIDATES]
         return ranked_tiles(_op(fragment), node.dtype, self.target)[:CANDIDATES]
 
     def _contest(self, call: Call, fragments: dict[KernelKey, Fragment]) -> None:

@@ -4,11 +4,14 @@ from gingham.base.target import Target
 from gingham.kernels import ir
 from gingham.kernels.legalise.floats import StrictFloats
 from gingham.kernels.legalise.integers import PairedIntegers
+from gingham.kernels.legalise.matrices import ExpandedMatrices
 from gingham.kernels.legalise.memory import PackedWords, Windows
 
 
 def legalise(kernel: ir.Kernel, target: Target) -> ir.Kernel:
     dialect = target.dialect
+    if kernel.subgroup and not dialect.subgroup:
+        kernel = ExpandedMatrices(kernel).rewritten()
     if not dialect.ieee:
         kernel = StrictFloats(kernel).rewritten()
     if not dialect.int64:

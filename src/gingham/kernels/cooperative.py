@@ -1,0 +1,228 @@
+"""The template for products and convolutions of narrow factors, on matrix units.
+
+A group copies tiles of both operands to local memory, still narrow and lying as they do in their arrays,
+since a matrix can be loaded either way. It fetches each step's factors into registers while the units work
+on the step before. Each subgroup keeps a share of the results in matrix registers.
+
+Which item holds which element of a matrix is the driver's secret. So at the end the totals pass through
+local memory, from which each item takes ordinary vectors to the epilogue.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gingham.base.dtypes import U32
+from gingham.base.target import MatrixUnit, Target, ceil_div
+from gingham.graph.fragment import Part
+from gingham.graph.index import ZERO, Index, unflatten
+from gingham.graph.nodes import Contract
+from gingham.kernels import ir
+from gingham.kernels.builder import Value, lane
+from gingham.kernels.contract import Operand, finish
+from gingham.kernels.elements import Elements
+from gingham.kernels.packed import joined, packed, words_in
+from gingham.kernels.variant import Variant, Workaround
+from gingham.passes.matrix_tiles import PADDING, MatrixTile, ranked_tiles
+
+RUN_BYTES = 16
+"""What an item copies at once."""
+BAND = 8
+"""Rows of tiles that neighbouring groups take, so that they find each other's factors in the cache."""
+RULED_OUT_BY = {Workaround.NO_MATRIX_UNITS, Workaround.NO_BARRIERS, Workaround.NO_VECTORS}
+
+
+@dataclass(frozen=True)
+class Cooperative:
+    part: Part
+    op: Contract
+    unit: MatrixUnit
+    tile: MatrixTile
+    stages: int
+    """Steps that local memory holds. With two, one is filled while the other is read."""
+
+    @property
+    def group_size(self) -> int:
+        return self.tile.subgroups * self.unit.items
+
+    @property
+    def _grid(self) -> tuple[int, ...]:
+        op, rows = self.op, ceil_div(self.op.rows, self.tile.rows)
+        band = math.gcd(rows, BAND)
+        return op.splits, op.batch, rows // band, ceil_div(op.columns, self.tile.columns), band
+
+    @property
+    def groups(self) -> int:
+        return math.prod(self._grid)
+
+    def emit(self, elements: Elements, group: Index, item: Index) -> None:
+        k, tile, unit = elements.k, self.tile, self.unit
+        split, batch, band, tile_column, in_band = unflatten(group, self._grid)
+        tile_row = band * self._grid[-1] + in_band
+        size = max(self.stages * tile.step_bytes(unit), tile.result_bytes(unit))
+        shared = k.local(U32, size // 4)
+        left, right = (
+            _Loader(elements, self, role, shared, batch, origin, item)
+            for role, origin in ((ir.Role.LEFT, tile_row), (ir.Role.RIGHT, tile_column))
+        )
+        down, across = divmod(item // unit.items, tile.columns // tile.share_columns)
+        rows = [down * tile.share_rows + n for n in range(0, tile.share_rows, unit.rows)]
+        columns = [
+            across * tile.share_columns + n for n in range(0, tile.share_columns, unit.columns)
+        ]
+        totals = [[k.matrix(unit, ir.Role.TOTAL) for _ in columns] for _ in rows]
+        for total in (x for row in totals for x in row):
+            k.emit(ir.ClearMatrix(total))
+
+        steps, all_steps = ceil_div(self.op.chunk, tile.depth), ceil_div(self.op.length, tile.depth)
+        first = split * steps
+        for loader in (left, right):
+            loader.fetch(k.define("step", first, all_steps))
+            loader.publish(ZERO)
+        k.keyword("barrier")
+        is_ragged = self.op.splits * steps > all_steps
+        stop = k.at_most("steps", all_steps - first, steps) if is_ragged else ZERO + steps
+        with k.loop("step", steps, stop=stop) as step:
+            for loader in (left, right) if steps > 1 else ():
+                # The last step's fetch is for nothing, and costs less than a branch.
+                loader.fetch(k.at_most("ahead", first + step + 1, all_steps - 1))
+            with k.loop("term", tile.depth // unit.depth, unroll=tile.depth // unit.depth) as nth:
+                term = nth * unit.depth
+                lefts = [left.read(step % self.stages, row, term) for row in rows]
+                for column, same_column in zip(columns, zip(*totals, strict=True), strict=True):
+                    factor = right.read(step % self.stages, column, term)
+                    for total, other in zip(same_column, lefts, strict=True):
+                        k.emit(ir.MultiplyMatrices(total, other, factor))
+            if steps > 1 and self.stages == 1:
+                k.keyword("barrier")
+            for loader in (left, right) if steps > 1 else ():
+                loader.publish((step + 1) % self.stages)
+            k.keyword("barrier")
+
+        for row, matrices in zip(rows, totals, strict=True):
+            corner = tile_row * tile.rows + row, tile_column * tile.columns + columns[0]
+            self._write(elements, shared, matrices, (split, batch, *corner), item)
+
+    def _write(
+        self,
+        elements: Elements,
+        shared: ir.Buffer,
+        matrices: list[ir.Matrix],
+        corner: tuple[Index, Index, Index, Index],
+        item: Index,
+    ) -> None:
+        """One row of a subgroup's matrices."""
+        k, op, unit, share = elements.k, self.op, self.unit, self.tile.share_columns
+        (split, batch, top, leftmost), (subgroup, mate) = corner, divmod(item, unit.items)
+        pitch, lanes = share + PADDING // 4, math.gcd(4, op.columns)
+        own = subgroup * unit.rows * pitch
+        for number, matrix in enumerate(matrices):
+            k.emit(ir.StoreMatrix(shared, k.named(own + number * unit.columns), pitch, matrix))
+        k.keyword("barrier")
+        vectors = unit.rows * share // lanes
+        with k.loop("vector", vectors, start=mate, step=unit.items) as vector:
+            down, across = divmod(vector, share // lanes)
+            with (
+                k.below("row", top + down, op.rows) as row,
+                k.below("column", leftmost // lanes + across, op.columns // lanes) as run,
+            ):
+                stored = k.load(shared, own + down * pitch + across * lanes + lane(lanes).index)
+                point = split, batch, row, run * lanes + lane(lanes).index
+                finish(elements, self.part, point, stored.bitcast(self.part.members[0].node.dtype))
+        k.keyword("barrier")
+
+
+class _Loader:
+    """One operand's tile. Its rows in local memory run along the terms, or else along the lines."""
+
+    def __init__(
+        self,
+        elements: Elements,
+        plan: Cooperative,
+        role: ir.Role,
+        shared: ir.Buffer,
+        batch: Index,
+        origin: Index,
+        item: Index,
+    ) -> None:
+        tile, unit, k = plan.tile, plan.unit, elements.k
+        self.elements, self.plan, self.role, self.shared, self.batch = (
+            elements,
+            plan,
+            role,
+            shared,
+            batch,
+        )
+        self.operand = Operand(plan.part.members[0].node.operands[role], plan.op)
+        self.dtype, self.along_terms = self.operand.node.dtype, self.operand.runs_along_terms()
+        lines = tile[role]
+        self._first_line = origin * lines
+        self._start = role * tile.factor_bytes(tile.rows, unit) // 4
+        rows, length = (lines, tile.depth) if self.along_terms else (tile.depth, lines)
+        self.pitch = words_in(length, self.dtype) + PADDING // 4
+        extent = unit.depth if self.along_terms else (unit.rows, unit.columns)[role]
+        self.run = min(RUN_BYTES // self.dtype.itemsize, extent)
+        runs = rows * length // self.run
+        self._shares: list[tuple[Index, Index, Value, Index]] = []
+        for start in range(0, runs, plan.group_size):
+            # With fewer runs than items, the spare items repeat the work and store nothing.
+            row, run = divmod((item + start) % runs, length // self.run)
+            held = k.variable(k.literal(0, U32), words_in(self.run, self.dtype))
+            self._shares.append((row, run * self.run, held, runs - 1 - item - start))
+
+    def fetch(self, step: Index) -> None:
+        """A run is read in pieces, none of which the operand's edge can cut."""
+        count = math.gcd(self.run, self.plan.op.length if self.along_terms else self.operand.extent)
+        for row, within, held, _ in self._shares:
+            pieces = []
+            for offset in range(0, self.run, count):
+                line, term = (row, within + offset) if self.along_terms else (within + offset, row)
+                pieces.append(
+                    self._piece(self._first_line + line, step * self.plan.tile.depth + term, count)
+                )
+            held.set(joined(pieces, count, self.dtype))
+
+    def _piece(self, line: Index, term: Index, count: int) -> Value:
+        """Terms past the end are zero. Lines past it repeat the last, and their results are dropped."""
+        k, operand = self.elements.k, self.operand
+        lines, terms = (1, count) if self.along_terms else (count, 1)
+        line = k.at_most("line", line // lines, operand.extent // lines - 1) * lines
+        piece = k.variable(k.literal(0, U32), words_in(count, self.dtype))
+        with k.below("term", term // terms, operand.op.length // terms) as inside:
+            term = inside * terms + lane(terms).index
+            position = operand.position(self.batch, line + lane(lines).index, term)
+            piece.set(packed(self.elements, operand.node, position, count))
+        return piece
+
+    def _address(self, stage: Index, row: Index, within: Index) -> Index:
+        start = stage * (self.plan.tile.step_bytes(self.plan.unit) // 4) + self._start
+        return start + row * self.pitch + within // (4 // self.dtype.itemsize)
+
+    def publish(self, stage: Index) -> None:
+        k = self.elements.k
+        for row, within, held, spare in self._shares:
+            with k.when(k.holds([spare])):
+                k.store(
+                    self.shared, self._address(stage, row, within) + lane(held.lanes).index, held
+                )
+
+    def read(self, stage: Index, line: Index, term: Index) -> ir.Matrix:
+        k, place = self.elements.k, (line, term)
+        address = k.named(self._address(stage, *(place if self.along_terms else place[::-1])))
+        matrix = k.matrix(self.plan.unit, self.role)
+        k.emit(ir.LoadMatrix(matrix, self.shared, address, self.pitch, self.along_terms))
+        return matrix
+
+
+def schedule_on_units(part: Part, target: Target, variant: Variant) -> Cooperative | None:
+    """None leaves the part to the other templates, which widen its factors."""
+    if part.narrow_factors is None or RULED_OUT_BY & variant.workarounds:
+        return None
+    unit, op = target.dialect.unit_for(part.narrow_factors.name), part.members[0].node.op
+    assert isinstance(op, Contract)
+    if not (unit and (tiles := ranked_tiles(op, unit, target))):
+        return None
+    tile = variant.tile if isinstance(variant.tile, MatrixTile) else tiles[0]
+    if Workaround.OTHER_SCHEDULE in variant:
+        tile = min(tiles, key=lambda x: (x == tile, x.subgroups))
+    stages = 2 if op.chunk > tile.depth and 2 * tile.step_bytes(unit) <= target.local_bytes else 1
+    return Cooperative(part, op, unit, tile, stages)
