@@ -85,7 +85,7 @@ def test_repairs_of_version_1_are_read_whole(tmp_path):
     for _ in range(2):
         repairs = Repairs(tmp_path, HOST)
         assert (repairs.sync, repairs.everywhere) == (SyncMode.SERIAL, set(OWN_BUILT_IN.values()))
-        assert repairs.kernels["k"] == set(Workaround) - repairs.everywhere - {Workaround.UNEDITED}
+        assert sorted(map(str, repairs.kernels["k"])) == sorted(others.split(","))
         repairs.save()
 
 

@@ -16,7 +16,7 @@ from gingham.checks.trial import Trial
 from gingham.graph.fragment import Fragment
 from gingham.graph.location import Location
 from gingham.graph.nodes import ancestors
-from gingham.kernels.variant import OWN_BUILT_IN, Variant, Workaround
+from gingham.kernels.variant import OWN_BUILT_IN, WITHOUT, Variant, Workaround
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.loader import NO_REPAIR, Loader
 from gingham.runtime.planning import key_of
@@ -35,7 +35,7 @@ RESHAPINGS = (
     Workaround.NO_VECTORS,
     Workaround.NO_OPTIMISATION,
 )
-FOR_EVERY_KERNEL = dict.fromkeys(OWN_BUILT_IN.values(), 1)
+FOR_EVERY_KERNEL = dict.fromkeys(WITHOUT.values(), 1)
 """Once so many kernels have needed one of these, the fault is the device's and all get it."""
 FOR_EVERY_KERNEL |= {Workaround.SPARE_GROUP: 1, Workaround.NO_BARRIERS: 2}
 OnFault = Callable[[Fragment, CompiledKernel, Failure], None]
@@ -55,7 +55,7 @@ class Repairer:
                 self.journal.suspects.discard(key)
                 known = self.repairs.kernels.setdefault(key, set())
                 again = Workaround.NO_OPTIMISATION in known
-                own = (OWN_BUILT_IN[x] for x in launch.kernel.built_ins)
+                own = (WITHOUT[x] for x in launch.kernel.built_ins)
                 known.update([Workaround.HOST] if again else [*own, *RESHAPINGS])
                 self.repairs.crashed.add(key)
                 self.repairs.save()
@@ -182,9 +182,7 @@ class Repairer:
             return tried([Workaround.UNEDITED])
         built_ins = key_of(fragment, target := self.device.info.target).built_ins
         rungs = [
-            sorted(
-                (OWN_BUILT_IN[x] for x in built_ins if x not in target.dialect.lacking), key=str
-            ),
+            sorted({WITHOUT[x] for x in built_ins if x not in target.dialect.lacking}, key=str),
             *([x] for x in RESHAPINGS if x != Workaround.NO_BARRIERS or kernel.has_barriers),
         ]
         if failure.unfinished:

@@ -33,7 +33,7 @@ EXERCISES: dict[str, Callable[[], Any]] = {
     "random numbers": exercises.random_numbers,
     "copies": exercises.copies,
     "barriers": exercises.barriers,
-    "matmul": exercises.matmul,
+    "matmul": lambda: (exercises.matmul(), exercises.narrow_products()),
     "convolution": exercises.convolution,
     **{
         f"{name} training": functools.partial(exercises.training, name)

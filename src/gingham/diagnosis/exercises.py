@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gingham.base.dtypes import Array
+from gingham.base.dtypes import Array, widened
 from gingham.checks.probes import spread
+from gingham.graph.nodes import NARROW_FACTORS
 
 AWKWARD = (127, 128, 129)
 STEPS = 10
@@ -65,6 +66,13 @@ def synchronisation() -> Any:
 def matmul() -> Any:
     operands = [(_normal(size, 200 + size), _normal(200 + size, size)) for size in AWKWARD]
     return jax.jit(lambda pairs: [a @ b for a, b in pairs])(operands)
+
+
+def narrow_products() -> Any:
+    """Matrix units do these, where there are any."""
+    a, b = 20 * _normal(129, 200), 20 * _normal(200, 136)
+    product = jax.jit(lambda a, b: jnp.matmul(a, b, preferred_element_type=widened(a.dtype)))
+    return [product(a.astype(x), b.astype(x)) for x in NARROW_FACTORS]
 
 
 def _convolve(x: Any, kernel: Any, stride: int = 1) -> Any:

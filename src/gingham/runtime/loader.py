@@ -7,7 +7,7 @@ from gingham.base.errors import DeviceError, UnsupportedError
 from gingham.base.messages import say_once
 from gingham.graph.fragment import Fragment
 from gingham.kernels.generate import obstacle
-from gingham.kernels.variant import OWN_BUILT_IN, Variant, Workaround
+from gingham.kernels.variant import WITHOUT, Variant, Workaround
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
@@ -26,7 +26,7 @@ class Loader:
         self.tiles = TunedTiles(device.settings.cache_dir, device.info)
 
     def variant(self, key: KernelKey) -> Variant:
-        unused = {x for name, x in OWN_BUILT_IN.items() if name not in key.built_ins}
+        unused = set(WITHOUT.values()) - {WITHOUT[name] for name in key.built_ins}
         workarounds = (self.repairs.everywhere - unused) | self._remembered(key)
         if key.watched in self.repairs.unedited:
             workarounds.add(Workaround.UNEDITED)

@@ -16,7 +16,7 @@ from gingham.base.target import Target
 from gingham.graph.fragment import Fragment, in_place
 from gingham.graph.nodes import Case, Constant, Graph, HostCall, Node, Result, While
 from gingham.kernels.generate import obstacle
-from gingham.kernels.variant import OWN_BUILT_IN
+from gingham.kernels.variant import MATRIX_UNITS, OWN_BUILT_IN
 from gingham.passes.ownership import origin, source_of, updates_in_place
 from gingham.passes.pipeline import Nested, Schedule, Task, schedule_program
 from gingham.runtime.memory import capacity_for
@@ -52,10 +52,12 @@ def key_of(fragment: Fragment, target: Target) -> KernelKey:
         for name, node in fragment.operations()
         if name in OWN_BUILT_IN and widened(node.dtype) == F32
     )
+    factors = [part.narrow_factors for part in fragment.parts if part.narrow_factors is not None]
+    units = (name for name, dtype in MATRIX_UNITS.items() if dtype in factors)
     return KernelKey(
         fragment.key,
         fragment.unwatched.key,
-        tuple(sorted(set(built_ins))),
+        tuple(sorted({*built_ins, *units})),
         fragment.arithmetic + OPERATIONS_PER_BYTE * fragment.traffic,
         found[1] if (found := obstacle(fragment, target)) else "",
         len(fragment.parts) == 1 and not fragment.parts[0].contraction,

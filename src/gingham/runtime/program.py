@@ -48,7 +48,7 @@ class KernelKey(NamedTuple):
     unwatched: str
     """The keys of the fragment, with and without the sentinel."""
     built_ins: tuple[str, ...]
-    """Its operations that gingham has its own version of."""
+    """What it takes from the driver that gingham can do without: functions, and matrix units."""
     work: int
     """In arithmetic operations, with memory traffic counted as what it costs."""
     needs: str

@@ -27,6 +27,7 @@ COSTLY = {
     Workaround.NO_OPTIMISATION,
     Workaround.NO_VECTORS,
     Workaround.NO_BARRIERS,
+    Workaround.NO_MATRIX_UNITS,
 }
 HOW_TO_FORGET = "`gingham cache --clear repairs` forgets all repairs."
 
