@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gingham.graph.index import Atom, Index
+from gingham.kernels import ir
 
 
 class Spelling(NamedTuple):
@@ -22,3 +23,9 @@ def linear_sum(index: Index, spell: Callable[[Atom], str], suffix: str) -> str:
     if index.offset or not parts:
         parts.append(f"{'-' if index.offset < 0 else '+'} {abs(index.offset)}{suffix}")
     return " ".join(parts).removeprefix("+ ")
+
+
+def whole_vector(access: ir.Load | ir.Store) -> int:
+    """Its lanes if it is aligned to them, and otherwise 1."""
+    lanes = (access.result if isinstance(access, ir.Load) else access.value).lanes
+    return lanes if access.address.is_multiple_of(lanes) else 1

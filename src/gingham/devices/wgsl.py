@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gingham.base.dtypes import BOOL, F32, I32, I64, U32, U64, DType, bits, is_float, unsigned
-from gingham.devices.spelling import Spelling, linear_sum
+from gingham.devices.spelling import Spelling, linear_sum, whole_vector
 from gingham.graph.index import ZERO, Atom, Index, Quotient, Var
 from gingham.kernels import ir, own_math
 from gingham.kernels.ir import Buffer, Literal, Operand, Register
@@ -200,7 +200,7 @@ class _Renderer:
 
     def _load(self, load: ir.Load) -> str:
         buffer, lanes = load.buffer, load.result.lanes
-        if _whole_vector(load) == self.width[buffer] > 1:
+        if whole_vector(load) == self.width[buffer] > 1:
             return self._place(buffer, load.address, lanes)
         places = [self._place(buffer, load.address + n) for n in range(lanes)]
         texts = ", ".join(f"atomicLoad(&{x})" if buffer in self.atomic else x for x in places)
@@ -208,7 +208,7 @@ class _Renderer:
 
     def _store(self, store: ir.Store) -> str:
         buffer, value = store.buffer, store.value
-        if _whole_vector(store) == self.width[buffer]:
+        if whole_vector(store) == self.width[buffer]:
             parts = [(self._place(buffer, store.address, value.lanes), _operand(value))]
         else:
             parts = [
@@ -280,14 +280,9 @@ class _Renderer:
         return KEYWORDS[statement.word]
 
 
-def _whole_vector(access: ir.Load | ir.Store) -> int:
-    lanes = (access.result if isinstance(access, ir.Load) else access.value).lanes
-    return lanes if access.address.is_multiple_of(lanes) else 1
-
-
 def _best_width(buffer: Buffer, accesses: Sequence[ir.Load | ir.Store]) -> int:
     """WGSL loads a vector only from an array of vectors, where storing one lane may store them all."""
-    widths = Counter(map(_whole_vector, accesses))
+    widths = Counter(map(whole_vector, accesses))
     width = max(widths, key=lambda x: x * widths[x], default=1)
-    stored = {_whole_vector(x) for x in accesses if isinstance(x, ir.Store)}
+    stored = {whole_vector(x) for x in accesses if isinstance(x, ir.Store)}
     return width if stored <= {width} and not (buffer.local and buffer.size % width) else 1
