@@ -42,6 +42,10 @@ class Kind(enum.IntEnum):
     DISCRETE = 2
 
 
+USUAL_UNITS = {Kind.DISCRETE: 64, Kind.INTEGRATED: 16, Kind.CPU: 2}
+"""For a device that does not say how large it is."""
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     api: str
@@ -54,7 +58,7 @@ class DeviceInfo:
     kind: Kind = Kind.CPU
     vendor: int = 0
     route: str = ""
-    """The OpenCL platform, or the API below WebGPU."""
+    """The OpenCL platform, Vulkan's driver, or the API below WebGPU."""
 
     @property
     def label(self) -> str:
@@ -112,6 +116,8 @@ class Driver(abc.ABC):
 
 class KernelDriver(Driver):
     suffix: str
+    comment = "//"
+    """What a source file's name ends with, and what starts a comment in it."""
 
     @property
     @abc.abstractmethod

@@ -61,7 +61,7 @@ class KernelCache:
         """Loaded programs by the name of a generic kernel, which outlives any one size."""
         self._own: dict[str, CompiledKernel] = {}
         self.builds = BuildPool(driver.info, settings.build_timeout)
-        self.files = KernelFiles(settings, driver.suffix)
+        self.files = KernelFiles(settings, driver)
 
     def request(self, fragment: Fragment, variant: Variant) -> Request:
         return Request(
@@ -208,7 +208,7 @@ class KernelCache:
         inputs, outputs = len(fragment.arguments) - len(fragment.outputs), len(fragment.outputs)
         largest = max(node.nbytes for node in fragment.arguments)
         entry = Entry(name, code.item.extent, inputs, outputs, code.status, largest, code.constants)
-        has_barriers = bool(code.locals)
+        has_barriers = bool(code.locals or code.subgroup)
         return CompiledKernel(
             variant, entry, code.group.extent, self.driver.render(code, name), has_barriers
         )

@@ -7,14 +7,16 @@ from gingham.base.errors import SettingError
 from gingham.base.files import replace_file
 from gingham.base.messages import printable, say_once
 from gingham.base.settings import Settings
+from gingham.devices.driver import KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.kernels.variant import Workaround
 from gingham.runtime.compiled_kernel import CompiledKernel
 
 
 class KernelFiles:
-    def __init__(self, settings: Settings, suffix: str) -> None:
-        self._dump, self._load, self._suffix = settings.dump, settings.load, suffix
+    def __init__(self, settings: Settings, driver: KernelDriver) -> None:
+        self._dump, self._load = settings.dump, settings.load
+        self._suffix, self._comment = driver.suffix, driver.comment
         self.in_use = bool(self._dump or self._load)
         self._names: set[str] = set()
         """What each kernel so far is called as a file."""
@@ -23,9 +25,9 @@ class KernelFiles:
         self._names.add(name := kernel.entry.name + self._suffix)
         may_load = Workaround.UNEDITED not in kernel.variant
         if self._load and may_load and (self._load / name).exists():
-            _apply_edit(self._load / name, fragment, kernel)
+            _apply_edit(self._load / name, _header(fragment, kernel, self._comment), kernel)
         elif self._dump:
-            text = _header(fragment, kernel) + kernel.source
+            text = _header(fragment, kernel, self._comment) + kernel.source
             try:
                 replace_file(self._dump / name, text.encode())
             except OSError as error:
@@ -45,17 +47,17 @@ class KernelFiles:
             )
 
 
-def _apply_edit(path: Path, fragment: Fragment, kernel: CompiledKernel) -> None:
+def _apply_edit(path: Path, header: str, kernel: CompiledKernel) -> None:
     """Another version may have given a kernel of this name other groups, for which it was edited."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    stated = re.findall(r"^// (Launched as \d+ groups of \d+)", text, re.MULTILINE)
+    stated = re.findall(r"^(?://|;) (Launched as \d+ groups of \d+)", text, re.MULTILINE)
     if stated and stated[-1] != _geometry(kernel):
         say_once(
             f"not using {path}, which was written for other groups than this version of gingham "
             "launches. Dump it again with GINGHAM_DUMP, to another folder, and repeat the edit."
         )
         return
-    kernel.edited = text != _header(fragment, kernel) + kernel.source
+    kernel.edited = text != header + kernel.source
     kernel.source = text + "\n"
     if kernel.edited:
         say_once(f"using {path}")
@@ -65,8 +67,10 @@ def _geometry(kernel: CompiledKernel) -> str:
     return f"Launched as {kernel.groups} groups of {kernel.entry.group_size}"
 
 
-def _header(fragment: Fragment, kernel: CompiledKernel) -> str:
+def _header(fragment: Fragment, kernel: CompiledKernel, comment: str) -> str:
     """Says what a dumped kernel is for. A backslash or trigraph could join the next line to a comment."""
     lines = list(dict.fromkeys(map(str, fragment.locations())))
     lines.append(f"{_geometry(kernel)}. {kernel.variant}")
-    return "".join(f"// {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines)
+    return "".join(
+        f"{comment} {printable(line).replace(chr(10), ' ').strip()} ;\n" for line in lines
+    )

@@ -8,7 +8,7 @@ from wgpu.backends import wgpu_native
 
 from gingham.base.target import UNKNOWN_MEMORY, Dialect, Target, power_of_two_below
 from gingham.devices import wgsl
-from gingham.devices.driver import DeviceInfo, Kind
+from gingham.devices.driver import USUAL_UNITS, DeviceInfo, Kind
 
 # Mesa's layer for picking a default GPU only reorders them, and complains where there is no display.
 os.environ.setdefault("NODEVICE_SELECT", "1")
@@ -22,8 +22,6 @@ BACK_ENDS = {
     lib.WGPUBackendType_D3D12: "Direct3D 12",
 }
 KINDS = {lib.WGPUAdapterType_DiscreteGPU: Kind.DISCRETE, lib.WGPUAdapterType_CPU: Kind.CPU}
-USUAL_UNITS = {Kind.DISCRETE: 64, Kind.INTEGRATED: 16, Kind.CPU: 2}
-"""WebGPU does not say how large a device is."""
 MOST_BINDINGS = {"Metal": 29}
 """Metal's 31 include the uniform and wgpu's own table of sizes."""
 

@@ -15,9 +15,8 @@ import numpy as np
 
 from gingham.base.dtypes import U8, U32, U64, Array
 from gingham.base.errors import DeviceError
-from gingham.base.target import ceil_div
 from gingham.base.threads import THREADS
-from gingham.devices import wgsl
+from gingham.devices import watchdog, wgsl
 from gingham.devices.driver import BuildError, DeviceInfo, Fence, KernelDriver, Kind, Start
 from gingham.devices.webgpu.adapters import ffi, lib
 from gingham.devices.webgpu.copies import Copies
@@ -35,10 +34,6 @@ if TYPE_CHECKING:
     from gingham.kernels.ir import Kernel
 
 MOST_GROUPS = 65535
-MOST_WORK = {Kind.DISCRETE: 50e9, Kind.INTEGRATED: 10e9, Kind.CPU: 10e9}
-"""Operations in one command buffer. The slowest GPUs of each kind need a fraction of a second for
-these, and a desktop's watchdog allows two."""
-MOST_LAUNCHES = 1024
 COMPUTE_STAGE, BOUNDS_CHECKS = 4, 1
 
 
@@ -205,12 +200,11 @@ class WebGPU(KernelDriver):
         moving: Mapping[int, int],
         work: float = 0,
     ) -> Start:
-        """A launch with too many groups, or too much work, is several dispatches."""
         try:
             pipeline = program.pipelines[name].get()
         except (BuildError, KeyError) as error:
             raise DeviceError(f"The WebGPU driver refused the kernel {name}: {error}") from None
-        session, most_work = self.session, MOST_WORK[self.info.kind]
+        session, most_work = self.session, watchdog.MOST_WORK[self.info.kind]
         reach = self.info.target.dialect.binding_bytes
         group = _BindGroup(
             session, pipeline.layout, [x.window * reach for x in pipeline.bindings], reach
@@ -222,22 +216,21 @@ class WebGPU(KernelDriver):
             if binding.argument in fixed:
                 group.set(number, fixed[binding.argument])
         constant = None if places else ffi.gc(group.create(), lib.wgpuBindGroupRelease)
-        step = ceil_div(groups, max(ceil_div(groups, MOST_GROUPS), int(work / most_work)))
-        dispatches = [(self._first_group(x), min(step, groups - x)) for x in range(0, groups, step)]
-        work = max(work / len(dispatches), most_work / MOST_LAUNCHES)
+        pieces = watchdog.dispatches(groups, work, self.info.kind, MOST_GROUPS)
+        dispatches = [(self._first_group(x.first), x.groups, x.work) for x in pieces]
 
         def start(table: Sequence[Buffer]) -> None:
             for number, place in places:
                 group.set(number, table[place])
             bound = constant or group.create()
             with session.lock:
-                for first, count in dispatches:
+                for first, count, share in dispatches:
                     commands = session.compute_pass()
                     lib.wgpuComputePassEncoderSetPipeline(commands, pipeline.handle)
                     lib.wgpuComputePassEncoderSetBindGroup(commands, 0, first, 0, ffi.NULL)
                     lib.wgpuComputePassEncoderSetBindGroup(commands, 1, bound, 0, ffi.NULL)
                     lib.wgpuComputePassEncoderDispatchWorkgroups(commands, count, 1, 1)
-                    self._work += work
+                    self._work += share
                     if self._work >= most_work:
                         self.fence()
             if places:

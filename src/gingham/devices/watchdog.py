@@ -1,0 +1,23 @@
+"""Keeps each submission short. A desktop resets a GPU that has not answered for two seconds."""
+
+from typing import NamedTuple
+
+from gingham.base.target import ceil_div
+from gingham.devices.driver import Kind
+
+MOST_WORK = {Kind.DISCRETE: 50e9, Kind.INTEGRATED: 10e9, Kind.CPU: 10e9}
+"""Operations in one submission. The slowest GPUs of each kind need a fraction of a second for these."""
+MOST_LAUNCHES = 1024
+
+
+class Dispatch(NamedTuple):
+    first: int
+    groups: int
+    work: float
+
+
+def dispatches(groups: int, work: float, kind: Kind, most_groups: int) -> list[Dispatch]:
+    """A launch with too many groups, or too much work, is several dispatches."""
+    step = ceil_div(groups, max(ceil_div(groups, most_groups), int(work / MOST_WORK[kind])))
+    each = max(work / ceil_div(groups, step), MOST_WORK[kind] / MOST_LAUNCHES)
+    return [Dispatch(x, min(step, groups - x), each) for x in range(0, groups, step)]
