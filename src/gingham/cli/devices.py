@@ -68,7 +68,7 @@ def show(settings: Settings, use: str | None, forget: bool, as_json: bool) -> in
         if rows:
             output.table(("", "Device", "Kind", "Limits", "Remembered repairs"), map(_row, rows))
         legend = "* is used by default. Choose another with `gingham devices --use NAME`."
-        for note in (legend if rows else "There is no OpenCL or WebGPU device.", *notes):
+        for note in (legend if rows else "There is no OpenCL, Vulkan or WebGPU device.", *notes):
             output.line(note)
     return 0 if devices and chosen else output.FOUND
 

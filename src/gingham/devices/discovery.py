@@ -14,7 +14,7 @@ from gingham.devices import saved_choice
 from gingham.devices.driver import DeviceInfo, Driver, Kind
 from gingham.devices.host import HOST, HostDriver
 
-DRIVERS = {"opencl": "OpenCL", "webgpu": "WebGPU"}
+DRIVERS = {"opencl": "OpenCL", "webgpu": "WebGPU", "vulkan": "Vulkan"}
 """By module. Importing one loads the system's drivers, which importing gingham must not."""
 INSTALL_A_DRIVER = "Run `gingham devices` to see what to install"
 
@@ -48,6 +48,8 @@ def chosen(settings: Settings, turn: int = 0) -> list[DeviceInfo]:
     if settings.device:
         apis = {_folded(part).partition(":")[0] for part in settings.device.split(",")} - {HOST.api}
         devices = list_devices(sorted(apis) if apis <= DRIVERS.keys() else list(DRIVERS))
+        if "vulkan" in apis - {x.api for x in devices}:  # WebGPU reaches older versions of it.
+            devices = list_devices()
         try:
             return choose_all(devices, settings.device)
         except SettingError as error:

@@ -1,0 +1,82 @@
+"""Copies between the host and the device, beside the queued work.
+
+Where the device's memory is the host's, a copy is NumPy's. Otherwise the card's copy engine moves the bytes
+to or from pinned memory, through which other arrays pass a piece at a time.
+"""
+
+import functools
+import threading
+
+from gingham.base.dtypes import Array
+from gingham.base.interruptions import is_interruption
+from gingham.base.threads import in_shares
+from gingham.devices.vulkan.commands import Commands
+from gingham.devices.vulkan.memory import Block, Buffer, Heap
+from gingham.devices.vulkan.timeline import Timeline
+
+PIECE = 16 << 20
+
+
+class Copies:
+    """In one direction."""
+
+    def __init__(self, timeline: Timeline, pinned: Heap, uploads: bool) -> None:
+        self._timeline, self._pinned, self._uploads = timeline, pinned, uploads
+        self._lock, self._number, self._is_unsure = threading.Lock(), 0, False
+        self._commands = Commands(timeline.context, timeline.family)
+
+    @functools.cached_property
+    def _staging(self) -> tuple[Buffer, Array]:
+        return (buffer := self._pinned.allocate(PIECE)), buffer.mapped()
+
+    def move(self, buffer: Buffer, data: Array, offset: int, staged: bool) -> None:
+        if buffer.block.pointer and not staged:
+            return self._move_on_host(buffer.mapped()[offset : offset + data.size], data)
+        with self._lock:
+            if self._is_unsure:
+                self._await_stray_copy()
+            if place := self._pinned.locate(data):
+                return self._move_on_device(buffer, offset, *place, data.size)
+            staging, view = self._staging
+            for start in range(0, data.size, PIECE):
+                piece = data[start : start + PIECE]
+                if self._uploads:
+                    self._move_on_host(view[: piece.size], piece)
+                self._move_on_device(
+                    buffer, offset + start, staging.block, staging.offset, piece.size
+                )
+                if not self._uploads:
+                    self._move_on_host(view[: piece.size], piece)
+
+    def _move_on_host(self, mapped: Array, data: Array) -> None:
+        target, source = (mapped, data) if self._uploads else (data, mapped)
+        in_shares(lambda share: target.__setitem__(share, source[share]), data.size)
+
+    def _move_on_device(self, buffer: Buffer, offset: int, host: Block, at: int, size: int) -> None:
+        ends = [(host, at), (buffer.block, buffer.offset + offset)]
+        source, target = ends if self._uploads else ends[::-1]
+        self._commands.begin()
+        self._commands.copy(*source, *target, size)
+        try:
+            self._submit()
+        except BaseException as error:
+            if is_interruption(error):  # The caller is about to give up both ends.
+                self._await_stray_copy()
+            raise
+
+    def _submit(self) -> None:
+        self._is_unsure = True
+        self._number += 1
+        self._timeline.submit(self._commands, self._number)
+        self._timeline.wait(self._number)
+        self._is_unsure = False
+
+    def _await_stray_copy(self) -> None:
+        """One may have been submitted, and its command buffer may be in use."""
+        stray, self._commands = (
+            self._commands,
+            Commands(self._timeline.context, self._timeline.family),
+        )
+        self._commands.begin()
+        self._submit()
+        del stray

@@ -1,0 +1,115 @@
+"""Launches, one at a time or as a stretch that is recorded once.
+
+A kernel finds its buffers through a table of addresses. A single launch puts its table in the page of its
+batch. A recording has tables of its own, on the device. To replay it, one command rewrites those, and
+another runs it, so a step of a thousand launches costs the host little more than one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gingham.base.dtypes import U64
+from gingham.devices.vulkan.commands import Commands
+from gingham.devices.vulkan.memory import Buffer
+from gingham.devices.vulkan.pipelines import Pipelines
+from gingham.devices.vulkan.stream import Stream
+from gingham.devices.watchdog import Dispatch
+
+
+class BoundKernel:
+    def __init__(
+        self,
+        stream: Stream,
+        program: Pipelines,
+        name: str,
+        dispatches: Sequence[Dispatch],
+        fixed: Mapping[int, Buffer],
+        moving: Mapping[int, int],
+    ) -> None:
+        self._stream, self._alive = stream, (program, fixed)
+        self._pipeline, self._layout = program.get(name), program.layout
+        self.dispatches, self.moving = dispatches, list(moving.items())
+        count = len(fixed) + len(moving)
+        self.addresses = [fixed[n].address if n in fixed else 0 for n in range(count)]
+        self._format = struct.Struct(f"<{count}Q")
+
+    def record(self, commands: Commands, table: int, dispatch: Dispatch) -> None:
+        commands.dispatch(self._pipeline, self._layout, table, dispatch.first, dispatch.groups)
+
+    def __call__(self, table: Sequence[Buffer]) -> None:
+        addresses = self.addresses[:]
+        for number, place in self.moving:
+            addresses[number] = table[place].address
+        data = self._format.pack(*addresses)
+        with self._stream.context.lock:
+            for dispatch in self.dispatches:
+                batch = self._stream.batch(dispatch.work, len(data))
+                self.record(batch.commands, batch.page.address + batch.put(data), dispatch)
+
+
+class Segment(NamedTuple):
+    """As much of a pass as one submission may hold."""
+
+    commands: Commands
+    work: float
+
+
+class Recording:
+    """With swaps, odd and even passes use other buffers, so each kind has tables and commands."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        allocate: Callable[[int], Buffer],
+        launches: Sequence[BoundKernel],
+        swaps: Sequence[tuple[int, int]],
+    ) -> None:
+        self._stream, self._launches = stream, launches
+        passes, addresses, moves = [], list[int](), list[tuple[int, int]]()
+        places = {place: place for pair in swaps for place in pair}
+        for _ in range(2 if swaps else 1):
+            passes.append(starts := list[int]())
+            for launch in launches:
+                starts.append(start := len(addresses))
+                moves += [(start + n, places.get(x, x)) for n, x in launch.moving]
+                addresses += launch.addresses
+            for first, second in swaps:
+                places[first], places[second] = places[second], places[first]
+        self._addresses = np.array(addresses, U64)
+        self._targets, sources = np.array(moves, int).reshape(-1, 2).T
+        used, self._sources = np.unique(sources, return_inverse=True)
+        self._places: list[int] = used.tolist()
+        self._tables = allocate(self._addresses.nbytes)
+        self._passes = [list(self._record(starts)) for starts in passes]
+
+    def _record(self, starts: Sequence[int]) -> Iterator[Segment]:
+        stream, commands, work = self._stream, None, 0.0
+        for launch, start in zip(self._launches, starts, strict=True):
+            for dispatch in launch.dispatches:
+                if commands and work + dispatch.work > stream.most_work:
+                    commands.end()
+                    yield Segment(commands, work)
+                    commands, work = None, 0
+                if not commands:
+                    commands = Commands(stream.context, stream.timeline.family, secondary=True)
+                    commands.begin()
+                launch.record(commands, self._tables.address + 8 * start, dispatch)
+                work += dispatch.work
+        assert commands
+        commands.end()
+        yield Segment(commands, work)
+
+    def __call__(self, table: Sequence[Buffer], times: int) -> None:
+        moving = np.array([table[x].address for x in self._places], U64)
+        stream, passes = self._stream, itertools.islice(itertools.cycle(self._passes), times)
+        with stream.context.lock:
+            self._addresses[self._targets] = moving[self._sources]
+            stream.batch().commands.update(self._tables, self._addresses.tobytes())
+            for commands, work in itertools.chain.from_iterable(passes):
+                stream.batch(work).commands.run([commands.handle])
