@@ -13,11 +13,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
-from gingham.base.dtypes import BF16, Array, is_small
+from gingham.base.dtypes import BF16, U32, Array, is_small
 from gingham.base.errors import GinghamError
 from gingham.checks.oracle import Failure
 from gingham.devices.discovery import open_driver
+from gingham.devices.driver import DeviceInfo
+from gingham.devices.spirv.assembler import assemble
 from gingham.diagnosis import reproducers
 from gingham.diagnosis.reproducers import Reproducer
 from gingham.diagnosis.shrinking import Fault, reproducers_for
@@ -30,6 +33,11 @@ from gingham.runtime.report import Report
 
 MOST_SPELLED_OUT = 64
 LONGEST_RUN = 120
+BINDINGS = {
+    "opencl": ("an OpenCL", "pyopencl"),
+    "webgpu": ("a WebGPU", "wgpu"),
+    "vulkan": ("a Vulkan", "cffi"),
+}
 BARE = (
     reproducers.many_groups,
     reproducers.barrier,
@@ -107,7 +115,24 @@ def render(reproducer: Reproducer, engine: Engine) -> str:
     templates.filters |= {"repr": repr, "array": _spelled}
     halves: Sequence[int] = [n for n, x in enumerate(reproducer.buffers) if x.dtype == BF16]
     template = templates.get_template("bundle.py.jinja")
-    return template.render(reproducer=reproducer, device=engine.device.info, bfloat16=halves)
+    api, package = BINDINGS[(info := engine.device.info).api]
+    vulkan = _for_vulkan(reproducer, info) if info.api == "vulkan" else {}
+    return template.render(
+        reproducer=reproducer, device=info, api=api, package=package, bfloat16=halves, **vulkan
+    )
+
+
+def _for_vulkan(reproducer: Reproducer, info: DeviceInfo) -> dict[str, object]:
+    from gingham.devices.vulkan import api, cards
+
+    card, shader = cards.cards()[info.number], assemble(reproducer.source)
+    return {
+        "declarations": api.DECLARATIONS,
+        "structure_types": api.STRUCTURE_TYPES,
+        "features": {name: tuple(cards.FEATURES[name]) for name in sorted(card.features)},
+        "subgroup": card.subgroup * shader.uses_subgroups,
+        "code": np.frombuffer(shader.code, U32),
+    }
 
 
 def _spelled(values: Array) -> str:
