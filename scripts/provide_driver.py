@@ -11,8 +11,15 @@ import sys
 from pathlib import Path
 
 UV = Path(__file__).parents[1] / ".tools/bin/uv"
+LAVAPIPE = Path(__file__).parents[1] / ".tools/lavapipe"
 PROBE = "from gingham.devices.discovery import list_devices; exit(not list_devices([{!r}]))"
-FOR_TESTS = {"oclgrind": "oclgrind", "mpirun": "openmpi-bin", "chromium": "chromium"}
+FOR_TESTS = {
+    "oclgrind": "oclgrind",
+    "mpirun": "openmpi-bin",
+    "chromium": "chromium",
+    "spirv-val": "spirv-tools",
+}
+VALIDATION = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")
 
 
 def has_device(api: str = "opencl") -> bool:
@@ -27,6 +34,15 @@ def apt_install(*packages: str) -> bool:
     subprocess.run(["apt-get", "update", "-qq"])
     command = ["apt-get", "install", "-y", "-qq", "--no-install-recommends", *packages]
     return subprocess.run(command, stdout=subprocess.DEVNULL).returncode == 0
+
+
+def install_lavapipe() -> bool:
+    """Debian 12's has no cooperative matrices, and its validator does not know them."""
+    if not shutil.which("micromamba") or (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return False
+    print("Installing a newer lavapipe (300 MB) into .tools", flush=True)
+    command = ["micromamba", "create", "-y", "-q", "-p", LAVAPIPE, "-c", "conda-forge"]
+    return subprocess.run([*command, "mesa-lavapipe>=26.2", "spirv-tools"]).returncode == 0
 
 
 def install_intel_wheels() -> None:
@@ -52,5 +68,8 @@ if __name__ == "__main__":
     if "--tests" in sys.argv:
         missing = [package for program, package in FOR_TESTS.items() if not shutil.which(program)]
         missing += [] if has_device("webgpu") else ["mesa-vulkan-drivers", "libvulkan1"]
+        missing += [] if VALIDATION.exists() else ["vulkan-validationlayers"]
         if missing and not apt_install(*missing):
             print(f"The tests that need these will be skipped: {', '.join(missing)}.")
+        if not (LAVAPIPE / "bin/spirv-val").exists() and not install_lavapipe():
+            print("Without micromamba, the tests on a driver with matrix units will be skipped.")

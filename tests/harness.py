@@ -13,9 +13,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from faulty_driver import editing_source
 
 from gingham.base.settings import read_settings
+from gingham.base.target import MatrixUnit
 from gingham.devices import discovery
+from gingham.devices.spirv.assembler import assemble
 from gingham.engine import local
 from gingham.engine.engine import Engine
 from gingham.runtime.report import FAILED_CHECKS, Report
@@ -43,6 +46,28 @@ TARGETS = {
         "buffer_bytes": 256 << 20,
         "dialect": {"int64": False, "binding_bytes": 128 << 20},
     },
+    "vulkan": {"device": "vulkan"},
+    # The least that Vulkan 1.2 promises.
+    "plain vulkan": {
+        "device": "vulkan",
+        "group_size": 128,
+        "local_bytes": 16 << 10,
+        "float64": False,
+        "dialect": {"int64": False, "narrow_storage": False},
+    },
+}
+# The shapes of NVIDIA's and AMD's matrix units, on a driver that has none.
+TARGETS["emulated units"] = {
+    **TARGETS["gpu"],
+    "units": 2,
+    "local_bytes": 48 << 10,
+    "dialect": {
+        "matrix_units": (
+            MatrixUnit("float16", 16, 16, 16, 32),
+            MatrixUnit("bfloat16", 16, 16, 16, 32),
+            MatrixUnit("int8", 16, 16, 32, 32),
+        )
+    },
 }
 SMALL_GPU = {
     **TARGETS["gpu"],
@@ -61,9 +86,19 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
-def require_webgpu():
-    if not discovery.list_devices(["webgpu"]):
-        pytest.skip("there is no WebGPU device")
+def noting(sources):
+    """In a fault's place: collects what the driver renders."""
+    return editing_source(lambda source: sources.append(source) or source)
+
+
+def validate(source, validator="spirv-val"):
+    command = [validator, "--target-env", "vulkan1.2", "-"]
+    subprocess.run(command, input=assemble(source).code, check=True)
+
+
+def require(api):
+    if not discovery.list_devices([api]):
+        pytest.skip(f"there is no {api} device")
 
 
 SPARE_WORKERS = collections.defaultdict(list)
@@ -99,8 +134,8 @@ def using_engine(limits, *faults, generic=False, own_workers=False, **changes):
     settings = dataclasses.replace(read_settings(), **{"host": "never", **changes})
     limits = dict(TARGETS[limits] if isinstance(limits, str) else limits)
     settings = dataclasses.replace(settings, device=limits.pop("device", settings.device))
-    if settings.device == "webgpu":
-        require_webgpu()
+    if settings.device in ("webgpu", "vulkan"):
+        require(settings.device)
     (info,) = discovery.chosen(settings)
     limits["dialect"] = dataclasses.replace(info.target.dialect, **limits.get("dialect", {}))
     info = dataclasses.replace(info, target=dataclasses.replace(info.target, **limits))

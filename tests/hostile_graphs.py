@@ -1,6 +1,6 @@
 """Random programs on values that trip checks up. To run many:
 
-    python tests/hostile_graphs.py FIRST_SEED COUNT [cpu|gpu|webgpu|"plain webgpu"]
+    python tests/hostile_graphs.py FIRST_SEED COUNT [cpu|gpu|webgpu|"plain webgpu"|vulkan|"plain vulkan"]
 
 Any finding against the device, and any check that breaks, is a failure. Even seeds mix infinities,
 NaNs, signed zeros and ties into small whole numbers, and must also give just what JAX's CPU does.
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import random_graphs as plain
-from harness import assert_no_alarm, using_engine
+from harness import TARGETS, assert_no_alarm, using_engine
 from jax import lax
 from random_graphs import axis_of, cast, like, tamed
 
@@ -221,7 +221,7 @@ if __name__ == "__main__":
     # With that library, some releases of JAX lose NaNs in a large maximum.
     os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     target = "".join(sys.argv[3:]) or "cpu"
-    with using_engine(target, host="allow" if "webgpu" in target else "never") as engine:
+    with using_engine(target, host="allow" if "device" in TARGETS[target] else "never") as engine:
         sys.exit(
             plain.campaign(lambda seeds: try_programs(engine, seeds), *map(int, sys.argv[1:3]))
         )

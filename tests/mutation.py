@@ -1,7 +1,8 @@
 """Damages generated kernels, and counts how many of the harmful ones the audit catches.
 
-    python tests/mutation.py MUTANTS_PER_KERNEL
+    python tests/mutation.py MUTANTS_PER_KERNEL [small] [large] [narrow]
 
+The narrow programs run through Vulkan, and are meant for a driver with matrix units.
 Harm is judged without the reference: a mutant's whole output is compared with the healthy kernel's.
 """
 
@@ -41,6 +42,22 @@ LARGE = {
         *(normal(2000, 1500, seed=n) / 40 for n in range(3)),
         normal(64, 2000),
     ),
+}
+
+
+def narrowed(case, dtype):
+    return case[0], *((x * (9 if dtype == np.int8 else 1)).astype(dtype) for x in case[1:])
+
+
+PRODUCT = with_gradients(lambda a, b: jnp.maximum(a @ b + 1, 0)), normal(150, 104), normal(104, 70)
+NARROW = {
+    "float16 product": narrowed(PRODUCT, np.float16),
+    "bfloat16 product": narrowed(PRODUCT, jnp.bfloat16),
+    "int8 product": narrowed((jnp.matmul, *PRODUCT[1:]), np.int8),
+    "float16 convolution": narrowed(
+        convolution((4, 14, 14, 16), (3, 3, 16, 24), (1, 1)), np.float16
+    ),
+    "large float16 product": narrowed((jnp.matmul, *LARGE["large matmul"][1:]), np.float16),
 }
 OTHER_OPERATOR = {
     "add": "subtract", "subtract": "add", "multiply": "add", "divide": "multiply", "lt": "le", "le": "lt",
@@ -88,6 +105,13 @@ def wrong_bound(statement, rng):
         return dataclasses.replace(statement, index=statement.index + rng.choice([-1, 1]))
 
 
+def wrong_matrix(statement, rng):
+    if isinstance(statement, ir.LoadMatrix) and rng.random() < 0.5:
+        return dataclasses.replace(statement, along_terms=not statement.along_terms)
+    if isinstance(statement, ir.LoadMatrix | ir.StoreMatrix):
+        return dataclasses.replace(statement, pitch=statement.pitch - 4)
+
+
 def rewritten(body, change):
     result = []
     for statement in map(change, body):
@@ -103,7 +127,7 @@ def rewritten(body, change):
 
 def confined(statement):
     """A stray address wraps around, so that a mutant cannot end the campaign."""
-    if isinstance(statement, ir.Load | ir.Store):
+    if isinstance(statement, ir.Load | ir.LoadWords | ir.Store):
         return dataclasses.replace(
             statement, address=Index({Remainder(statement.address, statement.buffer.size): 1})
         )
@@ -111,8 +135,9 @@ def confined(statement):
 
 
 def mutant(code, rng):
+    kinds = [wrong_index, wrong_constant, wrong_operator, wrong_bound]
     while True:
-        mutation = rng.choice([wrong_index, wrong_constant, wrong_operator, wrong_bound])
+        mutation = rng.choice(kinds + [wrong_matrix] * bool(code.subgroup))
         options = [(x, changed) for x in ir.walk(code.body) if (changed := mutation(x, rng))]
         if options:
             old, new = rng.choice(options)
@@ -124,6 +149,7 @@ def harmed(healthy, mutated):
     """Some element is off by a thousandth of its own size plus the array's typical size."""
     if not is_float(healthy.dtype):
         return healthy.tobytes() != mutated.tobytes()
+    healthy, mutated = healthy.astype(float), mutated.astype(float)
     typical = np.abs(healthy[np.isfinite(healthy)]).mean() if np.isfinite(healthy).any() else 0
     return not np.allclose(mutated, healthy, HARM, HARM * typical, equal_nan=True)
 
@@ -173,10 +199,16 @@ def campaign(limits, cases, per_kernel, seed=0):
 
 
 if __name__ == "__main__":
-    for title, cases in ("small", CASES), ("large", LARGE):
+    schedules = "cpu", "gpu"
+    groups = {
+        "small": (CASES, schedules),
+        "large": (LARGE, schedules),
+        "narrow": (NARROW, ["vulkan"]),
+    }
+    for title in sys.argv[2:] or groups:
+        cases, targets = groups[title]
         counts = sum(
-            (campaign(x, cases.values(), int(sys.argv[1])) for x in ("cpu", "gpu")),
-            collections.Counter(),
+            (campaign(x, cases.values(), int(sys.argv[1])) for x in targets), collections.Counter()
         )
         totals = collections.Counter()
         for (_, outcome), count in counts.items():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import sharded
 from faults import SQRT
-from harness import needs, require_webgpu, run_python
+from harness import needs, require, run_python
 
 from gingham.base.dtypes import F32
 from gingham.graph.lowering import collectives
@@ -23,12 +23,12 @@ HERE = Path(__file__).parent
 
 
 def test_sharded_programs_agree_with_the_cpu_on_devices_of_different_makes(tmp_path):
-    require_webgpu()
-    devices = "opencl:0,webgpu:0,opencl:0,host"
+    require("vulkan")
+    devices = "opencl:0,webgpu:0,vulkan:0,host"
     outcome = run_python(tmp_path, HERE / "sharded.py", GINGHAM_DEVICE=devices)
     assert outcome.stdout.split() == list(sharded.CASES), outcome.stderr
     assert outcome.findings == []
-    assert {x["api"] for x in outcome.report["devices"]} == {"opencl", "webgpu", "host"}
+    assert {x["api"] for x in outcome.report["devices"]} == {"opencl", "webgpu", "vulkan", "host"}
 
 
 @pytest.mark.parametrize("seed", range(5))

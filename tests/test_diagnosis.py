@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from faults import GPU, SQRT
-from harness import gingham, needs, require_webgpu, run_python, slow, using_engine
+from harness import gingham, needs, run_python, slow, using_engine
 from playwright.sync_api import sync_playwright
 from typer.testing import CliRunner
 
@@ -141,11 +141,11 @@ def test_a_bundle_fails_under_its_fault_alone(layer, tmp_path, fault, about):
     assert run_alone(path).stdout.endswith("PASS\n")
 
 
-def test_a_bundle_for_webgpu_runs(tmp_path):
-    require_webgpu()
-    with using_engine("webgpu") as engine:
+@pytest.mark.parametrize("api", ["webgpu", "vulkan"])
+def test_a_bundle_for_another_api_runs(tmp_path, api):
+    with using_engine(api) as engine:
         text = bundle.render(reproducers.barrier(engine.device.driver), engine)
-    for source, verdict in ((text, "PASS"), (text.replace("255", "254"), "FAIL")):
+    for source, verdict in ((text, "PASS"), (text.replace("(0, 0, 256.0", "(0, 0, 255.0"), "FAIL")):
         (path := tmp_path / "bundle.py").write_text(source)
         assert (
             verdict in subprocess.run([sys.executable, path], capture_output=True, text=True).stdout

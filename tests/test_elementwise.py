@@ -51,7 +51,9 @@ def test_every_operation_has_a_reference_and_every_own_built_in_a_name():
     assert set(own_math.OWN) == set(OWN_BUILT_IN) <= set(SPELLINGS)
 
 
-@pytest.fixture(scope="module", params=["cpu", slow("webgpu"), "plain webgpu"])
+@pytest.fixture(
+    scope="module", params=["cpu", slow("webgpu"), "plain webgpu", "vulkan", slow("plain vulkan")]
+)
 def engine(request):
     """Each dialect. The schedules make no difference here."""
     with using_engine(request.param, host="never" if request.param == "cpu" else "allow") as engine:

@@ -17,7 +17,7 @@ from jax import lax
 from troubles import TROUBLES, live_through
 
 from gingham.base.errors import DeviceFullError, DeviceLostError
-from gingham.checks import scrubber
+from gingham.checks import scrubber, twins
 from gingham.checks.budget import Budget
 from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
 from gingham.devices import waiting
@@ -67,7 +67,9 @@ def repairs_of(engine):
 SMALL_WINDOWS = {"device": "webgpu", "arguments": 8, "dialect": {"binding_bytes": 1 << 16}}
 
 
-@pytest.mark.parametrize("limits", ["cpu", "gpu", SMALL_WINDOWS], ids=["cpu", "gpu", "webgpu"])
+@pytest.mark.parametrize(
+    "limits", ["cpu", "gpu", SMALL_WINDOWS, "vulkan"], ids=["cpu", "gpu", "webgpu", "vulkan"]
+)
 def test_a_comparison_sees_any_one_bit_and_nothing_beyond_the_end(start, monkeypatch, limits):
     if limits == "gpu":  # The larger arrays then get 64-bit indices.
         monkeypatch.setattr("gingham.kernels.scans.LARGEST_32_BIT", CHUNK)
@@ -94,7 +96,7 @@ def test_a_comparison_sees_any_one_bit_and_nothing_beyond_the_end(start, monkeyp
         device.copier.write(held[number].buffer, sides[0][number])
 
 
-@pytest.mark.parametrize("limits", ["cpu", "webgpu"])
+@pytest.mark.parametrize("limits", ["cpu", "webgpu", slow("vulkan")])
 def test_a_healthy_device_passes_twice_whatever_the_program(start, limits):
     def program(x):
         jax.debug.callback(seen.append, x[0, 0])
@@ -191,6 +193,32 @@ def test_a_stuck_bit_is_blamed_on_memory_and_avoided(start, place, shows_to_the_
     )
     known = len(engine.report.findings)
     assert np.array_equal(train(step, 40), train(mix, 40)) and len(engine.report.findings) == known
+
+
+def test_a_large_programs_twin_takes_no_scratch_and_a_scrub_covers_that(start, monkeypatch):
+    monkeypatch.setattr(twins, "SMALL_PROGRAM", START.nbytes)
+    monkeypatch.setattr(scrubber, "FIRST_SWEEP", 60)
+    engine = start(stuck := StuckBit())
+    train(step := jax.jit(mix), 30).block_until_ready()
+    twin = engine.dispatcher._twins.of(executable := program_of(engine))
+    assert executable.scratch and len(twin.buffers) == len(executable.program.fresh)
+    stuck.buffer = PLACES["scratch"](engine)
+    train(lambda x: step(x).block_until_ready(), 60)
+    assert OTHER_MEMORY in repairs_of(engine)
+    assert np.array_equal(train(step, 10), train(mix, 10))
+
+
+def test_a_twin_that_shared_scratch_gets_its_own_after_a_fault(start, monkeypatch):
+    monkeypatch.setattr(twins, "SMALL_PROGRAM", START.nbytes)
+    hits = []
+    engine = start(stuck := StuckBit(), flipping(lambda: hits and hits.pop()))
+    x = train(step := jax.jit(mix), 30).block_until_ready()
+    engine.dispatcher._twins.countdown = 1
+    hits.append(True)
+    x = train(step, 10, x).block_until_ready()
+    stuck.buffer = PLACES["scratch"](engine)
+    assert np.array_equal(train(step, 10, x), train(mix, 50))
+    assert repairs_of(engine) == {RUN_TWICE, OTHER_MEMORY}
 
 
 def test_a_scrub_finds_a_stuck_bit_that_changes_no_result(start, monkeypatch):

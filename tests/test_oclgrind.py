@@ -34,6 +34,17 @@ with using_engine("gpu", device="oclgrind", check="twice") as engine, assert_no_
     Scan(engine.device, ScanKind.PATTERN, [36_004, 28]).queue([x.buffer for x in held])
     assert not engine.device.status.collect().lost
 """
+UNITS = """
+import conftest, jax, numpy as np
+from gingham.checks.supervisor import Supervisor
+from harness import TARGETS, assert_agrees, using_engine, whole
+
+Supervisor._probe = lambda *_: None  # It would take a minute here.
+with using_engine(TARGETS["emulated units"] | {"local_bytes": 32 << 10}, device="oclgrind") as engine:
+    for rows, length in ((16, 72), (9, 35)):
+        operands = whole(rows, length, dtype="f2"), whole(length, rows, dtype="f2")
+        assert_agrees(engine, jax.numpy.matmul, *operands, tolerance=0)
+"""
 RACY = """
 import numpy as np
 from gingham.devices import discovery
@@ -73,8 +84,9 @@ def test_kernels_are_clean(share, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_kernels_that_test_the_hardware_are_clean(monkeypatch, tmp_path):
-    assert complaints(SCANS, monkeypatch, tmp_path)[:30] == []
+@pytest.mark.parametrize("script", [SCANS, UNITS], ids=["scans", "matrix units"])
+def test_special_kernels_are_clean(script, monkeypatch, tmp_path):
+    assert complaints(script, monkeypatch, tmp_path)[:30] == []
 
 
 def test_oclgrind_is_listening(monkeypatch, tmp_path):

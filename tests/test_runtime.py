@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES
-from harness import assert_agrees, normal, on, require_webgpu, run_python, slow, using_engine
+from harness import assert_agrees, normal, on, require, run_python, slow, using_engine
 
 from gingham.base.errors import SettingError
 from gingham.base.settings import read_settings
@@ -201,10 +201,9 @@ def test_the_host_can_be_the_device(tmp_path):
     assert outcome.numbers.tolist() == [0, 2, 4] and outcome.report["devices"][0]["api"] == "host"
 
 
-@pytest.mark.parametrize("api", ["opencl", "webgpu"])
+@pytest.mark.parametrize("api", ["opencl", "webgpu", slow("vulkan")])
 def test_threads_exceptions_signals_and_forks(tmp_path, api):
-    if api == "webgpu":
-        require_webgpu()
+    require(api)
     outcome = run_python(tmp_path, Path(__file__).with_name("turbulence.py"), GINGHAM_DEVICE=api)
     assert outcome.status == 0, outcome.stderr
     assert outcome.findings == []

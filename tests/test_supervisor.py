@@ -46,7 +46,7 @@ def summary(engine):
     return [(x.kind, x.repair) for x in engine.report.findings]
 
 
-@pytest.mark.parametrize("limits", ["cpu", "webgpu"])
+@pytest.mark.parametrize("limits", ["cpu", "webgpu", "vulkan"])
 @pytest.mark.parametrize("lost", [0, 70, 149])
 def test_a_lost_launch_is_made_up_for_in_all_calls_behind_it(start, limits, lost):
     losses = []
@@ -98,7 +98,7 @@ def test_a_nan_that_the_device_makes_in_a_batch_is_never_seen(start):
     assert summary(engine) == [("wrong-result", RUN_TWICE)]
 
 
-@pytest.mark.parametrize("limits", ["cpu", "webgpu"])
+@pytest.mark.parametrize("limits", ["cpu", "webgpu", "vulkan"])
 def test_patrols_reach_every_trip_from_copies_and_raise_no_alarm(
     start, budget, monkeypatch, limits
 ):
