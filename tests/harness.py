@@ -113,9 +113,10 @@ def lending_workers(cache):
     info, pool = cache.driver.info, cache.builds
     variables = frozenset(x for x in os.environ.items() if x[0].startswith(("OPENCL_", "FAULT_")))
     spare = SPARE_WORKERS[info.label if info.api == "opencl" else info, variables]
-    if spare:
+    while spare:
         pool._workers.append(spare[-1])
         pool._idle.put(spare.pop())
+    pool.dismiss_all_but_one = lambda: None
     yield
     while not pool._idle.empty():
         pool._workers.remove(worker := pool._idle.get())
