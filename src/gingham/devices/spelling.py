@@ -6,6 +6,9 @@ from typing import NamedTuple
 from gingham.graph.index import Atom, Index
 from gingham.kernels import ir
 
+CARRYING = ("add", "subtract", "multiply", "divide", "modulo", "negate")
+"""NVIDIA's Vulkan compiler is off by one where it joins these in 64 bits, so each result is hidden."""
+
 
 class Spelling(NamedTuple):
     source: str

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gingham.base.dtypes import BOOL, F32, I32, I64, U32, U64, DType, bits, is_float, unsigned
-from gingham.devices.spelling import Spelling, linear_sum, whole_vector
+from gingham.devices.spelling import CARRYING, Spelling, linear_sum, whole_vector
 from gingham.graph.index import ZERO, Atom, Index, Quotient, Var
 from gingham.kernels import ir, own_math
 from gingham.kernels.ir import Buffer, Literal, Operand, Register
@@ -55,8 +55,6 @@ WIDE_SPELLINGS = {  # Vulkan counts bits only in words.
         f"countLeadingZeros({_LOW}))"
     ),
 }
-CARRYING = ("add", "subtract", "multiply", "divide", "modulo", "negate")
-"""NVIDIA's Vulkan compiler is off by one where it joins these in 64 bits, so each result is hidden."""
 LACKING = frozenset(own_math.OWN.keys() - SPELLINGS.keys())
 """WGSL has some of these, but allows them thousands of ulps, or any result outside a small range."""
 ULPS = {name: x.ulps for name, x in SPELLINGS.items()} | dict.fromkeys(LACKING, own_math.ULPS)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gingham.base.dtypes import BF16, BOOL, F16, I8, Array, DType
+from gingham.base.dtypes import BF16, BOOL, F16, I8, Array, DType, widened
 from gingham.base.files import digest
 from gingham.base.target import ceil_div
 from gingham.graph.index import ZERO, Index, Var
@@ -140,6 +140,10 @@ class Reduce(Summation):
 
 
 NARROW_FACTORS = (F16, BF16, I8)
+
+
+def may_stay_narrow(factors: DType, total: DType) -> bool:
+    return factors in NARROW_FACTORS and widened(factors) == total
 
 
 @dataclass(frozen=True)

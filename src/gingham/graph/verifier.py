@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from gingham.base.dtypes import BOOL, is_integer, widened
+from gingham.base.dtypes import BOOL, is_integer
 from gingham.graph.index import Index, Var
 from gingham.graph.nodes import (
-    NARROW_FACTORS,
     Case,
     Constant,
     Contract,
@@ -25,6 +24,7 @@ from gingham.graph.nodes import (
     View,
     While,
     element,
+    may_stay_narrow,
 )
 from gingham.graph.printer import show
 from gingham.graph.tensor import COMPARISONS
@@ -98,9 +98,7 @@ def _rules(node: Node) -> Iterator[Rule]:
             )
             fits = rows == op.rows and columns >= op.columns and not any(rests)
             yield fits or not op.batch * op.length, "operands of its shape, but for spare columns"
-            narrow = (
-                operands[0].dtype in NARROW_FACTORS and widened(operands[0].dtype) == node.dtype
-            )
+            narrow = may_stay_narrow(operands[0].dtype, node.dtype)
             same = operands[0].dtype == operands[1].dtype
             yield same and (narrow or operands[0].dtype == node.dtype), "factors that suit its type"
             yield node.size == op.splits * op.batch * op.rows * op.columns, "a size of its shape"

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gingham.base.dtypes import I64, U32, U64, DType
+from gingham.base.target import ceil_div
 from gingham.devices.spelling import whole_vector
 from gingham.devices.spirv.values import Values
 from gingham.graph.index import ZERO, Index
@@ -20,7 +21,8 @@ from gingham.kernels.ir import Buffer
 
 GLOBAL = "PhysicalStorageBuffer"
 FAR = 1 << 31
-"""Drivers may compute an offset within an array in 32 bits, so from this size on the kernel does it."""
+"""Drivers may compute an offset within an array in 32 bits, so from this size on the kernel does it.
+One without 64-bit integers cannot, and gets no larger buffer."""
 DEVICE_SCOPE, QUEUE_FAMILY_SCOPE = 1, 5
 ATOMICS = {"add": "AtomicIAdd", "max": "AtomicUMax"}
 
@@ -75,7 +77,7 @@ class Buffers:
 
     def _local(self, buffer: Buffer) -> str:
         m, width = self.m, self.width[buffer]
-        element, length = m.type(buffer.dtype, width), -(-buffer.size // width)
+        element, length = m.type(buffer.dtype, width), ceil_div(buffer.size, width)
         array = m.declare(f"{element}_by_{length}", f"OpTypeArray {element} {m.constant(length)}")
         return m.global_variable(buffer.name, "Workgroup", array)
 

@@ -1,12 +1,10 @@
 """Spells out the integer operations that SPIR-V lacks, or that Vulkan's compilers get wrong."""
 
 from gingham.base.dtypes import I32, I64, U32, U64, is_integer
+from gingham.devices.spelling import CARRYING
 from gingham.kernels import ir
 from gingham.kernels.builder import Value
 from gingham.kernels.legalise.rewriter import Rewriter
-
-CARRYING = ("add", "subtract", "multiply", "divide", "modulo", "negate")
-"""NVIDIA's compiler is off by one where it joins these in 64 bits."""
 
 
 class ShaderIntegers(Rewriter):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gingham.base.target import Dialect, MatrixUnit, Target
 from gingham.devices.driver import USUAL_UNITS, DeviceInfo, Kind
+from gingham.devices.spirv.buffers import FAR
 from gingham.devices.spirv.operations import LACKING
 from gingham.devices.spirv.values import SUBGROUP_SCOPE
 from gingham.devices.vulkan.api import COMPUTE_STAGE, NULL, ffi, listed, loader, new
@@ -14,8 +15,6 @@ VERSION = 1 << 22 | 2 << 12
 """Vulkan 1.2."""
 KINDS = {2: Kind.DISCRETE, 4: Kind.CPU}
 DEVICE_LOCAL, COMPUTE_QUEUE = 1, 2
-NEAR = 1 << 31
-"""The largest buffer that kernels can address without 64-bit integers."""
 
 
 class Feature(NamedTuple):
@@ -132,7 +131,7 @@ class Card:
             local_bytes=limits.maxComputeSharedMemorySize,
             emulated_barriers=kind == Kind.CPU,
             float64=int64 and "shaderFloat64" in self.features,
-            buffer_bytes=min(largest, size if int64 else min(size, NEAR)),
+            buffer_bytes=min(largest, size if int64 else min(size, FAR)),
             memory_bytes=size,
             dialect=self._dialect(),
         )

@@ -5,7 +5,6 @@ cut a recording short anywhere and leave it sound.
 """
 
 import struct
-from collections.abc import Sequence
 
 from gingham.devices.vulkan.api import COMPUTE_STAGE, NULL, ffi, new
 from gingham.devices.vulkan.context import Context
@@ -68,10 +67,10 @@ class Commands:
         vk.vkCmdDispatch(handle, count, 1, 1)
         self._last = KERNELS
 
-    def run(self, recordings: Sequence[int]) -> None:
-        """Each begins with a barrier of its own."""
+    def run(self, recording: int) -> None:
+        """It begins with a barrier of its own."""
         self._last = self._any
-        self._vk.vkCmdExecuteCommands(self.handle, len(recordings), recordings)
+        self._vk.vkCmdExecuteCommands(self.handle, 1, [recording])
 
     def copy(self, source: Block, start: int, target: Block, place: int, size: int) -> None:
         self._barrier(COPIES)

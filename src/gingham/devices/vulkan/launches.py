@@ -112,4 +112,4 @@ class Recording:
             self._addresses[self._targets] = moving[self._sources]
             stream.batch().commands.update(self._tables, self._addresses.tobytes())
             for commands, work in itertools.chain.from_iterable(passes):
-                stream.batch(work).commands.run([commands.handle])
+                stream.batch(work).commands.run(commands.handle)

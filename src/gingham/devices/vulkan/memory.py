@@ -17,6 +17,7 @@ import numpy as np
 
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceFullError
+from gingham.base.target import ceil_div
 from gingham.devices.vulkan.api import NULL, ffi, new
 from gingham.devices.vulkan.context import Context
 
@@ -128,7 +129,7 @@ class Heap:
         self._blocks: list[weakref.ref[Block]] = []
 
     def allocate(self, size: int) -> Buffer:
-        rounded = -(-size // ALIGNMENT) * ALIGNMENT
+        rounded = ceil_div(size, ALIGNMENT) * ALIGNMENT
         is_small = rounded <= self._block_size // 4
         with self.context.lock:
             for block in self._living():

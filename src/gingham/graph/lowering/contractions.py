@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gingham.base.dtypes import BOOL, I32, DType, is_float, widened
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.lowering.windows import Window, slide
-from gingham.graph.nodes import NARROW_FACTORS, Contract, Node
+from gingham.graph.nodes import Contract, Node, may_stay_narrow
 from gingham.graph.tensor import Tensor, full, stack
 
 
@@ -22,7 +22,7 @@ def contract(left: Tensor, right: Tensor, dtype: DType) -> Tensor:
         wide = left.dtype
     # If nothing is reused, tiles would not help. Depthwise convolutions come that way.
     is_thin = min(rows, columns, length) == 1
-    if is_thin or not (left.dtype == right.dtype in NARROW_FACTORS and widened(left.dtype) == wide):
+    if is_thin or not (left.dtype == right.dtype and may_stay_narrow(left.dtype, wide)):
         left, right = left.astype(wide), right.astype(wide)
     if is_thin:
         products = left.reshape(batch, rows, 1, length) * right.reshape(batch, 1, columns, length)
