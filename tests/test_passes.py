@@ -15,6 +15,7 @@ from gingham.frontends.stablehlo.importer import import_module
 from gingham.graph.nodes import Elementwise, Graph, Node, Parameter
 from gingham.graph.printer import show
 from gingham.graph.verifier import MalformedError, verify
+from gingham.kernels.contract import Operand
 from gingham.passes.pipeline import PASSES, schedule_program
 from gingham.runtime.planning import compile_graph
 
@@ -197,6 +198,30 @@ def test_a_rounded_product_reaches_memory_in_its_narrow_type():
     graph = graph_of(function, *(x.astype(F16) for x in (X, W, B)))
     first = schedule_program(graph, GPU).steps[0].fragment
     assert first.parts[0].contraction and [x.dtype for x in first.outputs] == [F16]
+
+
+def weight_gradient(layer, x, w):
+    def step(x, w):
+        return w - jax.grad(lambda w: jnp.square(layer(x, w.astype(F16))).sum())(w)
+
+    program = compile_graph(graph_of(step, x.astype(F16), w), "", GPU)
+    parts = [program.fragment(x).parts[0] for x in program.launches]
+    return [x for x in parts if x.contraction][-1]
+
+
+def test_a_rounded_weight_gradient_is_computed_the_way_that_its_weights_lie():
+    axes = weight_gradient(jnp.matmul, X, W[:, :96]).axes
+    assert (axes.row.extent, axes.column.extent) == (128, 96)
+
+
+@pytest.mark.parametrize("spacing", [1, 2])
+def test_a_weight_gradient_reads_the_channels_of_its_images_as_vectors(spacing):
+    def layer(x, w):
+        layout = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(x, w, (1, 1), [(1, 1)] * 2, [spacing] * 2, None, layout)
+
+    product = weight_gradient(layer, normal(2, 9, 9, 16), normal(3, 3, 16, 8)).contraction
+    assert [Operand(x, product.op).strides(False, 8) for x in product.operands] == [{1}, {1}]
 
 
 def guarded_update(w, x):

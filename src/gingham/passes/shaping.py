@@ -38,14 +38,7 @@ GROUPS_PER_UNIT = 4
 
 
 def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
-    users = graph.users()
-    turned = {
-        node
-        for node in graph.nodes
-        if isinstance(node.op, Contract)
-        and node not in graph.results
-        and all(_first_step(user) == node.op.columns for user in users[node])
-    }
+    turned = _read_transposed(graph)
     partial_sums: dict[tuple[object, ...], list[Node]] = {}
 
     def rebuild(node: Node, operands: list[Node]) -> Node:
@@ -62,8 +55,7 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
                 siblings = partial_sums.setdefault((op.combiner, op.length, *operands), [])
                 return _reduction(node, op, operands, target, siblings)
             case View(pieces) if node.operands[0] in turned:
-                old = node.operands[0].op
-                assert isinstance(old, Contract)
+                old = turned[node.operands[0]]
                 batch, row, column = unflatten(
                     pieces[0].address, (old.batch, old.rows, old.columns)
                 )
@@ -75,6 +67,20 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
         )
 
     return graph.rebuilt(rebuild)
+
+
+def _read_transposed(graph: Graph) -> dict[Node, Contract]:
+    """The products that only transposing views read, and any conversions on the way to those."""
+    users, found = graph.users(), {}
+    for node in graph.nodes:
+        if isinstance(node.op, Contract):
+            chain = [node]
+            while [x.op for x in users[chain[-1]]] == [Elementwise("convert")]:
+                chain += users[chain[-1]]
+            steps = set(map(_first_step, users[chain[-1]]))
+            if steps == {node.op.columns} and not any(x in graph.results for x in chain):
+                found |= dict.fromkeys(chain, node.op)
+    return found
 
 
 def _first_step(node: Node) -> int | None:

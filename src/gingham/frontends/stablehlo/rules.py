@@ -222,6 +222,7 @@ def convolution(op: Operation, x: Tensor, kernel: Tensor) -> Tensor:
         features_outermost=all(
             axes.input_feature_dimension < a for a in axes.input_spatial_dimensions
         ),
+        batch_innermost=axes.input_batch_dimension == x.rank - 1,
     )
     order = [
         axes.output_batch_dimension,

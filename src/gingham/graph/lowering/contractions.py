@@ -60,11 +60,12 @@ def convolve(
     batch_groups: int,
     dtype: DType,
     features_outermost: bool = False,
+    batch_innermost: bool = False,
 ) -> Tensor:
     """From [batch, *space, features] and [*taps, features, filters] to [batch, *space, filters].
 
-    `features_outermost` orders the sum as weight gradients need it: their "features" are the
-    examples of the batch, which lie farthest apart in memory.
+    The flags say how `x` lies in memory, which the terms and the rows then follow. A weight gradient
+    has both: its "features" are the examples, and its "batch" is the channels.
     """
     batch, *space, features = x.shape
     groups, filters = feature_groups * batch_groups, kernel.shape[-1]
@@ -73,13 +74,14 @@ def convolve(
     if 0 in shape or not x.size or not kernel.size:
         return full(shape, 0, dtype)
     depthwise = filters == groups > 1
+    rest = feature_groups, batch_groups, dtype, features_outermost, batch_innermost
     for axis, window in enumerate(windows):
         if window.input_spacing > 1 and window.stride == window.spacing == 1 and not depthwise:
             phases = []
             for taps, dense in _phases(window, space[axis]):
                 changed = [*windows[:axis], dense, *windows[axis + 1 :]]
                 subset = kernel.slice_axis(axis, taps)
-                phases.append(convolve(x, subset, changed, feature_groups, batch_groups, dtype))
+                phases.append(convolve(x, subset, changed, *rest))
             woven = stack(phases).move_axis(-1, axis + 2)
             length = woven.shape[axis + 1] * window.input_spacing
             woven = woven.reshape(*shape[: axis + 1], length, *shape[axis + 2 :])
@@ -90,7 +92,8 @@ def convolve(
     patches = slide(grouped, 0, [Window(), Window(), *windows, Window(), Window()])
     taps_at = list(range(grouped.rank, 2 * grouped.rank))
     summed = [rank + 3, *taps_at] if features_outermost else [*taps_at, rank + 3]
-    left = _grouped(patches, [0, rank + 2], range(1, rank + 2), summed)
+    rows = [*range(2, rank + 2), 1] if batch_innermost else range(1, rank + 2)
+    left = _grouped(patches, [0, rank + 2], rows, summed)
 
     weights = kernel.reshape(*kernel.shape[:-1], groups, filters // groups)
     summed = [rank, *range(rank)] if features_outermost else [*range(rank), rank]
@@ -99,8 +102,12 @@ def convolve(
         # Groups go last, as in the result, so that neighbouring items read neighbouring channels.
         wide = widened(dtype)
         products = left.transpose(1, 0, 2).astype(wide) * right.transpose(1, 0, 2).astype(wide)
-        return reduce_with("add", products, [2]).astype(dtype).reshape(*shape)
-    return contract(left, right, dtype).transpose(1, 0, 2).reshape(*shape)
+        sums = reduce_with("add", products, [2]).astype(dtype)
+    else:
+        sums = contract(left, right, dtype).transpose(1, 0, 2)
+    if batch_innermost:
+        return sums.reshape(*positions, shape[0], filters).move_axis(rank, 0)
+    return sums.reshape(*shape)
 
 
 def _phases(window: Window, extent: int) -> list[tuple[range, Window]]:
