@@ -1,10 +1,11 @@
-"""Tells cffi how to compile launch_loop.c. Only setup.py uses this."""
+"""Tells cffi how to compile the C that queues launches. Only setup.py uses this."""
 
 from pathlib import Path
 
 import cffi
 
-header, source = (Path(f"src/gingham/devices/launch_loop.{x}").read_text() for x in "hc")
+PARTS = "src/gingham/devices/launch_loop", "src/gingham/devices/vulkan/dispatch"
+header, source = ("\n".join(Path(f"{x}.{kind}").read_text() for x in PARTS) for kind in "hc")
 
 builder = cffi.FFI()
 builder.cdef(header)

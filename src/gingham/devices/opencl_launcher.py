@@ -15,8 +15,6 @@ No caller waits in the driver. A watcher, which is another thread in C, does tha
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import importlib
 import itertools
 import sys
 import threading
@@ -27,6 +25,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gingham.base.forks import is_forked
 from gingham.devices.driver import Buffer, Fence
+from gingham.devices.native import ffi, lib, supply
 from gingham.devices.opencl_errors import cl, failed
 from gingham.devices.waiting import SLICE, Waiter
 
@@ -38,13 +37,8 @@ POSTED_FROM = 8
 SPINS = 100_000
 """About a millisecond."""
 
-_native = importlib.import_module("gingham.devices._launch_loop")
-ffi, lib = _native.ffi, _native.lib
 # They must be those of the loader that pyopencl uses, which may be a copy of its own.
-_loader = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__)
-for _name, _field in ffi.typeof(lib.cl).fields:
-    _address = ctypes.cast(_loader[_name], ctypes.c_void_p).value
-    setattr(lib.cl, _name, ffi.cast(_field.type, _address))
+supply(lib.cl, "OpenCL" if sys.platform == "win32" else cl._cl.__file__)
 _release_kernel = ffi.cast("int (*)(void *)", lib.cl.clReleaseKernel)
 _ALL_JOBS = ffi.new("Job *", {"ticket": sys.maxsize})
 _watched: dict[Any, Any] = {}

@@ -71,7 +71,7 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
 
 def _read_transposed(graph: Graph) -> dict[Node, Contract]:
     """The products that only transposing views read, and any conversions on the way to those."""
-    users, found = graph.users(), {}
+    users, found = graph.users(), dict[Node, Contract]()
     for node in graph.nodes:
         if isinstance(node.op, Contract):
             chain = [node]

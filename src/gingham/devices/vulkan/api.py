@@ -10,6 +10,7 @@ from typing import Any
 import cffi
 
 from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
+from gingham.devices import native
 
 LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(
     sys.platform, "libvulkan.so.1"
@@ -67,6 +68,7 @@ _pointees: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 @functools.cache
 def loader() -> Any:
     """Raises OSError where no driver has installed it."""
+    native.supply(native.lib.vk, LOADER)
     return ffi.dlopen(LOADER)
 
 

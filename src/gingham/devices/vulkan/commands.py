@@ -4,9 +4,8 @@ Vulkan lets commands overlap unless a barrier parts them. Here each is preceded 
 cut a recording short anywhere and leave it sound.
 """
 
-import struct
-
-from gingham.devices.vulkan.api import COMPUTE_STAGE, NULL, ffi, new
+from gingham.devices.native import lib
+from gingham.devices.vulkan.api import NULL, ffi, new
 from gingham.devices.vulkan.context import Context
 from gingham.devices.vulkan.memory import Block, Buffer
 
@@ -22,8 +21,6 @@ BARRIERS = {
 ONCE = new("CommandBufferBeginInfo", flags=1)
 AGAIN = new("CommandBufferBeginInfo", flags=4, pInheritanceInfo=new("CommandBufferInheritanceInfo"))
 """For a recording that others run, several of them at once."""
-PUSH_CONSTANTS = struct.Struct("<QI")
-"""The address of the launch's table, and the number of the first group."""
 LARGEST_UPDATE, FILL_WINDOW = 1 << 16, 1 << 30
 
 
@@ -60,11 +57,9 @@ class Commands:
         self._vk.vkCmdPipelineBarrier(self.handle, last, stage, 0, 1, barrier, 0, NULL, 0, NULL)
 
     def dispatch(self, pipeline: int, layout: int, table: int, first: int, count: int) -> None:
-        vk, handle, constants = self._vk, self.handle, PUSH_CONSTANTS.pack(table, first)
-        self._barrier(KERNELS)
-        vk.vkCmdBindPipeline(handle, 1, pipeline)
-        vk.vkCmdPushConstants(handle, layout, COMPUTE_STAGE, 0, len(constants), constants)
-        vk.vkCmdDispatch(handle, count, 1, 1)
+        last, self._last = self._last, self._any
+        barrier = BARRIERS[last, KERNELS]
+        lib.record_dispatch(self.handle, last, barrier, pipeline, layout, table, first, count)
         self._last = KERNELS
 
     def run(self, recording: int) -> None:

@@ -165,7 +165,10 @@ class Vulkan(KernelDriver):
         recording = functools.cache(lambda: Recording(self._stream, self.allocate, launches, swaps))
 
         def replay(table: Sequence[Buffer], times: int) -> None:
-            (recording() if len(starts) * times >= RECORDED_FROM else one_by_one)(table, times)
+            if len(starts) == times == 1:  # As in eager code.
+                starts[0](table)
+            else:
+                (recording() if len(starts) * times >= RECORDED_FROM else one_by_one)(table, times)
 
         return replay
 

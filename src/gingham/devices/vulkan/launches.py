@@ -33,14 +33,11 @@ class BoundKernel:
         moving: Mapping[int, int],
     ) -> None:
         self._stream, self._alive = stream, (program, fixed)
-        self._pipeline, self._layout = program.get(name), program.layout
+        self.pipeline, self.layout = program.get(name), program.layout
         self.dispatches, self.moving = dispatches, list(moving.items())
         count = len(fixed) + len(moving)
         self.addresses = [fixed[n].address if n in fixed else 0 for n in range(count)]
         self._format = struct.Struct(f"<{count}Q")
-
-    def record(self, commands: Commands, table: int, dispatch: Dispatch) -> None:
-        commands.dispatch(self._pipeline, self._layout, table, dispatch.first, dispatch.groups)
 
     def __call__(self, table: Sequence[Buffer]) -> None:
         addresses = self.addresses[:]
@@ -48,9 +45,10 @@ class BoundKernel:
             addresses[number] = table[place].address
         data = self._format.pack(*addresses)
         with self._stream.context.lock:
-            for dispatch in self.dispatches:
-                batch = self._stream.batch(dispatch.work, len(data))
-                self.record(batch.commands, batch.page.address + batch.put(data), dispatch)
+            for first, groups, work in self.dispatches:
+                batch = self._stream.batch(work, len(data))
+                address = batch.page.address + batch.put(data)
+                batch.commands.dispatch(self.pipeline, self.layout, address, first, groups)
 
 
 class Segment(NamedTuple):
@@ -99,7 +97,8 @@ class Recording:
                 if not commands:
                     commands = Commands(stream.context, stream.timeline.family, secondary=True)
                     commands.begin()
-                launch.record(commands, self._tables.address + 8 * start, dispatch)
+                table = self._tables.address + 8 * start
+                commands.dispatch(launch.pipeline, launch.layout, table, *dispatch[:2])
                 work += dispatch.work
         assert commands
         commands.end()

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from gingham.base.errors import DeviceError, DeviceLostError
 from gingham.devices.driver import BuildError
+from gingham.devices.native import lib
 from gingham.devices.spirv.assembler import Shader
 from gingham.devices.vulkan.api import COMPUTE_STAGE, NULL, ffi, new
-from gingham.devices.vulkan.commands import PUSH_CONSTANTS
 from gingham.devices.vulkan.context import Context
 
 UNOPTIMISED, FULL_SUBGROUPS = 1, 2
@@ -15,7 +15,7 @@ UNOPTIMISED, FULL_SUBGROUPS = 1, 2
 
 def create_layout(context: Context) -> int:
     """All kernels have the same."""
-    ranges = ffi.new("PushConstantRange *", [COMPUTE_STAGE, 0, PUSH_CONSTANTS.size])
+    ranges = ffi.new("PushConstantRange *", [COMPUTE_STAGE, 0, lib.PUSHED_BYTES])
     return context.create(
         context, "PipelineLayout", pushConstantRangeCount=1, pPushConstantRanges=ranges
     )
