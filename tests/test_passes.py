@@ -16,6 +16,8 @@ from gingham.graph.nodes import Elementwise, Graph, Node, Parameter
 from gingham.graph.printer import show
 from gingham.graph.verifier import MalformedError, verify
 from gingham.kernels.contract import Operand
+from gingham.kernels.sweep import schedule_sweep
+from gingham.kernels.variant import Variant
 from gingham.passes.pipeline import PASSES, schedule_program
 from gingham.runtime.planning import compile_graph
 
@@ -222,6 +224,36 @@ def test_a_weight_gradient_reads_the_channels_of_its_images_as_vectors(spacing):
 
     product = weight_gradient(layer, normal(2, 9, 9, 16), normal(3, 3, 16, 8)).contraction
     assert [Operand(x, product.op).strides(False, 8) for x in product.operands] == [{1}, {1}]
+
+
+def depthwise(x, w):
+    layout = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout, x.shape[-1])
+
+
+def pooled(x):
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+
+
+IMAGES = normal(4, 24, 24, 32)
+VECTOR_SWEEPS = {
+    "a depthwise convolution": (with_gradients(depthwise), IMAGES, normal(3, 3, 1, 32)),
+    "a pooling's gradient": (lambda x, y: jax.vjp(pooled, x)[1](y), IMAGES, IMAGES[:, ::2, ::2]),
+    "a vector times a matrix": (jnp.matmul, normal(256), normal(256, 512)),
+    "joined channels": (lambda x, y: jnp.concatenate([x, y], -1), IMAGES, IMAGES[..., :8]),
+}
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+@pytest.mark.parametrize("name", VECTOR_SWEEPS)
+def test_large_arrays_are_read_in_vectors_and_never_stored_wider(name, dtype):
+    function, *arguments = VECTOR_SWEEPS[name]
+    graph = graph_of(function, *(x.astype(dtype) for x in arguments))
+    parts = [x for task in schedule_program(graph, GPU).steps for x in task.fragment.parts]
+    large = [x for x in parts if x.axes.row.extent * x.axes.term.extent >= IMAGES.size]
+    assert {schedule_sweep(x, GPU, Variant()).row_lanes for x in large} == {4}
+    outputs = [y.node for x in large for y in x.outputs if y.node.size >= IMAGES.size]
+    assert {x.dtype for x in outputs} <= {dtype}
 
 
 def guarded_update(w, x):

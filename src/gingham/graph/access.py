@@ -18,14 +18,22 @@ class Access(NamedTuple):
 @dataclass
 class Footprint:
     accesses: list[Access] = field(default_factory=list)
-    choices: list[Index] = field(default_factory=list)
-    """What decides between a view's pieces, or picks a gather's start."""
+    conditions: list[Index] = field(default_factory=list)
+    """What decides between a view's pieces."""
+    starts: list[Index] = field(default_factory=list)
+    """Where a gather's starts are read."""
     computed: list[Node] = field(default_factory=list)
 
 
 def is_lazy(node: Node) -> bool:
     """It can be computed wherever it is read, one element at a time."""
     return isinstance(node.op, Elementwise | View | Gather | Iota | Copy)
+
+
+def only_moves(node: Node) -> bool:
+    """It is a view or a widening, which is better done at each load than stored."""
+    widens = node.op == Elementwise("convert") and node.operands[0].nbytes < node.nbytes
+    return widens or isinstance(node.op, View)
 
 
 def operand_positions(node: Node, position: Index) -> list[Index]:
@@ -56,11 +64,11 @@ def footprint(
         positions = operand_positions(node, position)
         directs = [direct] * len(positions)
         if isinstance(node.op, View) and len(positions) > 1:
-            found.choices += [node.at(c, position) for p in node.op.pieces for c in p.conditions]
+            found.conditions += [node.at(c, position) for p in node.op.pieces for c in p.conditions]
             directs = [False] * len(positions)
         elif isinstance(node.op, Gather):
             starts = footprint(zip(node.operands[1:], positions[1:], strict=True), is_stored)
-            found.choices += [start.address for start in starts.accesses]
+            found.starts += [start.address for start in starts.accesses]
             directs[0] = False
         pending += map(Access, node.operands, positions, directs)
     return found

@@ -33,6 +33,16 @@ def each_lane(index: Index, variable: Var) -> list[Index]:
     return [index.substitute({variable: ZERO + n}) for n in range(variable.extent)]
 
 
+def for_all_lanes(condition: Index) -> Index:
+    """Without the lane, if its sign can change only from one run to the next."""
+    if (variable := lane_of(condition)) and condition.stride(variable) in (1, -1):
+        ends = [condition.substitute({variable: ZERO + n}) for n in (0, variable.extent - 1)]
+        least = min(ends, key=lambda x: x.offset)
+        if least.is_multiple_of(variable.extent):
+            return least
+    return condition
+
+
 def _operator(name: str, mirrored: bool = False) -> Callable[[Value, Value | float], Value]:
     def method(self: Value, other: Value | float) -> Value:
         return self.k.op(name, other, self) if mirrored else self.k.op(name, self, other)

@@ -50,7 +50,8 @@ class Operand:
         found = footprint(
             [(self.node, self.position(Var("batch", self.op.batch).index, line, term))]
         )
-        return [access.address for access in found.accesses if access.node.size > 1], found.choices
+        addresses = [access.address for access in found.accesses if access.node.size > 1]
+        return addresses, found.conditions + found.starts
 
     def strides(self, along_terms: bool, width: int) -> set[int | None]:
         """The steps in memory within an aligned run of `width` terms or lines. None is irregular."""

@@ -28,7 +28,7 @@ from gingham.graph.nodes import (
     element,
 )  # fmt: skip
 from gingham.kernels import scalars
-from gingham.kernels.builder import Builder, Value, each_lane, lane_of
+from gingham.kernels.builder import Builder, Value, each_lane, for_all_lanes, lane_of
 from gingham.kernels.formats import decode, encode, magnitude_bits
 from gingham.kernels.ir import INFINITY_BITS, PEAK, Atomic, Buffer
 
@@ -95,7 +95,7 @@ class Elements:
 
     def _view(self, node: Node, pieces: Sequence[Piece], position: Index) -> Value:
         k, variable = self.k, lane_of(position)
-        conditions = [[node.at(c, position) for c in piece.conditions] for piece in pieces]
+        conditions = [[for_all_lanes(node.at(c, position)) for c in x.conditions] for x in pieces]
         if variable and any(variable in c.variables for piece in conditions for c in piece):
             return k.pack([self.at(node, single) for single in each_lane(position, variable)])
         reachable = []

@@ -12,7 +12,7 @@ from gingham.base.dtypes import U32, DType, bits
 from gingham.graph.access import operand_positions
 from gingham.graph.index import ZERO, Index
 from gingham.graph.nodes import Gather, Node, Parameter, View
-from gingham.kernels.builder import Value, lane, lane_of
+from gingham.kernels.builder import Value, for_all_lanes, lane, lane_of
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import encode
 
@@ -47,7 +47,7 @@ def packed(elements: Elements, node: Node, position: Index, count: int) -> Value
             if position.stride(variable) == 1 and first.is_multiple_of(count):
                 return k.load_words(elements.buffers[node], first, words_in(count, dtype))
         case View(pieces):
-            tests = [[_for_all_lanes(node.at(x, position)) for x in y.conditions] for y in pieces]
+            tests = [[for_all_lanes(node.at(x, position)) for x in y.conditions] for y in pieces]
             if not any(lane_of(x) for conditions in tests for x in conditions):
                 options = zip(node.operands, operand_positions(node, position), tests, strict=True)
                 return _first_that_applies(elements, list(options), count)
@@ -60,16 +60,6 @@ def packed(elements: Elements, node: Node, position: Index, count: int) -> Value
     half = count // 2
     places = (position.substitute({lane(count): lane(half).index + x}) for x in (0, half))
     return joined([packed(elements, node, x, half) for x in places], half, dtype)
-
-
-def _for_all_lanes(condition: Index) -> Index:
-    """Without the lane, if its sign can change only from one run to the next."""
-    if (variable := lane_of(condition)) and condition.stride(variable) in (1, -1):
-        ends = [condition.substitute({variable: ZERO + n}) for n in (0, variable.extent - 1)]
-        least = min(ends, key=lambda x: x.offset)
-        if least.is_multiple_of(variable.extent):
-            return least
-    return condition
 
 
 def _first_that_applies(

@@ -17,7 +17,7 @@ from gingham.graph.access import footprint
 from gingham.graph.fragment import Output, Part, in_place
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import Node, Reduce, Scatter
-from gingham.kernels.builder import Value, lane
+from gingham.kernels.builder import Value, for_all_lanes, lane, lane_of
 from gingham.kernels.elements import Elements, identities
 from gingham.kernels.formats import decode, encode
 from gingham.kernels.variant import Variant, Workaround
@@ -148,8 +148,9 @@ def _best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
     while lanes > 1:
         if axis.extent % lanes == 0:
             vector = {axis: Var("vector", axis.extent // lanes).index * lanes + lane(lanes).index}
-            branches = any(
-                lane(lanes) in choice.substitute(vector).variables for choice in found.choices
+            tests = (for_all_lanes(x.substitute(vector)) for x in found.conditions)
+            branches = any(map(lane_of, tests)) or any(
+                lane_of(x.substitute(vector)) for x in found.starts
             )
             sizes = [0, 0]
             for node, address, _ in found.accesses:

@@ -14,7 +14,7 @@ import dataclasses
 import numpy as np
 
 from gingham.base.target import Target, ceil_div
-from gingham.graph.access import distances
+from gingham.graph.access import distances, only_moves
 from gingham.graph.index import ZERO, flatten, unflatten
 from gingham.graph.lowering.reductions import monoid, trace_combiner
 from gingham.graph.nodes import (
@@ -94,7 +94,7 @@ def _runs_lengthwise(terms: Node, length: int) -> bool:
     if terms.size == length:
         return True
     along, across = (
-        distances(terms, ZERO, ZERO + step, lambda x: x is not terms and not isinstance(x.op, View))
+        distances(terms, ZERO, ZERO + step, lambda x: x is not terms and not only_moves(x))
         for step in (1, length)
     )
     votes = [a <= b for a, b in zip(along, across, strict=False) if a and b]

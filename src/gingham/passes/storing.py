@@ -12,7 +12,7 @@ what it costs. In `exp(x) / sum(exp(x))`, the exponential is read twice and is s
 from collections import Counter, defaultdict
 
 from gingham.base.target import Target
-from gingham.graph.access import is_lazy
+from gingham.graph.access import is_lazy, only_moves
 from gingham.graph.nodes import (
     Contract,
     Control,
@@ -123,7 +123,7 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
     total: dict[Node, float] = defaultdict(float)
     most: dict[Node, float] = defaultdict(float)
     for node in reversed(graph.nodes):
-        through = isinstance(node.op, View) and node not in required
+        through = only_moves(node) and node not in required
         for operand in set(node.operands):
             each = node.plain_address is not None or isinstance(node.op, Elementwise | Gather)
             share = node.size / max(operand.size, 1) if each else 1
@@ -156,7 +156,7 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int) -> set[Node]:
         loaded = sum(min(x.size, node.size) * x.dtype.itemsize for x in inputs[node])
         if node in required or work[node] > LARGEST_EXPRESSION:
             keep(node)
-        elif node.plain_address is not None or not work[node] or total[node] <= 1:
+        elif (only_moves(node) and len(node.operands) == 1) or not work[node] or total[node] <= 1:
             continue
         elif total[node] * node.size * work[node] < free and most[node] < 2:
             continue

@@ -108,14 +108,14 @@ def select_and_scatter(
 
     # An element at padded position p is tap p % stride + back * stride of window p // stride - back.
     reaches = [math.ceil(w.size / w.stride) for w in windows]
-    shape = (*x.shape, *reaches)
+    shape = (*reaches, *x.shape)  # Neighbouring elements then count as neighbours in memory.
     at = coordinates(shape)
     covering, taps, margins = [], [], []
     for axis, (w, reach) in enumerate(zip(windows, reaches, strict=True)):
-        latest, phase = divmod(at[axis] + w.before, w.stride)
-        window = latest - at[x.rank + axis]
+        latest, phase = divmod(at[x.rank + axis] + w.before, w.stride)
+        window = latest - at[axis]
         covering.append(window - window.low)
-        taps.append(phase + at[x.rank + axis] * w.stride)
+        taps.append(phase + at[axis] * w.stride)
         margins.append((-window.low, window.high + 1 - source.shape[axis], 0))
         assert taps[-1].high < reach * w.stride
 
@@ -124,7 +124,7 @@ def select_and_scatter(
 
     mine = from_index(shape, flatten(taps, _tap_space(windows)))
     shares = where(from_covering(winners, -1).eq(mine), from_covering(source, nothing), nothing)
-    return reduce([shares], [initial], range(x.rank, 2 * x.rank), scatter)[0]
+    return reduce([shares], [initial], range(x.rank), scatter)[0]
 
 
 def _tap_space(windows: Sequence[Window]) -> list[int]:
