@@ -114,6 +114,17 @@ def test_compare_sees_a_mistake_that_the_reference_shares(tmp_path):
     assert outcome.status == 1 and "first part at step 1 of jit_step" in outcome.stdout
 
 
+def test_compare_allows_for_narrow_roundings_that_the_cpu_skips(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import jax, jax.numpy as jnp, numpy as np\n"
+        "from gingham.frontends.stablehlo.rules import RULES; RULES['tanh'] = RULES['sine']\n"
+        "def right(x): return jnp.dot(x, x, precision='BF16_BF16_F32')\n"
+        "def wrong(x): return right(jnp.tanh(x))\n"
+        "for f in right, wrong: jax.jit(f)(np.random.default_rng(0).normal(0, 2, (32, 32)))\n"
+    )
+    assert "first part at step 1 of jit_wrong" in gingham(tmp_path, "compare", "script.py").stdout
+
+
 def run_alone(path, **variables):
     """Gingham cannot be imported there."""
     command = f"import sys, runpy; sys.modules['gingham'] = None; runpy.run_path({str(path)!r})"

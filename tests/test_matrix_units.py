@@ -120,6 +120,17 @@ def test_random_products(engine, seed):
 
 
 @pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("F16_F16_F32", F16), ("BF16_BF16_F32", BF16), ("BF16_BF16_F32_X3", F32), ("default", F32)],
+)
+def test_float32_factors_are_rounded_only_if_the_program_asks(engine, precision, dtype):
+    x, y = whole(32, 48, low=-4000, high=4000), whole(48, 32)
+    with assert_no_alarm(engine):
+        got = on("gingham", lambda x, y: jnp.dot(x, y, precision=precision), x, y)
+    np.testing.assert_array_equal(got, x.astype(dtype).astype(float) @ y)
+
+
+@pytest.mark.parametrize(
     ("channels", "stride", "dtype"), [(8, 1, F16), slow(3, 2, F16), slow(16, 2, BF16)]
 )
 def test_a_convolution_and_both_gradients(engine, channels, stride, dtype):

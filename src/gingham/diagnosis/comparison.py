@@ -15,7 +15,15 @@ from typing import Any
 
 from gingham.base.dtypes import Array
 from gingham.base.messages import say
-from gingham.checks.baseline import Baseline, Divergence, distance_of, norm, tolerance, worst_pair
+from gingham.checks.baseline import (
+    Baseline,
+    Divergence,
+    distance_of,
+    epsilon,
+    norm,
+    tolerance,
+    worst_pair,
+)
 from gingham.engine.observer import Observed, Observer
 from gingham.frontends import jax_private
 from gingham.frontends.stablehlo import mlir
@@ -117,7 +125,9 @@ class CpuComparison(Observer):
             engine.fetch(x, dtype, math.prod(shape)).reshape(shape)
             for x, (shape, dtype) in zip(arguments, twin.arguments, strict=True)
         ]
-        baseline, largest = Baseline(twin.run, given), 0.0
+        # The CPU skips many of the roundings to narrow types that a program asks for.
+        coarsest = _coarsest_rounding(twin.graph)
+        baseline, largest = Baseline(twin.run, given, [0, coarsest, coarsest]), 0.0
         for number, node, allocation in zip(twin.kept, twin.graph.results, results, strict=False):
             want = baseline.results[number]
             got = engine.fetch(allocation, want.dtype, want.size).reshape(want.shape)
@@ -131,3 +141,8 @@ class CpuComparison(Observer):
                 text = f"after {location}, the device has {ours} where the CPU has {theirs}."
                 return largest, Divergence(location.layer, location.source, text)
         return largest, None
+
+
+def _coarsest_rounding(graph: Graph) -> float:
+    inner = (_coarsest_rounding(region) for node in graph.nodes for region in node.regions)
+    return max([0.0, *(epsilon(node.dtype) for node in graph.nodes), *inner])

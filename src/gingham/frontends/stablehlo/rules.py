@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxlib.mlir.dialects import stablehlo
 
-from gingham.base.dtypes import DType, is_float
+from gingham.base.dtypes import BF16, F16, F32, DType, is_float
 from gingham.base.errors import UnsupportedError
 from gingham.frontends.stablehlo import mlir
 from gingham.graph import tensor
@@ -191,7 +191,18 @@ def dot_general(op: Operation, left: Tensor, right: Tensor) -> Tensor:
     axes = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"])
     batch = axes.lhs_batching_dimensions, axes.rhs_batching_dimensions
     summed = axes.lhs_contracting_dimensions, axes.rhs_contracting_dimensions
+    if "algorithm" in op:
+        algorithm = stablehlo.DotAlgorithm(op["algorithm"])
+        if algorithm.num_primitive_operations == 1:
+            left = _rounded(left, algorithm.lhs_precision_type)
+            right = _rounded(right, algorithm.rhs_precision_type)
     return contractions.dot_general(left, right, batch, summed, op.dtype)
+
+
+def _rounded(factor: Tensor, precision: Any) -> Tensor:
+    """To the type that a product asks for, if that is one which matrix units may take."""
+    dtype = mlir.ELEMENT_TYPES.get(str(precision), F32)
+    return factor.astype(dtype) if factor.dtype == F32 and dtype in (F16, BF16) else factor
 
 
 def _windows(op: Operation, sizes: Sequence[int], spacing: str, input_spacing: str) -> list[Window]:
