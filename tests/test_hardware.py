@@ -415,6 +415,19 @@ def test_a_hang_is_named_and_yields_to_ctrl_c(start, monkeypatch, check):
     assert np.array_equal(y, x) and not engine.device.driver.waiter.is_stuck()
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_any_launch_of_a_wave_may_be_the_one_that_hangs(start, monkeypatch, overlaps):
+    def layers(x):
+        return [jax.named_call(jnp.matmul, name=n)(x, y) for n, y in (("one", x), ("two", x.T))]
+
+    monkeypatch.setattr("gingham.passes.packing.FEW_KERNELS", 0)
+    device, step = start().device, jax.jit(layers)
+    monkeypatch.setattr(device.driver, "overlaps", overlaps)
+    jax.block_until_ready([step(jnp.asarray(np.eye(8, dtype="f4"))) for _ in range(6)])
+    text, _ = device.driver.waiter.on_delay._next_launch(device.status.expected - 1)
+    assert ('"one"' in text, '"two"' in text) == (overlaps, True)
+
+
 @pytest.mark.parametrize("calls_before", [0, PAST_EARLY_CHECKS])
 def test_a_reset_is_an_error_of_the_device_and_no_shortage(start, monkeypatch, calls_before):
     engine, step, x = start(), jax.jit(mix), jnp.asarray(START)

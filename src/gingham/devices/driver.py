@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -74,6 +74,8 @@ class Driver(abc.ABC):
     """Memory and order. A driver that can run kernels is a `KernelDriver`."""
 
     info: DeviceInfo
+    overlaps = False
+    """Launches that do not depend on each other may run at once."""
 
     @functools.cached_property
     def waiter(self) -> Waiter:
@@ -151,8 +153,14 @@ class KernelDriver(Driver):
         """Both mappings are by argument number: `moving` gives places in the table. `work` is in
         arithmetic operations."""
 
-    def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
-        """Between two passes, the pairs of places in `swaps` exchange their buffers."""
+    def prepare(
+        self,
+        starts: Sequence[Start],
+        swaps: Sequence[tuple[int, int]],
+        overlapping: Collection[int] = (),
+    ) -> Replay:
+        """Between two passes, the pairs of places in `swaps` exchange their buffers. The starts
+        whose numbers are in `overlapping` need not wait for those since the last that is not."""
 
         def replay(table: Sequence[Buffer], times: int) -> None:
             own = list(table)

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -239,7 +239,12 @@ class OpenCL(KernelDriver):
             self, BoundKernel(program, name, groups * group_size, group_size, fixed, moving)
         )
 
-    def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
+    def prepare(
+        self,
+        starts: Sequence[Start],
+        swaps: Sequence[tuple[int, int]],
+        overlapping: Collection[int] = (),
+    ) -> Replay:
         stretch = Stretch([cast(_Start, x).bound for x in starts], swaps)
         return functools.partial(self.launcher.replay, stretch)
 

@@ -94,8 +94,13 @@ class Executable:
         """For steps that are all launches with a kernel."""
         if (start, stop) not in self._replays:
             assert self.device.kernel_cache
-            starts = list(map(self.start_of, self.program.launches_in(start, stop)))
-            self._replays[start, stop] = self.device.kernel_cache.driver.prepare(starts, swaps)
+            launches, driver = (
+                self.program.launches_in(start, stop),
+                self.device.kernel_cache.driver,
+            )
+            starts, waves = list(map(self.start_of, launches)), self.program.waves
+            overlapping = {n for n, x in enumerate(launches) if waves[x.number] < x.number}
+            self._replays[start, stop] = driver.prepare(starts, swaps, overlapping)
         return self._replays[start, stop]
 
     def release_scratch(self) -> None:

@@ -87,8 +87,14 @@ class HangWatch:
         for before, program, launches, times in self._trail():
             if ended is not None and (ahead := (ended - before) & 0xFFFFFFFF) < 1 << 31:
                 launch = launches[min(ahead, len(launches) * times - 1) % len(launches)]
-                place = program.fragment(launch).locations()[0]
-                return f"the kernel for {place} in {program.name}", launch.kernel.work
+                wave, waves = [launch], program.waves
+                if (
+                    self.status.driver.overlaps
+                ):  # Those before it may be the ones that have not ended.
+                    wave = [x for x in launches if waves[x.number] == waves[launch.number]]
+                places = dict.fromkeys(str(program.fragment(x).locations()[0]) for x in wave)
+                text = f"the kernel for {' or '.join(places)} in {program.name}"
+                return text, sum(x.kernel.work for x in wave)
         return None
 
     def _latest_call(self) -> Suspect | None:

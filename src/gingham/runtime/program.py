@@ -157,8 +157,12 @@ class Program:
     @functools.cached_property
     def moving(self) -> set[Slot]:
         """The slots that hold a different buffer from one launch to the next."""
-        pairs = (pair for x in self.steps if isinstance(x, LoopStep) for pair in x.swaps)
-        return set(range(len(self.parameters) + len(self.fresh))).union(*pairs)
+        return set(range(len(self.parameters) + len(self.fresh))) | self._swapped
+
+    @property
+    def _swapped(self) -> set[Slot]:
+        loops = (x for x in self.steps if isinstance(x, LoopStep))
+        return {slot for loop in loops for pair in loop.swaps for slot in pair}
 
     @functools.cached_property
     def stretch_ends(self) -> list[int]:
@@ -167,6 +171,26 @@ class Program:
         for number in reversed(range(len(self.steps))):
             ends.append(ends[-1] if isinstance(self.steps[number], Launch) else number)
         return ends[::-1]
+
+    @functools.cached_property
+    def waves(self) -> list[int]:
+        """For each launch, the first of its wave: a run in which none writes what another uses."""
+        homes = {slot: self.slots + number for slot, number in self.scratch_of.items()}
+        # Which buffer a swapped slot holds depends on the trips, so all those count as one.
+        swapped = {homes.get(slot, slot) for slot in self._swapped}
+
+        def buffers(arrays: Sequence[TypedSlot]) -> set[int]:
+            return {-1 if x in swapped else x for x in (homes.get(y.slot, y.slot) for y in arrays)}
+
+        waves, first, used, written = [], 0, set[int](), set[int]()
+        for launch in self.launches:
+            reads, writes = buffers(launch.inputs), buffers(launch.outputs)
+            if reads & written or writes & used:
+                first, used, written = launch.number, set(), set()
+            used |= reads | writes
+            written |= writes
+            waves.append(first)
+        return waves
 
     @functools.cached_property
     def calls_host(self) -> bool:

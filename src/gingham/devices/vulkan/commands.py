@@ -1,6 +1,6 @@
-"""A command buffer, whose commands run strictly one after another.
+"""A command buffer, whose commands run one after another unless told otherwise.
 
-Vulkan lets commands overlap unless a barrier parts them. Here each is preceded by one, so that Ctrl-C can
+Vulkan lets commands overlap unless a barrier parts them. Here the barrier precedes each, so that Ctrl-C can
 cut a recording short anywhere and leave it sound.
 """
 
@@ -56,9 +56,11 @@ class Commands:
         barrier = BARRIERS[last, stage]
         self._vk.vkCmdPipelineBarrier(self.handle, last, stage, 0, 1, barrier, 0, NULL, 0, NULL)
 
-    def dispatch(self, pipeline: int, layout: int, table: int, first: int, count: int) -> None:
+    def dispatch(
+        self, pipeline: int, layout: int, table: int, first: int, count: int, waits: bool = True
+    ) -> None:
         last, self._last = self._last, self._any
-        barrier = BARRIERS[last, KERNELS]
+        barrier = BARRIERS[last, KERNELS] if waits else NULL
         lib.record_dispatch(self.handle, last, barrier, pipeline, layout, table, first, count)
         self._last = KERNELS
 

@@ -6,7 +6,7 @@ void record_dispatch(uint64_t commands, uint32_t after, const void *barrier, uin
                      uint32_t first, uint32_t groups) {
   enum { KERNELS = 0x800, COMPUTE_POINT = 1, COMPUTE_STAGE = 0x20 };
   const struct { uint64_t table; uint32_t first; } pushed = {table, first};
-  vk.vkCmdPipelineBarrier(commands, after, KERNELS, 0, 1, barrier, 0, NULL, 0, NULL);
+  if (barrier) vk.vkCmdPipelineBarrier(commands, after, KERNELS, 0, 1, barrier, 0, NULL, 0, NULL);
   vk.vkCmdBindPipeline(commands, COMPUTE_POINT, pipeline);
   vk.vkCmdPushConstants(commands, layout, COMPUTE_STAGE, 0, PUSHED_BYTES, &pushed);
   vk.vkCmdDispatch(commands, groups, 1, 1);

@@ -12,5 +12,6 @@ extern VulkanFunctions vk;
 /* A kernel is pushed the 64-bit address of its table, and the 32-bit number of its first group. */
 enum { PUSHED_BYTES = 12 };
 
+/* The barrier may be NULL. */
 void record_dispatch(uint64_t commands, uint32_t after, const void *barrier, uint64_t pipeline, uint64_t layout, uint64_t table,
                      uint32_t first, uint32_t groups);

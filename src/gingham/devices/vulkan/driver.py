@@ -6,7 +6,7 @@ import contextlib
 import functools
 import pickle
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from gingham.base.errors import DeviceError, DeviceFullError
@@ -39,7 +39,7 @@ TIMESTAMPS, WIDE_AND_WAITING = 2, 3
 
 class Vulkan(KernelDriver):
     suffix, comment = ".spvasm", ";"
-    ulps = ULPS
+    ulps, overlaps = ULPS, True
 
     def __init__(self, info: DeviceInfo, timed: bool = False) -> None:
         self.info, self.timed = info, timed
@@ -157,12 +157,19 @@ class Vulkan(KernelDriver):
             raise DeviceError(f"The Vulkan driver refused the kernel {name}: {error}") from None
         return functools.partial(self._timed, bound) if self.timed else bound
 
-    def prepare(self, starts: Sequence[Start], swaps: Sequence[tuple[int, int]]) -> Replay:
+    def prepare(
+        self,
+        starts: Sequence[Start],
+        swaps: Sequence[tuple[int, int]],
+        overlapping: Collection[int] = (),
+    ) -> Replay:
         one_by_one = super().prepare(starts, swaps)
         if self.timed:
             return one_by_one
         launches = cast(Sequence[BoundKernel], starts)
-        recording = functools.cache(lambda: Recording(self._stream, self.allocate, launches, swaps))
+        recording = functools.cache(
+            lambda: Recording(self._stream, self.allocate, launches, swaps, overlapping)
+        )
 
         def replay(table: Sequence[Buffer], times: int) -> None:
             if len(starts) == times == 1:  # As in eager code.

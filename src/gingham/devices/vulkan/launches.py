@@ -2,14 +2,15 @@
 
 A kernel finds its buffers through a table of addresses. A single launch puts its table in the page of its
 batch. A recording has tables of its own, on the device. To replay it, one command rewrites those, and
-another runs it, so a step of a thousand launches costs the host little more than one.
+another runs it, so a step of a thousand launches costs the host little more than one. It also leaves out
+the barriers between launches that do not depend on each other, so that small ones fill the device together.
 """
 
 from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,8 +68,9 @@ class Recording:
         allocate: Callable[[int], Buffer],
         launches: Sequence[BoundKernel],
         swaps: Sequence[tuple[int, int]],
+        overlapping: Collection[int],
     ) -> None:
-        self._stream, self._launches = stream, launches
+        self._stream, self._launches, self._overlapping = stream, launches, overlapping
         passes, addresses, moves = [], list[int](), list[tuple[int, int]]()
         places = {place: place for pair in swaps for place in pair}
         for _ in range(2 if swaps else 1):
@@ -88,17 +90,18 @@ class Recording:
 
     def _record(self, starts: Sequence[int]) -> Iterator[Segment]:
         stream, commands, work = self._stream, None, 0.0
-        for launch, start in zip(self._launches, starts, strict=True):
+        for number, (launch, start) in enumerate(zip(self._launches, starts, strict=True)):
             for dispatch in launch.dispatches:
                 if commands and work + dispatch.work > stream.most_work:
                     commands.end()
                     yield Segment(commands, work)
                     commands, work = None, 0
+                waits = not (commands and (dispatch.first or number in self._overlapping))
                 if not commands:
                     commands = Commands(stream.context, stream.timeline.family, secondary=True)
                     commands.begin()
                 table = self._tables.address + 8 * start
-                commands.dispatch(launch.pipeline, launch.layout, table, *dispatch[:2])
+                commands.dispatch(launch.pipeline, launch.layout, table, *dispatch[:2], waits)
                 work += dispatch.work
         assert commands
         commands.end()
