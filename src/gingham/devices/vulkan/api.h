@@ -1,5 +1,5 @@
-/* The part of Vulkan that gingham calls, for cffi to read. Nothing compiles this. Handles are kept as
- * integers, and runs of fields that nothing reads as arrays. Only 64-bit systems are served. */
+/* The part of Vulkan that gingham and its bundles call, for cffi to read. Nothing compiles this. Handles are
+ * kept as integers, and runs of fields that nothing reads as arrays. Only 64-bit systems are served. */
 
 typedef uint64_t Handle;
 typedef uint32_t u32;
@@ -105,6 +105,9 @@ int vkAllocateCommandBuffers(Handle, CommandBufferAllocateInfo *, Handle *);
 int vkBeginCommandBuffer(Handle, CommandBufferBeginInfo *);
 int vkEndCommandBuffer(Handle);
 void vkCmdPipelineBarrier(Handle, u32 after, u32 before, u32 flags, u32, MemoryBarrier *, u32, void *, u32, void *);
+void vkCmdBindPipeline(Handle, u32 point, Handle);
+void vkCmdPushConstants(Handle, Handle layout, u32 stages, u32 offset, u32 size, const char *);
+void vkCmdDispatch(Handle, u32, u32, u32);
 void vkCmdExecuteCommands(Handle, u32, Handle *);
 void vkCmdCopyBuffer(Handle, Handle source, Handle target, u32, BufferCopy *);
 void vkCmdFillBuffer(Handle, Handle, u64 offset, u64 size, u32 word);
