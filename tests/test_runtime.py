@@ -175,6 +175,12 @@ def test_dumped_kernels_name_their_layers_and_can_be_edited(tmp_path, capsys):
         on("gingham", scale, normal(5))
     assert f"no kernel of this run matched {file.name}" in capsys.readouterr().err
 
+    (foreign := tmp_path / "vulkan").mkdir()
+    (foreign / "scale.spvasm").touch()
+    with using_engine("cpu", load=foreign):
+        on("gingham", scale, normal(5))
+    assert "no kernel of this run matched scale.spvasm" in capsys.readouterr().err
+
     file.write_text(file.read_text().replace("as 1 groups", "as 2 groups"))
     with using_engine("cpu", load=file.parent, check="off"):
         assert np.array_equal(on("gingham", scale, normal(5)), normal(5) * 3)

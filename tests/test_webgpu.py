@@ -22,6 +22,7 @@ from harness import (
 from random_graphs import several
 
 from gingham.base.errors import SettingError
+from gingham.base.settings import Settings
 from gingham.base.target import Target
 from gingham.devices import discovery, wgsl
 from gingham.devices.driver import DeviceInfo, Kind
@@ -130,6 +131,28 @@ def test_any_gpu_beats_a_cpu_and_metal_beats_opencl():
     assert discovery.choose([POCL, built_in], "") == built_in
     assert discovery.choose([POCL, built_in, VULKAN, OPENCL], "") == OPENCL
     assert discovery.choose([OPENCL, metal], "") == metal
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "vulkan:1"),
+        ({"device": "rx 580"}, "vulkan:1"),
+        ({"device": "cpu"}, "opencl:0"),
+        ({"dump": "kernels"}, "opencl:1"),
+        ({"load": "kernels", "device": "rx 580"}, "webgpu:0"),
+        ({"dump": "kernels", "device": "vulkan"}, "vulkan:1"),
+    ],
+)
+def test_vulkan_is_the_default_for_a_gpu_unless_kernels_are_to_be_edited(
+    monkeypatch, settings, expected
+):
+    lavapipe = card("vulkan", 0, "Some CPU", "llvmpipe", Kind.CPU, 1)
+    devices = [POCL, OPENCL, VULKAN, lavapipe, card("vulkan", 1, "Radeon RX 580", "radv")]
+    monkeypatch.setattr(
+        discovery, "list_devices", lambda apis: [x for x in devices if x.api in apis]
+    )
+    assert [x.label for x in discovery.chosen(Settings(**settings))] == [expected]
 
 
 def test_one_card_is_not_counted_twice():

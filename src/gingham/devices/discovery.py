@@ -48,10 +48,13 @@ def count_chosen(settings: Settings) -> int:
 
 def chosen(settings: Settings, turn: int = 0) -> list[DeviceInfo]:
     """The named devices, else the saved ones, else the best. Processes on one machine take turns."""
+    named = {_folded(part).partition(":")[0] for part in settings.device.split(",")} - {HOST.api}
+    # SPIR-V is hard to edit, so whoever wants kernels as files gets it only by name.
+    left_out = {"vulkan"} - named if settings.dump or settings.load else set()
+    apis = [x for x in DRIVERS if x not in left_out]
     if settings.device:
-        apis = {_folded(part).partition(":")[0] for part in settings.device.split(",")} - {HOST.api}
-        devices = list_devices(sorted(apis) if apis <= DRIVERS.keys() else list(DRIVERS))
-        if "vulkan" in apis - {x.api for x in devices}:  # WebGPU reaches older versions of it.
+        devices = list_devices(sorted(named) if named <= DRIVERS.keys() else apis)
+        if "vulkan" in named - {x.api for x in devices}:  # WebGPU reaches older versions of it.
             devices = list_devices()
         try:
             return choose_all(devices, settings.device)
@@ -59,20 +62,22 @@ def chosen(settings: Settings, turn: int = 0) -> list[DeviceInfo]:
             raise SettingError(f"GINGHAM_DEVICE: {error}") from None
     if saved := saved_choice.read():
         devices = list_devices(sorted({x.api for x in saved} & DRIVERS.keys()))
-        return saved_choice.find(saved, devices) or [choose(list_devices(), "")] * len(saved)
-    devices = [] if sys.platform == "darwin" else list_devices(["opencl"])
+        return saved_choice.find(saved, devices) or [choose(list_devices(apis), "")] * len(saved)
+    favourite = "opencl" if left_out else "vulkan"  # Nothing beats a card that it lists.
+    devices = [] if sys.platform == "darwin" else list_devices([favourite])
     if turn or not any(device.kind == Kind.DISCRETE for device in devices):
-        devices = list_devices()
+        devices = list_devices(apis)
     best = [x for x in distinct_cards(devices) if x.kind == max(y.kind for y in devices)]
     return [best[turn % len(best)] if turn and best else choose(devices, "")]
 
 
 def preference(device: DeviceInfo) -> tuple[float, ...]:
-    """Any GPU beats a CPU. OpenCL is the faster way to one, except on macOS, which has let it rot."""
+    """Any GPU beats a CPU. Vulkan is the fastest way to one, and then OpenCL, except on macOS."""
     return (
         device.kind > Kind.CPU,
         device.route == "Metal",
         device.kind,
+        device.api == "vulkan" and device.kind > Kind.CPU,
         device.api == "opencl",
         device.route == "Vulkan",
         device.strength,

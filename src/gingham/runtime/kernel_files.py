@@ -12,6 +12,8 @@ from gingham.graph.fragment import Fragment
 from gingham.kernels.variant import Workaround
 from gingham.runtime.compiled_kernel import CompiledKernel
 
+SUFFIXES = {".cl", ".wgsl", ".spvasm"}
+
 
 class KernelFiles:
     def __init__(self, settings: Settings, driver: KernelDriver) -> None:
@@ -38,12 +40,14 @@ class KernelFiles:
     def mention_unused(self) -> None:
         if not self._load:
             return
-        given = {path.name for path in self._load.glob(f"*{self._suffix}")}
+        files = [x for x in self._load.glob("*") if x.suffix in SUFFIXES]
+        # Those for another API may serve another device, unless they are all there is.
+        given = {x.name for x in [x for x in files if x.suffix == self._suffix] or files}
         if unused := sorted(given - self._names):
             others = f" and {len(unused) - 1} more" * (len(unused) > 1)
             say_once(
                 f"no kernel of this run matched {unused[0]}{others} in {self._load}. Names change "
-                "with the program, the checks and gingham's version: dump again with GINGHAM_DUMP."
+                "with the program, the API, the checks and gingham's version: dump again with GINGHAM_DUMP."
             )
 
 
