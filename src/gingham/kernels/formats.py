@@ -182,5 +182,5 @@ def _power_of_two(exponent: Value) -> Value:
 
 
 def _rounded(pattern: Value, dropped: int) -> Value:
-    is_odd = pattern << 31 - dropped >> 31  # NVIDIA's adders shift for free, but do not mask.
-    return ((pattern + is_odd + ((1 << dropped - 1) - 1)) >> dropped << dropped).bitcast(F32)
+    half_to_even = ((pattern >> dropped) & 1) + ((1 << dropped - 1) - 1)
+    return ((pattern + half_to_even) >> dropped << dropped).bitcast(F32)
