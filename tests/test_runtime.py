@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import jax
@@ -13,6 +15,7 @@ import pytest
 from cases import CASES
 from harness import assert_agrees, normal, on, require, run_python, slow, using_engine
 
+from gingham.base import threads
 from gingham.base.errors import SettingError
 from gingham.base.settings import read_settings
 from gingham.base.target import Target
@@ -251,3 +254,13 @@ def test_a_fill_crosses_its_windows(cpu_engine, monkeypatch):
         expected[start:stop] = byte
     driver.finish()
     np.testing.assert_array_equal(cpu_engine.device.download(buffer, np.uint8, 13_000), expected)
+
+
+def test_a_thread_in_the_background_leaves_the_pool_to_others(monkeypatch):
+    def workers():
+        return set(threads.in_shares(lambda _: threading.current_thread(), 1 << 24))
+
+    monkeypatch.setattr(threads, "THREADS", 2)
+    with ThreadPool(1, threads.work_alone) as background:
+        assert background.apply(workers) == {background.apply(threading.current_thread)}
+    assert threading.current_thread() not in workers()

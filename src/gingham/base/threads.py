@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 THREADS = min(os.cpu_count() or 1, 8)
 SMALLEST_SHARE = 1 << 20
+_this_thread = threading.local()
 
 
 class LastingPool(ThreadPool):
@@ -23,10 +25,15 @@ def _pool() -> ThreadPool:
     return LastingPool(THREADS)
 
 
+def work_alone() -> None:
+    """For a thread in the background, whose shares would hold up those of the program's own copies."""
+    _this_thread.is_alone = True
+
+
 def in_shares(function: Callable[[slice], T], size: int) -> list[T]:
     """The function's results on consecutive slices that together cover `size` elements."""
     count = min(THREADS, size // SMALLEST_SHARE)
-    if count <= 1:
+    if count <= 1 or hasattr(_this_thread, "is_alone"):
         return [function(slice(0, size))]
     step = (-(-size // count) + 63) & ~63
     shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]

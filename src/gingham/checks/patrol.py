@@ -17,6 +17,7 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceFullError
+from gingham.base.threads import work_alone
 from gingham.checks.audit import LEAST_WORK_PER_KERNEL
 from gingham.checks.budget import Budget
 from gingham.checks.history import History
@@ -106,7 +107,7 @@ class Patrol:
 
     @functools.cached_property
     def _thread(self) -> ThreadPool:
-        return ThreadPool(1)
+        return ThreadPool(1, work_alone)
 
     def _split(self, execution: Execution, span: Span, trip: int, place: int) -> bool:
         execution.queue(span._replace(times=trip))

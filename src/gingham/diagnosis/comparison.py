@@ -125,7 +125,7 @@ class CpuComparison(Observer):
             engine.fetch(x, dtype, math.prod(shape)).reshape(shape)
             for x, (shape, dtype) in zip(arguments, twin.arguments, strict=True)
         ]
-        # The CPU skips many of the roundings to narrow types that a program asks for.
+        # The CPU skips some of the roundings to narrow types that a program asks for.
         coarsest = _coarsest_rounding(twin.graph)
         baseline, largest = Baseline(twin.run, given, [0, coarsest, coarsest]), 0.0
         for number, node, allocation in zip(twin.kept, twin.graph.results, results, strict=False):
