@@ -94,11 +94,8 @@ class Executable:
         """For steps that are all launches with a kernel."""
         if (start, stop) not in self._replays:
             assert self.device.kernel_cache
-            launches, driver = (
-                self.program.launches_in(start, stop),
-                self.device.kernel_cache.driver,
-            )
-            starts, waves = list(map(self.start_of, launches)), self.program.waves
+            launches, waves = self.program.launches_in(start, stop), self.program.waves
+            starts, driver = list(map(self.start_of, launches)), self.device.kernel_cache.driver
             overlapping = {n for n, x in enumerate(launches) if waves[x.number] < x.number}
             self._replays[start, stop] = driver.prepare(starts, swaps, overlapping)
         return self._replays[start, stop]

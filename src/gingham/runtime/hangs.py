@@ -88,9 +88,7 @@ class HangWatch:
             if ended is not None and (ahead := (ended - before) & 0xFFFFFFFF) < 1 << 31:
                 launch = launches[min(ahead, len(launches) * times - 1) % len(launches)]
                 wave, waves = [launch], program.waves
-                if (
-                    self.status.driver.overlaps
-                ):  # Those before it may be the ones that have not ended.
+                if self.status.driver.overlaps:  # Any of its wave may be the one that is stuck.
                     wave = [x for x in launches if waves[x.number] == waves[launch.number]]
                 places = dict.fromkeys(str(program.fragment(x).locations()[0]) for x in wave)
                 text = f"the kernel for {' or '.join(places)} in {program.name}"
