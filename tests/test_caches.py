@@ -71,6 +71,17 @@ def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch):
     assert kept.get("old")
 
 
+def test_short_runs_seldom_list_the_cache_and_still_keep_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LIMIT", 1 << 20)
+    listings, shrink_to = [], files.Quota._shrink_to
+    monkeypatch.setattr(files.Quota, "_shrink_to", lambda *x: listings.append(shrink_to(*x)))
+    for number in range(320):
+        cache = files.Cache(tmp_path / "new" / "programs", files.Quota(tmp_path / "new"))
+        cache.put(str(number), bytes(4000))
+        assert len(os.listdir(cache.folder)) * (4000 + files.BLOCK) <= files.LIMIT
+    assert len(listings) == 20 and cache.get("319")
+
+
 def test_repairs_of_version_1_are_read_whole(tmp_path):
     own = "sqrt rsqrt exp expm1 log log1p tanh pow sin cos tan atan2 cbrt fmod fma".split()
     others = "a spare group,another schedule,no barriers,no vectors,no optimisation,the host"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import uuid
 from pathlib import Path
@@ -36,19 +37,26 @@ def source_digest() -> str:
 
 
 class Quota:
-    """Keeps what can be made again within a size, by deleting the files that were used longest ago."""
+    """Keeps what can be made again within a size, by deleting the files that were used longest ago.
+
+    Listing a full cache takes seconds. So that is done only after all processes together have written
+    an eighth of the limit, which they count by appending a byte to a tally for each block.
+    """
 
     def __init__(self, root: Path) -> None:
-        self.root, self._until_next_look = root, 0
+        self.root, self._tally = root, root / "tally"
 
     def admits(self, size: int) -> bool:
         """Makes room for a file of that size, unless it would crowd out too much."""
         if size > LIMIT // 8:
             return False
-        self._until_next_look -= size + BLOCK
-        if self._until_next_look < 0:
-            self._until_next_look = LIMIT // 8 - size
+        blocks = 1 + math.ceil(size / BLOCK)
+        if not self._tally.exists() or (self._tally.stat().st_size + blocks) * BLOCK > LIMIT // 8:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self._tally.write_bytes(b"")
             self._shrink_to(LIMIT - LIMIT // 8 - BLOCK)
+        with self._tally.open("ab") as tally:
+            tally.write(bytes(blocks))
         return True
 
     def _shrink_to(self, size: int) -> None:
