@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import enum
+import functools
 import threading
 import weakref
 from collections import defaultdict
@@ -60,7 +61,9 @@ class Pool:
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.target = driver, driver.info.target
-        self._shelves: dict[int, list[_Lease]] = defaultdict(list)
+        self._shelves = shelves = defaultdict[int, list[_Lease]](list)
+        self._shelver = functools.cache(lambda capacity: shelves[capacity].append)
+        """Shared, since each object that outlives a few steps hastens Python's next full collection."""
         self._scratch: dict[Lane, weakref.WeakSet[Allocation]] = defaultdict(weakref.WeakSet)
         self._retired: dict[int, Buffer] = {}
         """Bad buffers stay allocated, or the driver would hand their memory out again."""
@@ -75,14 +78,13 @@ class Pool:
         return sum(capacity * len(shelf) for capacity, shelf in list(self._shelves.items()))
 
     def take(self, capacity: int) -> Allocation:
-        shelf = self._shelves[capacity]
         try:
-            buffer = shelf.pop().buffer
+            buffer = self._shelves[capacity].pop().buffer
         except IndexError:
             with self._lock:
                 buffer = self._allocate(capacity)
         allocation = Allocation(buffer, capacity)
-        lease = _Lease(allocation, shelf.append)
+        lease = _Lease(allocation, self._shelver(capacity))
         lease.buffer = buffer
         self._leases[id(buffer)] = lease
         return allocation
@@ -103,7 +105,7 @@ class Pool:
         """Gives it another buffer if its own is retired. Its contents are lost."""
         if id(allocation.buffer) in self._retired:
             donor = self.take(allocation.capacity)
-            lease = _Lease(allocation, self._shelves[allocation.capacity].append)
+            lease = _Lease(allocation, self._shelver(allocation.capacity))
             lease.buffer = donor.buffer
             self._leases[id(lease.buffer)], allocation.buffer = lease, lease.buffer
 
