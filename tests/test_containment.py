@@ -3,6 +3,7 @@
 import functools
 import itertools
 import signal
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,11 @@ from harness import using_engine
 from gingham.checks.oracle import Failure
 from gingham.checks.trial import Trial
 from gingham.diagnosis.page import verdict_of
+from gingham.kernels.ir import DIFFERENCE
+from gingham.kernels.scans import ScanKind
 from gingham.runtime.report import FAILED_CHECKS
+from gingham.runtime.scan import Scan
+from gingham.runtime.worker import Worker
 
 X = np.full((2, 64), 1 / 8, np.float32)
 WEIGHTS = np.float32([0, 2])
@@ -123,3 +128,25 @@ def test_an_interruption_at_any_point_of_the_checks(engine, monkeypatch):
     assert unspent > 0 and point > 100
     assert [x.blame for x in engine.report.findings] == ["model"]
     assert not engine.report.counts[FAILED_CHECKS]
+
+
+def test_an_interrupted_build_does_not_answer_the_next(tmp_path, monkeypatch):
+    def interrupting(worker, message):
+        send(worker, message)
+        if isinstance(message, tuple) and not next(orders):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    def alarm_of(kind):
+        table = [device.upload(x) for x in (X, X + 1)]
+        return Scan(device, kind, [X.nbytes]).run([x.buffer for x in table])
+
+    send, orders = Worker._send, itertools.count()
+    monkeypatch.setattr(Worker, "_send", interrupting)
+    with using_engine("cpu", cache_dir=tmp_path) as engine:
+        device, earlier = engine.device, signal.signal(signal.SIGUSR1, ring)
+        try:
+            with pytest.raises(Alarm):
+                alarm_of(ScanKind.PATTERN)
+        finally:
+            signal.signal(signal.SIGUSR1, earlier)
+        assert alarm_of(ScanKind.COMPARE) == DIFFERENCE

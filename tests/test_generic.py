@@ -29,7 +29,7 @@ def engine(request):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_new_size_builds_nothing(engine, name, monkeypatch):
     assert_agrees(engine, OPERATIONS[name], normal(7, 9))
-    monkeypatch.setattr(BuildPool, "build", None)
+    monkeypatch.setattr(BuildPool, "start", None)
     monkeypatch.setattr(engine.device.driver, "load", None)
     for shape in (64, 4), (13, 31), (8, 8):
         assert_agrees(engine, OPERATIONS[name], normal(*shape))

@@ -1,10 +1,15 @@
-"""Shares builds among worker processes, which are started as they are needed."""
+"""Shares builds among worker processes, which are started as they are needed.
+
+Only the pool's threads talk to workers. On the main thread, Ctrl-C could come between an order and its
+answer, which the next order would then take for its own.
+"""
 
 import functools
 import os
 import queue
 from multiprocessing.pool import AsyncResult, ThreadPool
 
+from gingham.base.interruptions import is_interruption
 from gingham.devices.driver import DeviceInfo
 from gingham.runtime.worker import CrashError, Order, Worker
 
@@ -20,9 +25,17 @@ class BuildPool:
         self._workers: list[Worker] = []
 
     def start(self, order: Order) -> "AsyncResult[bytes]":
-        return self._threads.apply_async(self.build, [order])
+        return self._threads.apply_async(self._build, [order])
 
     def build(self, order: Order) -> bytes:
+        try:
+            return self.start(order).get()
+        except BaseException as error:
+            if is_interruption(error):
+                self.close()
+            raise
+
+    def _build(self, order: Order) -> bytes:
         """One crash proves nothing: PoCL has them when two processes build the same source."""
         idle = self._idle
         try:

@@ -36,6 +36,8 @@ from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.kernel_files import KernelFiles
 from gingham.runtime.worker import Entry, Order
 
+VERSION = 2
+"""Of the binaries' keys. Under version 1, an entry may hold another batch's binary."""
 BATCH_BYTES = 60_000
 SLOW_BUILD = 40
 """Seconds."""
@@ -258,4 +260,4 @@ def _order(batch: Sequence[CompiledKernel]) -> Order:
 
 
 def _cache_key(batch: Sequence[CompiledKernel]) -> str:
-    return digest("\n".join(_sources(batch)), _optimised(batch[0]))
+    return digest(VERSION, "\n".join(_sources(batch)), _optimised(batch[0]))
