@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import hashlib
-import math
 import os
 import uuid
 from pathlib import Path
+
+from gingham.base.target import ceil_div
 
 LIMIT = 2 << 30
 DISPENSABLE = ("binaries/*/*", "programs/*", "repairs/*/passed/*")
@@ -50,7 +51,7 @@ class Quota:
         """Makes room for a file of that size, unless it would crowd out too much."""
         if size > LIMIT // 8:
             return False
-        blocks = 1 + math.ceil(size / BLOCK)
+        blocks = 1 + ceil_div(size, BLOCK)
         if not self._tally.exists() or (self._tally.stat().st_size + blocks) * BLOCK > LIMIT // 8:
             self.root.mkdir(parents=True, exist_ok=True)
             self._tally.write_bytes(b"")
