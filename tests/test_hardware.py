@@ -339,7 +339,8 @@ def test_a_launch_refused_in_an_audit_is_a_shortage(start):
         ("refusal", "on", (21, 70, 210)),
         ("shortage", "on", (28, 637)),
         ("flip", "twice", (115, 180)),
-        *(slow(x, "twice", range(3, 1200, 97)) for x in TROUBLES),
+        *(slow(x, "twice", range(3, 1200, 97)) for x in TROUBLES if x != "loss"),
+        slow("loss", "on", range(3, 250, 23)),
     ],
 )
 def test_trouble_at_any_moment_harms_no_result(tmp_path, trouble, check, moments):

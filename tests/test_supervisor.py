@@ -145,6 +145,22 @@ def test_a_patrol_notices_a_passing_fault(start, budget):
     assert summary(engine) == [("wrong-result", RUN_TWICE)]
 
 
+@pytest.mark.parametrize("behind_a_nan", [False, True])
+def test_a_patrol_does_not_take_a_lost_launch_for_a_flip(start, budget, behind_a_nan):
+    losses = []
+    engine = start(losing_launches(lambda: losses and losses.pop()))
+    step = settled(jax.jit(jnp.negative), x := normal(5))
+    large = np.ones((500, 500), "f4")  # So much work is a batch, and has its own reading.
+    root = settled(jax.jit(lambda x: jnp.sqrt(x @ x.T * x[0, 0])), large)
+    engine.settle()
+    if behind_a_nan:
+        root(-large)
+    budget.seconds = 1
+    losses.append(True)
+    assert np.array_equal(step(x), -x)
+    assert summary(engine) == [("race", RUN_AGAIN)] + [("non-finite", "none")] * behind_a_nan
+
+
 def test_a_branch_not_taken_costs_nothing_and_is_audited_when_it_is(start, monkeypatch):
     engine, x = start(), normal(300, 300)
     step = jax.jit(lambda n: lax.cond(n > 0, jnp.negative, jnp.transpose, x))

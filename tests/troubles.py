@@ -1,10 +1,10 @@
 """Puts passing trouble at each moment of a small run, and says where gingham handles it wrongly.
 
-    python tests/troubles.py refusal|shortage|reset|flip on|twice|strict|off [STRIDE]
+    python tests/troubles.py refusal|shortage|reset|flip|loss on|twice|strict|off [STRIDE]
 
 A moment is one request to the driver, so they span the probes, audits, patrols, twins and copies. The
 run must end with the CPU's result, or for a reset with its error, and nothing may be remembered. Only
-`twice` promises the right result after a flip.
+`twice` promises the right result after a flip. A lost launch must not be taken for anything worse.
 """
 
 import itertools
@@ -20,11 +20,12 @@ os.environ.setdefault("GINGHAM_DEVICE", "opencl")
 import jax
 import jax.numpy as jnp
 import numpy as np
-from faulty_driver import around_launches, change_word, is_a_scan
+from faulty_driver import around_launches, change_word, is_a_scan, losing_launches
 from harness import using_engine
 from jax import lax
 
 from gingham.base.errors import DeviceFullError, DeviceLostError, GinghamError
+from gingham.checks.repairer import RUN_AGAIN
 from gingham.runtime.report import FAILED_CHECKS
 
 REQUESTS = ("allocate", "write", "read", "read_later", "copy", "fill", "fence", "bind")
@@ -55,6 +56,13 @@ class Trouble:
             self.has_begun |= next(self.count) == self.moment
             if self.has_begun:
                 self.strike(driver)
+
+    def is_due(self):
+        self.has_begun |= (due := self.is_armed and next(self.count) == self.moment)
+        return due
+
+    def explains(self, finding):
+        return False
 
     def pass_after(self, error):
         """Raises the error, unless it is the one that this trouble should cause."""
@@ -89,6 +97,16 @@ class Reset(Trouble):
         raise StopIteration if "was lost" in str(error) and "report" not in str(error) else error
 
 
+class Loss(Trouble):
+    """One launch never runs."""
+
+    def __call__(self, driver):
+        losing_launches(self.is_due)(driver)
+
+    def explains(self, finding):
+        return (finding.kind, finding.repair) == ("race", RUN_AGAIN)
+
+
 class Flip(Trouble):
     """A bit of what one request has written."""
 
@@ -113,12 +131,11 @@ class Flip(Trouble):
         after("read", flip_on_host)
         after("read_later", flip_on_host)
 
-    def is_due(self):
-        self.has_begun |= (due := self.is_armed and next(self.count) == self.moment)
-        return due
+    def explains(self, finding):
+        return finding.blame == "device"
 
 
-TROUBLES = {x.__name__.lower(): x for x in (Refusal, Shortage, Reset, Flip)}
+TROUBLES = {x.__name__.lower(): x for x in (Refusal, Shortage, Reset, Loss, Flip)}
 
 
 def train(trouble, engine, may_harm):
@@ -151,9 +168,10 @@ def train(trouble, engine, may_harm):
 def live_through(trouble, check, folder):
     """Raises if it is handled wrongly. Only binaries last from one run to the next."""
     shutil.rmtree(folder / "repairs", ignore_errors=True)
-    is_flip = isinstance(trouble, Flip)
-    may_harm = is_flip and check != "twice"
+    may_harm = isinstance(trouble, Flip) and check != "twice"
     with using_engine("cpu", trouble, check=check, cache_dir=folder) as engine:
+        if engine.device.checked:  # Patrols would seldom be due in so short a run.
+            engine.dispatcher._budget.share = 1e6
         trouble.is_armed, expected = True, START
         for _ in range(STEPS):
             expected = jax.jit(step)(expected)
@@ -164,7 +182,7 @@ def live_through(trouble, check, folder):
             pass
         trouble.is_armed = False
     for finding in engine.report.findings:
-        assert is_flip and finding.blame == "device", finding.message
+        assert trouble.explains(finding), finding.message
     assert not engine.report.counts[FAILED_CHECKS], "a check broke"
     assert not list(folder.glob("repairs/*/repairs.json")), "a repair was stored"
 

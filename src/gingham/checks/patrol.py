@@ -73,12 +73,10 @@ class Patrol:
     def __init__(self, device: Device, budget: Budget) -> None:
         self.device, self.budget = device, budget
         self.under_way: AsyncResult[tuple[float, Snapshot | None]] | None = None
-        self.revision = 0
-        """That of the repairs when the latest patrol began."""
 
     def accompany(self, execution: Execution, history: History) -> None:
         """Queues the call. Without room for copies, it leaves the check to an audit of the next."""
-        ahead, self.revision = history.cursor, self.device.repairs.revision
+        ahead = history.cursor
         for span in execution.spans():
             length = span.stop - span.start
             if 0 <= ahead < length * span.times:

@@ -46,7 +46,8 @@ class Repairer:
         self.loader, self.device, self.report = loader, loader.device, loader.report
         self.repairs, self.journal = loader.repairs, Journal(loader.repairs.folder)
         self.reliability, self._on_fault = reliability, on_fault
-        self._has_skipped = False
+        self.skips = 0
+        """How often the device has lost launches."""
 
     def avoid_crashes(self, program: Program) -> None:
         """Nothing says why an earlier run crashed in a kernel, so every precaution is taken at once."""
@@ -212,9 +213,9 @@ class Repairer:
 
     def note_skip(self, sync: SyncMode, problem: str, locations: Sequence[Location]) -> None:
         """One launch that seems lost may be a glitch, or a flip in the count. A second is a race."""
-        if self._has_skipped:
+        self.skips += 1
+        if self.skips > 1:
             return self.slow_down(sync, problem, locations)
-        self._has_skipped = True
         text = f"{self.device.info.name} {problem}. It was run again, and no result is affected."
         self.report.add(finding("race", locations, RUN_AGAIN, text))
 

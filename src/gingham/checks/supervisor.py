@@ -66,6 +66,7 @@ class Supervisor(Dispatcher[PendingReading]):
         self._histories, self._twins = self._recovery.histories, self._recovery.twins
         self._budget = Budget()
         self._patrol = Patrol(device, self._budget)
+        self._mended_before_patrol = self._mended()
         self._scrubber = Scrubber(device)
         self._expects_peak = False
         """The last call will probably leave the sentinel set, which would hide the next one's."""
@@ -229,12 +230,14 @@ class Supervisor(Dispatcher[PendingReading]):
                 return
         self._routine.clear()
         self._interrupted, calls = True, self._in_flight.calls()
+        # Later calls may have lost a launch too, and a patrol must not take that for a flip.
+        lost = reading and self.device.status.request().get().lost
         self.device.status.reset()
         for pending in filter(None, (x.fence for x in self._in_flight.batches)):
             pending.wait()
         peak = max(reading.peak, oldest.peak) if reading and not reading.lost else 0
         try:
-            if reading and reading.lost:
+            if lost:
                 self._recovery.lost_launch(calls[0])
             if peak >= DIFFERENCE:
                 self._recovery.answer_alarm(oldest.calls, peak)
@@ -331,7 +334,7 @@ class Supervisor(Dispatcher[PendingReading]):
         return execution
 
     def _accompany(self, call: Call) -> Execution:
-        history = self._histories[call.executable]
+        history, self._mended_before_patrol = self._histories[call.executable], self._mended()
         patrol: Run = functools.partial(self._patrol.accompany, history=history)
         if self._reliability.twice:
             patrol = functools.partial(self._twins.run, run_first=patrol)
@@ -358,11 +361,14 @@ class Supervisor(Dispatcher[PendingReading]):
                 self._interrupted = True
             raise
 
+    def _mended(self) -> tuple[int, int]:
+        return self.device.repairs.revision, self.repairer.skips
+
     def _follow_up(self, wait: bool) -> None:
-        """On a patrol's suspicion, unless a repair since has dealt with it."""
+        """On a patrol's suspicion, unless a repair or a lost launch since then accounts for it."""
         if suspicion := contained(lambda: self._patrol.collect(wait), self.report):
             self.settle()
-            if self._patrol.revision == self.device.repairs.revision:
+            if self._mended_before_patrol == self._mended():
                 with self._budget.spending():
                     self.aside(functools.partial(self._confirm, suspicion))
 
