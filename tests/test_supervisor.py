@@ -7,7 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from faulty_driver import damaging_downloads, editing_source, losing_launches, spoiling_outputs
+from faulty_driver import (
+    around_launches,
+    damaging_downloads,
+    editing_source,
+    losing_launches,
+    spoiling_outputs,
+)
 from harness import PAST_EARLY_CHECKS, assert_no_alarm, normal, using_engine
 from jax import lax
 
@@ -58,6 +64,18 @@ def test_a_lost_launch_is_made_up_for_in_all_calls_behind_it(start, limits, lost
     assert len(engine.dispatcher._in_flight.calls()) > 64
     assert [np.asarray(x)[4] for x in history] == list(range(1, 151))
     assert summary(engine) == [("race", RUN_AGAIN)]
+
+
+def test_a_launch_that_runs_late_counts_as_lost(start, monkeypatch):
+    delays, late = [], []
+    engine = start(
+        around_launches(lambda _, run, __: late.append(run) if delays and delays.pop() else run())
+    )
+    step, driver = settled(jax.jit(jnp.negative), x := normal(5)), engine.device.driver
+    read = driver.read_later
+    monkeypatch.setattr(driver, "read_later", lambda *x: (read(*x), late and late.pop()())[0])
+    delays.append(True)
+    assert np.array_equal(step(x), -x) and summary(engine) == [("race", RUN_AGAIN)]
 
 
 def test_only_a_second_lost_launch_is_remembered(start, tmp_path):

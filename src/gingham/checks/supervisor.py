@@ -231,7 +231,7 @@ class Supervisor(Dispatcher[PendingReading]):
         self._routine.clear()
         self._interrupted, calls = True, self._in_flight.calls()
         # Later calls may have lost a launch too, and a patrol must not take that for a flip.
-        lost = reading and self.device.status.request().get().lost
+        lost = reading and (reading.lost or self.device.status.request().get().lost)
         self.device.status.reset()
         for pending in filter(None, (x.fence for x in self._in_flight.batches)):
             pending.wait()
