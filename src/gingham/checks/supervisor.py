@@ -230,8 +230,10 @@ class Supervisor(Dispatcher[PendingReading]):
                 return
         self._routine.clear()
         self._interrupted, calls = True, self._in_flight.calls()
-        # Later calls may have lost a launch too, and a patrol must not take that for a flip.
-        lost = reading and (reading.lost or self.device.status.request().get().lost)
+        lost = reading and reading.lost
+        if reading and not lost and len(self._in_flight.batches) > 1:
+            # A later batch may have lost a launch, and a patrol must not take that for a flip.
+            lost = self.device.status.request().get().lost
         self.device.status.reset()
         for pending in filter(None, (x.fence for x in self._in_flight.batches)):
             pending.wait()
