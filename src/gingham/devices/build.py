@@ -1,4 +1,4 @@
-"""Tells cffi how to compile the C that queues launches. Only setup.py uses this."""
+"""Has cffi compile the C that queues launches, and parse Vulkan's header. Only setup.py uses this."""
 
 from pathlib import Path
 
@@ -10,3 +10,8 @@ header, source = ("\n".join(Path(f"{x}.{kind}").read_text() for x in PARTS) for 
 builder = cffi.FFI()
 builder.cdef(header)
 builder.set_source("gingham.devices._launch_loop", f"#include <stdint.h>\n{header}\n{source}")
+
+# Parsing at each start would take a quarter of a second. Without a source, cffi writes plain Python.
+vulkan = cffi.FFI()
+vulkan.cdef(Path("src/gingham/devices/vulkan/api.h").read_text())
+vulkan.set_source("gingham.devices._vulkan_api", None)

@@ -127,7 +127,7 @@ def _for_vulkan(reproducer: Reproducer, info: DeviceInfo) -> dict[str, object]:
 
     card, shader = cards.cards()[info.number], assemble(reproducer.source)
     return {
-        "declarations": api.DECLARATIONS,
+        "declarations": api.HEADER.read_text(),
         "structure_types": api.STRUCTURE_TYPES,
         "features": {name: tuple(cards.FEATURES[name]) for name in sorted(card.features)},
         "subgroup": card.subgroup * shader.uses_subgroups,

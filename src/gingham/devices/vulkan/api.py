@@ -1,13 +1,12 @@
 """Vulkan's functions and structures, through cffi."""
 
 import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import cffi
 
 from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
 from gingham.devices import native
@@ -57,10 +56,9 @@ STRUCTURE_TYPES = {
     "CooperativeMatrixPropertiesKHR": 1000506001,
 }
 
-DECLARATIONS = Path(__file__).with_name("api.h").read_text()
+HEADER = Path(__file__).with_name("api.h")
 
-ffi: Any = cffi.FFI()
-ffi.cdef(DECLARATIONS)
+ffi: Any = importlib.import_module("gingham.devices._vulkan_api").ffi
 NULL = ffi.NULL
 _pointees: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
