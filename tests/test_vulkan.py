@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import random
 import re
 import subprocess
@@ -181,6 +182,31 @@ def test_copies_and_fills_at_any_offset(kind, monkeypatch):
         driver.read_later(other, landing := driver.host_memory(512)).wait()
         driver.read(other, data, start)
         assert np.array_equal(landing, expected) and np.array_equal(data, expected[start:][:size])
+
+
+def test_what_follows_an_upload_waits_for_it(monkeypatch):
+    """The device is made to put each upload off until someone waits for it."""
+    driver, waiting = open_driver(Kind.DISCRETE), []
+    timeline = driver._uploads._timeline
+    submit, wait = timeline.submit, timeline.wait
+
+    def catch_up(number):
+        while waiting:
+            submit(*waiting.pop(0))
+        wait(number)
+
+    monkeypatch.setattr(timeline, "submit", lambda *submission: waiting.append(submission))
+    monkeypatch.setattr(timeline, "wait", catch_up)
+    buffer, other, found = driver.allocate(64), driver.allocate(64), np.empty(64, np.uint8)
+    for turn, (*ways, copied) in enumerate(itertools.product([False, True], repeat=4)):
+        for number, mapped in enumerate(ways[:2]):
+            driver.write(buffer, given := np.full(64, 2 * turn + number, np.uint8), mapped=mapped)
+            given[:] = 255
+        if copied:
+            driver.copy(buffer, other, 64)
+            driver.finish()
+        driver.read(other if copied else buffer, found, mapped=ways[2])
+        assert (found == 2 * turn + 1).all()
 
 
 def test_memory_goes_back_once_the_device_is_done_with_it():

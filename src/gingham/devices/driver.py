@@ -88,7 +88,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
-        """Copies bytes at once, beside queued work, which must not be using the buffer."""
+        """Copies bytes beside queued work, which must not be using the buffer. Later requests see them."""
 
     @abc.abstractmethod
     def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:

@@ -1,7 +1,8 @@
 """Copies between the host and the device, beside the queued work.
 
 Where the host can map the buffer, a copy is NumPy's. Otherwise the card's copy engine moves the bytes
-to or from pinned memory, through which other arrays pass a piece at a time.
+to or from pinned memory, through which other arrays pass a piece at a time. An upload returns once its
+last piece is in pinned memory, so whatever next touches the device's memory must first `land` it.
 """
 
 import functools
@@ -24,27 +25,37 @@ class Copies:
         self._timeline, self._pinned, self._uploads = timeline, pinned, uploads
         self._lock, self._number, self._is_unsure = threading.Lock(), 0, False
         self._commands = Commands(timeline.context, timeline.family)
+        self._under_way: dict[int, Buffer] = {}
+        """By its submission's number, the buffer that a copy keeps alive."""
 
     @functools.cached_property
     def _staging(self) -> tuple[Buffer, Array]:
         return (buffer := self._pinned.allocate(PIECE)), buffer.mapped()
 
+    def land(self) -> None:
+        """Waits for the copies that have been submitted. Any thread may call."""
+        for number in list(self._under_way):
+            self._timeline.wait(number)
+            self._under_way.pop(number, None)
+
     def move(self, buffer: Buffer, data: Array, offset: int, staged: bool) -> None:
         if buffer.block.pointer and not staged:
+            if any(x is buffer for x in list(self._under_way.values())):
+                self.land()
             return self._move_on_host(buffer.mapped()[offset : offset + data.size], data)
         with self._lock:
             if self._is_unsure:
                 self._await_stray_copy()
             if place := self._pinned.locate(data):
-                return self._move_on_device(buffer, offset, *place, data.size)
+                self.land()
+                return self._move_on_device(buffer, offset, *place, data.size, wait=True)
             staging, view = self._staging
             for start in range(0, data.size, PIECE):
-                piece = data[start : start + PIECE]
+                piece, place = data[start : start + PIECE], (staging.block, staging.offset)
+                self.land()
                 if self._uploads:
                     self._move_on_host(view[: piece.size], piece)
-                self._move_on_device(
-                    buffer, offset + start, staging.block, staging.offset, piece.size
-                )
+                self._move_on_device(buffer, offset + start, *place, piece.size, not self._uploads)
                 if not self._uploads:
                     self._move_on_host(view[: piece.size], piece)
 
@@ -52,23 +63,28 @@ class Copies:
         target, source = (mapped, data) if self._uploads else (data, mapped)
         in_shares(lambda share: target.__setitem__(share, source[share]), data.size)
 
-    def _move_on_device(self, buffer: Buffer, offset: int, host: Block, at: int, size: int) -> None:
+    def _move_on_device(
+        self, buffer: Buffer, offset: int, host: Block, at: int, size: int, wait: bool
+    ) -> None:
         ends = [(host, at), (buffer.block, buffer.offset + offset)]
         source, target = ends if self._uploads else ends[::-1]
         self._commands.begin()
         self._commands.copy(*source, *target, size)
         try:
-            self._submit()
+            self._submit(None if wait else buffer)
         except BaseException as error:
             if is_interruption(error):  # The caller is about to give up both ends.
                 self._await_stray_copy()
             raise
 
-    def _submit(self) -> None:
+    def _submit(self, left_running: Buffer | None = None) -> None:
         self._is_unsure = True
         self._number += 1
         self._timeline.submit(self._commands, self._number)
-        self._timeline.wait(self._number)
+        if left_running:
+            self._under_way[self._number] = left_running
+        else:
+            self._timeline.wait(self._number)
         self._is_unsure = False
 
     def _await_stray_copy(self) -> None:

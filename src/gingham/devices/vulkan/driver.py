@@ -49,9 +49,6 @@ class Vulkan(KernelDriver):
         def timeline(place: tuple[int, int]) -> Timeline:
             return Timeline(context, place, self.waiter, locks[place])
 
-        for_units = watchdog.MOST_WORK_FOR_A_UNIT * context.card.units
-        most_work = max(watchdog.MOST_WORK[info.kind], for_units)
-        self._stream = Stream(timeline(context.for_kernels), most_work)
         # A card's memory that the host can map is too slow to read there, but for small buffers.
         self._heap = Heap(
             context, ON_DEVICE if info.kind == Kind.DISCRETE else UNIFIED, DEVICE_BLOCK
@@ -61,6 +58,9 @@ class Vulkan(KernelDriver):
         self._uploads, self._downloads = (
             Copies(timeline(context.for_copies), self._pinned, x) for x in (True, False)
         )
+        for_units = watchdog.MOST_WORK_FOR_A_UNIT * context.card.units
+        most_work = max(watchdog.MOST_WORK[info.kind], for_units)
+        self._stream = Stream(timeline(context.for_kernels), most_work, self._uploads.land)
         self._layout = create_layout(context)
 
     # Memory and order
@@ -83,6 +83,7 @@ class Vulkan(KernelDriver):
         self._uploads.move(buffer, data, offset, staged=mapped)
 
     def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+        self._uploads.land()
         self._downloads.move(buffer, data, offset, staged=mapped)
 
     def read_later(self, buffer: Buffer, data: Array) -> Fence:

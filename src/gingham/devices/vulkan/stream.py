@@ -5,6 +5,7 @@ has a page of memory for its launches' tables. Both are used again once the devi
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from gingham.devices.vulkan.commands import Commands
 from gingham.devices.vulkan.memory import FOR_TABLES, Buffer, Heap
@@ -29,8 +30,11 @@ class Batch:
 class Stream:
     """Whoever uses it holds the context's lock, except to wait."""
 
-    def __init__(self, timeline: Timeline, most_work: float) -> None:
+    def __init__(
+        self, timeline: Timeline, most_work: float, land_uploads: Callable[[], None]
+    ) -> None:
         self.timeline, self.context, self.most_work = timeline, timeline.context, most_work
+        self._land_uploads = land_uploads
         self._pages = Heap(self.context, FOR_TABLES, 16 * PAGE)
         self._open: Batch | None = None
         self._under_way: deque[Batch] = deque()
@@ -61,6 +65,7 @@ class Stream:
 
     def flush(self) -> Submission:
         """After an error or Ctrl-C, the open batch may be lost. An empty one then marks the end."""
+        self._land_uploads()
         if self._open or self.timeline.submitted < self.context.remains.latest:
             batch = self._open or self._begin()
             self._under_way.append(batch)
