@@ -115,7 +115,8 @@ class Supervisor(Dispatcher[PendingReading]):
     def make_room(self) -> None:
         if self._patrol.under_way:
             self._follow_up(wait=False)
-        super().make_room()
+        while self._in_flight.is_full:  # Going through `super` would slow eager code by 2%.
+            self._retire_oldest()
 
     def conclude(self) -> None:
         self.settle()

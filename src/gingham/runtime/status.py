@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,13 @@ READINGS, TRAIL = 64, 1024
 """Far more than can be under way at once."""
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     lost: int
     """Launches that were queued and never finished."""
     peak: int
 
 
-@dataclass(frozen=True)
-class PendingReading:
+class PendingReading(NamedTuple):
     fence: Fence
     words: Array
     expected: int

@@ -151,7 +151,7 @@ class Heap:
 
     def locate(self, data: Array) -> tuple[Block, int] | None:
         """The block and the offset, if these bytes are this heap's."""
-        pointer = data.ctypes.data
+        pointer = int(ffi.cast("uintptr_t", ffi.from_buffer(data)))
         for reference in self._blocks:
             if (block := reference()) and 0 <= pointer - block.pointer < block.gaps.size:
                 return block, pointer - block.pointer

@@ -36,6 +36,8 @@ class Timeline:
             signalSemaphoreCount=1,
             pSignalSemaphores=ffi.new("Handle *", self._semaphore),
         )
+        self._reached = 0
+        """Spares a second wait its call to the driver, during which another thread would take the GIL."""
         is_idle = functools.partial(_is_idle, context.handle, self._semaphore, self._submitted)
         context.remains.idle_tests.append(is_idle)
 
@@ -57,7 +59,7 @@ class Timeline:
         return int(value[0])
 
     def wait(self, number: int) -> None:
-        if self.completed() < number:
+        if self._reached < number and self.completed() < number:
             info = new(
                 "SemaphoreWaitInfo",
                 semaphoreCount=1,
@@ -66,6 +68,7 @@ class Timeline:
             )
             arguments = "vkWaitSemaphores", self.context.handle, info, int(SLICE * 1e9)
             self._waiter.until(lambda: not self.context.call(*arguments))
+        self._reached = max(self._reached, number)
 
 
 class Submission(NamedTuple):
