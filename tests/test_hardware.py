@@ -208,6 +208,21 @@ def test_a_large_programs_twin_takes_no_scratch_and_a_scrub_covers_that(start, m
     assert np.array_equal(train(step, 10), train(mix, 10))
 
 
+def test_each_sweep_tests_scratch_once(start, monkeypatch):
+    monkeypatch.setattr(scrubber, "FIRST_SWEEP", 30)
+    monkeypatch.setattr(scrubber, "CALLS_PER_SWEEP", 20)
+    engine, scrub, tested = start(), scrubber.Scrubber.scrub, []
+
+    def noting(self, execution):
+        scrub(self, execution)
+        tested.append(execution.executable.scratch[0] in execution.call.scrubbed)
+
+    monkeypatch.setattr(scrubber.Scrubber, "scrub", noting)
+    step = jax.jit(mix)
+    train(lambda x: step(x).block_until_ready(), 60)
+    assert tested == [True, *[True, False, False] * 2] and not engine.report.findings
+
+
 def test_a_twin_that_shared_scratch_gets_its_own_after_a_fault(start, monkeypatch):
     monkeypatch.setattr(twins, "SMALL_PROGRAM", START.nbytes)
     hits = []

@@ -5,7 +5,8 @@ rotate through. The few calls that get a twin would seldom meet it. A scrub test
 results just before the call, while they hold nothing, together with idle buffers of the same sizes.
 
 Those are idle just after a batch of calls has been judged. So scrubs come then, for as many batches in a
-row as can be in flight, which takes them once around the rotation.
+row as can be in flight, which takes them once around the rotation. Scratch does not rotate, so such a
+sweep tests it once.
 """
 
 import functools
@@ -32,12 +33,15 @@ class Scrubber:
         self.device, self.is_due = device, False
         self._until_sweep, self._left = FIRST_SWEEP if device.kernel_cache else math.inf, 0
         self._has_room = True
-        self._scans: weakref.WeakKeyDictionary[Executable, Scan] = weakref.WeakKeyDictionary()
+        self._scans = weakref.WeakKeyDictionary[Executable, dict[tuple[int, ...], Scan]]()
+        self._swept = weakref.WeakSet[Executable]()
+        """Those whose scratch has been tested since the last sweep began."""
 
     def note_batch(self, calls: int) -> None:
         self._until_sweep -= calls
         if self._until_sweep <= 0:
             self._until_sweep, self._left = CALLS_PER_SWEEP, MOST_BATCHES
+            self._swept.clear()
         self.is_due = self._left > 0
 
     def wants(self, is_new: bool) -> bool:
@@ -56,13 +60,11 @@ class Scrubber:
             return
         most = min(BUFFERS_PER_LAUNCH * len(program.launches), MOST_BUFFERS)
         sets = min(most // len(fresh), MOST_BYTES // sum(fresh)) if in_sweep else 1
-        further = fresh * (sets - 1)
+        further, count = fresh * (sets - 1), len(program.scratch) * (executable not in self._swept)
         try:
-            scan, sizes = self._scans.get(executable), [*program.scratch, *fresh, *further]
-            if not (scan and scan.sizes == sizes):
-                scan = self._scans[executable] = Scan(self.device, ScanKind.PATTERN, sizes)
-            passes = self._passes
-            call.scrubbed = [*executable.scratch, *call.fresh, *map(self.device.pool.take, further)]
+            scan = self._scan(executable, (*program.scratch[:count], *fresh, *further))
+            passes, idle = self._passes, map(self.device.pool.take, further)
+            call.scrubbed = [*executable.scratch[:count], *call.fresh, *idle]
         except MemoryError:
             return
         except BuildError:
@@ -72,6 +74,13 @@ class Scrubber:
         confirm = execution.confirm if self.device.sync else None
         for numbers in passes:
             scan.queue([*table, numbers.buffer], confirm)
+        self._swept.add(executable)
+
+    def _scan(self, executable: Executable, sizes: tuple[int, ...]) -> Scan:
+        scans = self._scans.setdefault(executable, {})
+        if sizes not in scans:
+            scans[sizes] = Scan(self.device, ScanKind.PATTERN, sizes)
+        return scans[sizes]
 
     @functools.cached_property
     def _passes(self) -> list[Allocation]:
