@@ -246,6 +246,7 @@ def test_exact_quotients_and_logarithms_are_exact(engine):
     scale = np.exp2(np.arange(199) % 120 - 60).astype(np.float32)
     got = on("gingham", jnp.divide, quotient * divisor * scale, divisor)
     np.testing.assert_array_equal(got, quotient * scale)
+    np.testing.assert_array_equal(on("gingham", lambda x: 1 / x, scale), 1 / scale)
 
     x = Tensor(Node(Parameter(0), (), scale.dtype, 2 * scale.size), (2 * scale.size,))
     values = np.r_[scale, scale * 3]

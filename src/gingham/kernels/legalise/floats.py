@@ -98,9 +98,10 @@ class StrictFloats(Rewriter):
         """A GPU multiplies by the reciprocal. One step of Newton's makes 21 / 7 exactly 3.
 
         That needs a - rough * b without rounding. `multiply_add` need not be fused, so both factors
-        are cut in halves, whose products are exact either way.
+        are cut in halves, whose products are exact either way. A reciprocal itself, as in a sigmoid,
+        is exact only at powers of two, and needs no such step.
         """
-        if a.dtype != F32:
+        if a.dtype != F32 or a.known == 1:
             return self._hidden(a / self._negate(self._negate(b)))
         scale = (_magnitude(b) > _pattern(HUGE, F32)).choose(self.k.literal(0.25, F32), 1)
         a, b = self._hidden(a * scale), self._hidden(b * scale)
