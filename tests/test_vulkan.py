@@ -160,12 +160,32 @@ def test_gaps_never_overlap_and_join_again():
     assert gaps.take(1000) == 0
 
 
-@pytest.mark.parametrize("kind", [Kind.CPU, Kind.DISCRETE])
-def test_copies_and_fills_at_any_offset(kind, monkeypatch):
+@pytest.mark.parametrize(
+    ("types", "expected"),
+    [
+        ([(0, 1), (1, 0), (7, 0)], True),
+        ([(1, 0), (6, 1), (7, 2)], False),
+        ([(1, 0), (6, 1)], False),
+    ],
+)
+def test_only_a_resizable_bar_takes_arrays(types, expected):
+    memory = api.new(
+        "PhysicalDeviceMemoryProperties2",
+        memoryTypeCount=len(types),
+        memoryTypes=types,
+        memoryHeaps=[(8 << 30, 1), (32 << 30, 0), (256 << 20, 1)],
+    )
+    assert cards.Card.maps_all_memory.fget(SimpleNamespace(memory=lambda: memory)) == expected
+
+
+@pytest.mark.parametrize("memory", ["unified", "mapped", "hidden"])
+def test_copies_and_fills_at_any_offset(memory, monkeypatch):
     monkeypatch.setattr(copies, "PIECE", 100)
-    monkeypatch.setattr("gingham.devices.vulkan.driver.MOST_BYTES_NEAR", 0)
-    driver, generator = open_driver(kind), np.random.default_rng(0)
+    monkeypatch.setattr(copies, "MOST_BYTES_READ", 4)
+    driver = open_driver(Kind.CPU if memory == "unified" else Kind.DISCRETE)
+    generator, driver._largest_near = np.random.default_rng(0), 512 * (memory == "mapped")
     (buffer, other), expected = (driver.allocate(512) for _ in "ab"), np.zeros(512, np.uint8)
+    buffer.block.is_cached &= memory == "unified"
     driver.fill(buffer, 0, 0, 512)
     for turn in range(60):
         start = int(generator.integers(512))

@@ -15,7 +15,9 @@ from gingham.devices.vulkan.api import COMPUTE_STAGE, NULL, ffi, listed, loader,
 VERSION = 1 << 22 | 2 << 12
 """Vulkan 1.2."""
 KINDS = {2: Kind.DISCRETE, 4: Kind.CPU}
-DEVICE_LOCAL, COMPUTE_QUEUE = 1, 2
+DEVICE_LOCAL, MAPPABLE, CACHED = 1, 2 | 4, 8
+"""Properties of memory. What gingham maps is always coherent."""
+COMPUTE_QUEUE = 2
 
 
 class Feature(NamedTuple):
@@ -115,6 +117,17 @@ class Card:
             return float("inf")
         self.memory(budget := new("PhysicalDeviceMemoryBudgetPropertiesEXT"))
         return int(budget.heapBudget[heap] - budget.heapUsage[heap])
+
+    @property
+    def maps_all_memory(self) -> bool:
+        """It has a resizable BAR. Otherwise the host sees a small window, which is a heap by itself."""
+        memory, wanted = self.memory(), DEVICE_LOCAL | MAPPABLE
+        own = [
+            (memory.memoryHeaps[x.heapIndex].size, x.propertyFlags & wanted == wanted)
+            for x in memory.memoryTypes[0 : memory.memoryTypeCount]
+            if x.propertyFlags & DEVICE_LOCAL
+        ]
+        return bool(max(own)[1])
 
     @property
     def units(self) -> int:

@@ -1,8 +1,9 @@
 """Copies between the host and the device, beside the queued work.
 
-Where the host can map the buffer, a copy is NumPy's. Otherwise the card's copy engine moves the bytes
-to or from pinned memory, through which other arrays pass a piece at a time. An upload returns once its
-last piece is in pinned memory, so whatever next touches the device's memory must first `land` it.
+Where the host can map the buffer, a copy is NumPy's, except that a card's own memory is slow to read.
+Otherwise the card's copy engine moves the bytes to or from pinned memory, through which other arrays pass
+a piece at a time. An upload returns once its last piece is in pinned memory, so whatever next touches the
+device's memory must first `land` it.
 """
 
 import functools
@@ -15,7 +16,8 @@ from gingham.devices.vulkan.commands import Commands
 from gingham.devices.vulkan.memory import Block, Buffer, Heap
 from gingham.devices.vulkan.timeline import Timeline
 
-PIECE = 16 << 20
+PIECE, MOST_BYTES_READ = 16 << 20, 1024
+"""The host reads so much of uncached memory in less time than it takes to submit a copy."""
 
 
 class Copies:
@@ -39,7 +41,8 @@ class Copies:
             self._under_way.pop(number, None)
 
     def move(self, buffer: Buffer, data: Array, offset: int, staged: bool) -> None:
-        if buffer.block.pointer and not staged:
+        is_quick = self._uploads or buffer.block.is_cached or data.size <= MOST_BYTES_READ
+        if buffer.block.pointer and is_quick and not staged:
             if any(x is buffer for x in list(self._under_way.values())):
                 self.land()
             return self._move_on_host(buffer.mapped()[offset : offset + data.size], data)

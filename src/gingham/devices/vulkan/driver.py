@@ -18,7 +18,7 @@ from gingham.devices.spirv.renderer import render
 from gingham.devices.vulkan.api import ffi
 from gingham.devices.vulkan.cards import cards
 from gingham.devices.vulkan.context import Context
-from gingham.devices.vulkan.copies import Copies
+from gingham.devices.vulkan.copies import MOST_BYTES_READ, Copies
 from gingham.devices.vulkan.launches import BoundKernel, Recording
 from gingham.devices.vulkan.memory import ON_DEVICE, ON_HOST, UNIFIED, WITHIN_REACH, Buffer, Heap
 from gingham.devices.vulkan.pipelines import Pipelines, create_layout
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 RECORDED_FROM = 8
 """Launches. Fewer cost the host less one by one."""
 DEVICE_BLOCK, HOST_BLOCK = 32 << 20, 1 << 20
-MOST_BYTES_NEAR = 1024
-"""The host reads so much of a card's memory in less time than it takes to submit a copy."""
+MOST_BYTES_WRITTEN = 1 << 20
+"""The host writes so much of a card's memory in less time than it takes to submit a copy."""
 TIMESTAMPS, WIDE_AND_WAITING = 2, 3
 
 
@@ -49,11 +49,12 @@ class Vulkan(KernelDriver):
         def timeline(place: tuple[int, int]) -> Timeline:
             return Timeline(context, place, self.waiter, locks[place])
 
-        # A card's memory that the host can map is too slow to read there, but for small buffers.
         self._heap = Heap(
             context, ON_DEVICE if info.kind == Kind.DISCRETE else UNIFIED, DEVICE_BLOCK
         )
-        self._near = Heap(context, WITHIN_REACH, HOST_BLOCK)
+        is_open = info.kind == Kind.DISCRETE and context.card.maps_all_memory
+        self._largest_near = MOST_BYTES_WRITTEN if is_open else MOST_BYTES_READ
+        self._near = Heap(context, WITHIN_REACH, DEVICE_BLOCK if is_open else HOST_BLOCK)
         self._pinned = Heap(context, ON_HOST, HOST_BLOCK)
         self._uploads, self._downloads = (
             Copies(timeline(context.for_copies), self._pinned, x) for x in (True, False)
@@ -66,7 +67,7 @@ class Vulkan(KernelDriver):
     # Memory and order
 
     def allocate(self, size: int) -> Buffer:
-        return self._allocate(self._near if size <= MOST_BYTES_NEAR else self._heap, size)
+        return self._allocate(self._near if size <= self._largest_near else self._heap, size)
 
     def host_memory(self, size: int) -> Array:
         return self._allocate(self._pinned, size).mapped()

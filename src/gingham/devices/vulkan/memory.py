@@ -19,10 +19,9 @@ from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceFullError
 from gingham.base.target import ceil_div
 from gingham.devices.vulkan.api import NULL, ffi, new
+from gingham.devices.vulkan.cards import CACHED, DEVICE_LOCAL, MAPPABLE
 from gingham.devices.vulkan.context import Context
 
-DEVICE_LOCAL, MAPPABLE, CACHED = 1, 2 | 4, 8
-"""Properties of memory. What gingham maps is always coherent."""
 USAGE = 0x1 | 0x2 | 0x20 | 0x20000
 """Copied from and to, and reached by kernels through its address."""
 ALIGNMENT, WITH_ADDRESSES = 256, 2
@@ -80,25 +79,26 @@ class Block:
         vk.vkGetBufferMemoryRequirements(
             device, self.handle, asked := ffi.new("MemoryRequirements *")
         )
-        memory, is_mapped = self._allocate(asked.size, asked.memoryTypeBits, needs)
+        memory, granted = self._allocate(asked.size, asked.memoryTypeBits, needs)
         context.call("vkBindBufferMemory", device, self.handle, memory, 0)
         about = new("BufferDeviceAddressInfo", buffer=self.handle)
         self.address: int = vk.vkGetBufferDeviceAddress(device, about)
-        self.pointer = 0
-        if is_mapped:
+        self.pointer, self.is_cached = 0, bool(granted & CACHED)
+        if granted & MAPPABLE:
             context.call("vkMapMemory", device, memory, 0, size, 0, pointer := ffi.new("void **"))
             self.pointer = int(ffi.cast("uintptr_t", pointer[0]))
 
-    def _allocate(self, size: int, allowed: int, needs: Sequence[Need]) -> tuple[int, bool]:
+    def _allocate(self, size: int, allowed: int, needs: Sequence[Need]) -> tuple[int, int]:
+        """Also returns the properties of the need that it met."""
         context, memory = self.context, self.context.card.memory()
         kinds = list(enumerate(memory.memoryTypes[0 : memory.memoryTypeCount]))
         choices = [
-            (number, kind.heapIndex, bool(wanted & MAPPABLE))
+            (number, kind.heapIndex, wanted)
             for wanted, unwanted in needs
             for number, kind in kinds
             if allowed >> number & 1 and kind.propertyFlags & (wanted | unwanted) == wanted
         ]
-        for number, heap, is_mapped in choices:
+        for number, heap, granted in choices:
             if size <= context.card.room_in(heap):
                 flags = new("MemoryAllocateFlagsInfo", flags=WITH_ADDRESSES)
                 info = new(
@@ -107,7 +107,7 @@ class Block:
                 context.call(
                     "vkAllocateMemory", context.handle, info, NULL, made := ffi.new("Handle *")
                 )
-                return context.own(self, "vkFreeMemory", made[0]), is_mapped
+                return context.own(self, "vkFreeMemory", made[0]), granted
         raise DeviceFullError
 
 
