@@ -241,6 +241,16 @@ def test_the_greater_zero_is_the_positive_one(engine):
     np.testing.assert_array_equal(actual, [*expected, left & right, left | right])
 
 
+def test_a_reciprocal_needs_no_repair(engine):
+    exact = np.r_[np.exp2(np.arange(-126, 127.0)), 0, np.inf, np.nan].astype(np.float32)
+    values = np.r_[exact, -exact, np.arange(3, 200, dtype=np.float32)]
+    with assert_no_alarm(engine):
+        got, count = on("gingham", lambda x: 1 / x, values), 2 * exact.size
+    with np.errstate(divide="ignore"):
+        np.testing.assert_array_equal(got[:count], 1 / values[:count])
+    np.testing.assert_array_max_ulp(got[count:], 1 / values[count:], 3)
+
+
 def test_exact_quotients_and_logarithms_are_exact(engine):
     quotient, divisor = np.mgrid[1:200, 1:200].astype(np.float32)
     scale = np.exp2(np.arange(199) % 120 - 60).astype(np.float32)
