@@ -68,7 +68,7 @@ def test_indices_are_unique_only_where_that_is_proved(engine, monkeypatch):
         )
 
     ops = ops_of(engine, monkeypatch, scatters, normal(8, 6), np.int32([1, 2, 1, 1, 5, 2, 1, 0]))
-    assert [op.unique for op in ops if isinstance(op, Scatter)] == [False] * 3 + [True] * 3
+    assert [op.chunk == 1 for op in ops if isinstance(op, Scatter)] == [False] * 3 + [True] * 3
 
 
 def test_a_place_or_a_sign_that_rounding_decides(engine):

@@ -35,6 +35,7 @@ from gingham.graph.nodes import (
     Node,
     Parameter,
     Reduce,
+    RowWise,
     Scatter,
     View,
 )  # fmt: skip
@@ -88,7 +89,7 @@ class Origin:
 
     def through(self, node: Node) -> Origin:
         op, location = node.op, node.location
-        if not isinstance(op, Elementwise | Reduce | Contract | Scatter):
+        if not isinstance(op, Elementwise | Reduce | Contract | Scatter | RowWise):
             return self
         moves = op in MOVES or (isinstance(op, Scatter) and not op.combiner.monoid)
         if location is None or any(location.op == known.op for known in self.chain):
@@ -284,6 +285,8 @@ class _Tracer(Interpreter):
             with np.errstate(all="ignore"):
                 worst = int(np.argmax(sum(self._sizes(*x) for x in terms)))
             return [Read(*x, worst) for x in terms]
+        if isinstance(node.op, RowWise):
+            return [self._worst_in(*x, term) for x in self.stretches(node, position)]
         if isinstance(node.op, Gather):
             return [Read(node.operands[0], self.sources[node, position], term)]
         found = [
@@ -299,6 +302,12 @@ class _Tracer(Interpreter):
             chosen = found[1 if self.value(found[0]) else 2]
             return found[1:] if math.isfinite(self.value(chosen)) else [chosen]
         return found
+
+    def _worst_in(self, node: Node, start: Index, length: int, term: int) -> Read:
+        starts = self.positions(start).ravel()
+        position = node.aligned(self.along(starts[term % starts.size], length, node.size))
+        with np.errstate(all="ignore"):
+            return Read(node, position, int(np.argmax(self._sizes(node, position))))
 
     def _sizes(self, node: Node, position: Index) -> Any:
         """Greatest for a NaN, and next for an infinity."""

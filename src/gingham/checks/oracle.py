@@ -71,7 +71,7 @@ class Oracle:
         for part in self.fragment.parts:
             touched = {x: np.zeros(x.size, BOOL) for x, *_ in part.outputs if in_place(x)}
             for grid in self._grids(part, inputs, actual, touched, tolerance):
-                expectations = Interpreter(part, inputs, grid, tolerance).expect()
+                expectations = Interpreter(part, inputs, grid, tolerance, actual).expect()
                 for (node, *_), expected in zip(part.outputs, expectations, strict=True):
                     addresses, estimate, astray = expected
                     if astray:

@@ -13,14 +13,17 @@ import numpy as np
 from gingham.base.dtypes import Array
 from gingham.graph.fragment import Output, Part, in_place
 from gingham.graph.index import Var, invert, unflatten
-from gingham.graph.nodes import Elementwise, Scatter
+from gingham.graph.nodes import Elementwise, RowWise, Scatter
 from gingham.reference.interpreter import Grid, Interpreter, Tolerance, elements_touched, whole_grid
+
+ROW_WISE_WORK = 16
 
 
 def work(part: Part, counts: Sequence[int] | None = None) -> int:
     """The reference's effort on a grid of this shape, in operations on single elements."""
     counts = counts or [axis.extent for axis in part.axes[:4]]
     operations = 2 + sum(isinstance(node.op, Elementwise) for node in part.nodes)
+    operations += ROW_WISE_WORK * isinstance(part.members[0].node.op, RowWise)
     if part.contraction:
         return 2 * elements_touched(part, counts) + math.prod(counts) * (
             operations + part.chunk // 32

@@ -38,8 +38,9 @@ PLATFORM = "gingham"
 BELOW_CPU = -100
 CALLBACK = "xla_python_cpu_callback"
 """JAX has retired this name, but XLA's partitioner still keeps such a call on its one device."""
+LU = "LuDecomposition"
 ON_LAPACK = (
-    "eig eigh geqp3 geqrf hessenberg householder_product lu ormqr schur svd tridiagonal".split()
+    "eig eigh geqp3 geqrf hessenberg householder_product ormqr schur svd tridiagonal".split()
 )
 
 callbacks: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
@@ -63,6 +64,14 @@ def prepare_lowerings() -> None:
     primitives = [getattr(linalg, f"{name}_p", None) for name in ON_LAPACK]
     primitives += [debugging.debug_callback_p, debugging.debug_print_p, checkify.check_p]
     rules[PLATFORM].update({x: rules["cpu"][x] for x in primitives if x in rules["cpu"]})
+    on_host = rules["cpu"][linalg.lu_p].rule
+
+    def lu(context: Any, matrix: Any) -> Any:
+        if context.avals_in[0].dtype.kind == "c":
+            return on_host(context, matrix)
+        return stablehlo.CustomCallOp(_types(context.avals_out), [matrix], LU).results
+
+    mlir.register_lowering(linalg.lu_p, lu, PLATFORM)
     module: Any = callback
     module.emit_python_callback = functools.partial(_emit_callback, callback.emit_python_callback)
 
@@ -117,9 +126,8 @@ def _emit_callback(
 
     callbacks[name := next(_callback_names)] = checked
     context.module_context.add_keepalive(checked)
-    types = [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in results]
     # A call without a result would lose its sharding, which says where it fires.
-    types = types or [ir.RankedTensorType.get((), ir.IntegerType.get_signless(1))]
+    types = _types(results) or [ir.RankedTensorType.get((), ir.IntegerType.get_signless(1))]
     call = stablehlo.CustomCallOp(
         types,
         operands,
@@ -130,6 +138,10 @@ def _emit_callback(
     if (sharding := options.get("sharding")) is not None:
         mlir.set_sharding(context.module_context, call, sharding)
     return list(call.results)[: len(results)], token, checked
+
+
+def _types(arrays: Sequence[Any]) -> list[Any]:
+    return [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in arrays]
 
 
 def compile_for_cpu(module: Any) -> Callable[..., Sequence[Any]]:

@@ -15,11 +15,14 @@ from gingham.graph.access import elementwise_cone
 from gingham.graph.index import Index, Var
 from gingham.graph.location import Location
 from gingham.graph.nodes import (
+    Cholesky,
     Contract,
     Elementwise,
     Node,
     Reduce,
+    RowWise,
     Scatter,
+    Summation,
     Update,
     ancestors,
     describe,
@@ -42,6 +45,8 @@ class Axes(NamedTuple):
                 extents = (op.splits, op.batch, op.rows, op.columns, op.length)
             case Reduce() as op:
                 extents = (op.splits, 1, node.size // op.splits, 1, op.length)
+            case RowWise(length):
+                extents = (1, 1, node.size // length, 1, length)
             case _:
                 extents = (1, 1, points(node), 1, 1)
         return cls(*map(Var, cls._fields, extents))
@@ -107,6 +112,14 @@ class Part:
         return first if isinstance(first.op, Contract) else None
 
     @property
+    def kind(self) -> str:
+        """It decides the template, and begins the kernel's name."""
+        op = self.members[0].node.op
+        if isinstance(op, Contract | RowWise) or (isinstance(op, Scatter) and (op.chunk or 1) > 1):
+            return type(op).__name__.lower()
+        return "reduce" if self.reductions else "map"
+
+    @property
     def narrow_factors(self) -> DType | None:
         """Their type, if it is a contraction for matrix units."""
         node = self.contraction
@@ -120,7 +133,7 @@ class Part:
     def chunk(self) -> int:
         """How many terms one result combines."""
         ops = (node.op for node, _ in self.members)
-        return next((op.chunk for op in ops if isinstance(op, Reduce | Contract)), 1)
+        return next((op.chunk for op in ops if isinstance(op, Summation)), self.axes.term.extent)
 
 
 @dataclass(frozen=True)
@@ -198,10 +211,12 @@ class Fragment:
         for node in self.nodes:
             inner = node.op.combiner.nodes if isinstance(node.op, Reduce | Scatter) else [node]
             yield from ((x.op.name, node) for x in inner if isinstance(x.op, Elementwise))
+            if isinstance(node.op, Cholesky):
+                yield "sqrt", node
 
     def locations(self) -> list[Location]:
         """Of the nodes that compute something, sums first. A kernel that only moves data has all."""
-        sums = [node for node in self.nodes if isinstance(node.op, Contract | Reduce | Scatter)]
+        sums = [node for node in self.nodes if isinstance(node.op, Summation | Scatter | RowWise)]
         maps = [node for node in self.nodes if isinstance(node.op, Elementwise)]
         nodes = sums + maps or self.outputs
         found = dict.fromkeys(node.location for node in nodes if node.location)

@@ -101,7 +101,8 @@ class Scatter:
 
     width: int
     combiner: Graph
-    unique: bool
+    chunk: int | None
+    """If known: no run of one row within range crosses a multiple of this. With 1, no two updates meet."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,41 @@ class Contract(Summation):
     columns: int
 
 
+@dataclass(frozen=True)
+class RowWise:
+    """Its results lie in short rows of `length`, within which each depends on the others."""
+
+    length: int
+
+
+@dataclass(frozen=True)
+class Sort(RowWise):
+    """The last operand, with each row in ascending order of all the operands.
+
+    They are the 32-bit words of one unsigned number, the highest first.
+    """
+
+
+@dataclass(frozen=True)
+class Solve(RowWise):
+    """Forward substitution: x[i] = (b[i] - the sum over k < i of a[i, k] * x[k]) / a[i, i].
+
+    The operands are the rows b, and a square matrix a for each run of `sides` of them.
+    """
+
+    sides: int
+
+
+@dataclass(frozen=True)
+class Cholesky(RowWise):
+    """A row is a square matrix of this `order`, and only its lower triangle is read.
+
+    A pivot that is not positive gives NaN.
+    """
+
+    order: int
+
+
 @dataclass(frozen=True, eq=False)
 class While:
     """Operands are the carried values and then the captured ones, as are both graphs' parameters."""
@@ -209,7 +245,7 @@ class Result:
 Control = While | Case | HostCall
 Op = (
     Parameter | Constant | Iota | Elementwise | Copy | View | Gather | Update | Scatter
-    | Reduce | Contract | Control | Exchange | Result
+    | Reduce | Contract | Sort | Solve | Cholesky | Control | Exchange | Result
 )  # fmt: skip
 
 

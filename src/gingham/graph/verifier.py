@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from gingham.base.dtypes import BOOL, is_integer
+from gingham.base.dtypes import BOOL, U32, is_integer
 from gingham.graph.index import Index, Var
 from gingham.graph.nodes import (
     Case,
+    Cholesky,
     Constant,
     Contract,
     Copy,
@@ -20,6 +21,8 @@ from gingham.graph.nodes import (
     Reduce,
     Result,
     Scatter,
+    Solve,
+    Sort,
     Update,
     View,
     While,
@@ -102,6 +105,16 @@ def _rules(node: Node) -> Iterator[Rule]:
             same = operands[0].dtype == operands[1].dtype
             yield same and (narrow or operands[0].dtype == node.dtype), "factors that suit its type"
             yield node.size == op.splits * op.batch * op.rows * op.columns, "a size of its shape"
+        case Sort():
+            yield (
+                node.dtype == U32 and _alike(operands, [node] * len(operands)),
+                "words like itself",
+            )
+        case Solve(length, sides):
+            yield _alike(operands[:1], [node]), "right-hand sides like itself"
+            yield operands[1].size * sides == node.size * length, "a matrix for each run of sides"
+        case Cholesky(length, order):
+            yield length == order**2 and _alike(operands, [node]), "square matrices like itself"
         case While(condition, body):
             yield (
                 all(_alike(x.parameters, operands) for x in node.regions),

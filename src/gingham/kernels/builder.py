@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gingham.base.dtypes import BOOL, I32, U32, DType, widened
-from gingham.base.target import MatrixUnit
+from gingham.base.target import MatrixUnit, ceil_div
 from gingham.graph.index import ZERO, Index, Var, combine
 from gingham.graph.tensor import COMPARISONS
 from gingham.kernels import ir
@@ -275,6 +275,19 @@ class Builder:
 
     def keyword(self, word: str) -> None:
         self.emit(ir.Keyword(word))
+
+    def barrier(self, items: int) -> None:
+        """For a group of so many items."""
+        if items > 1:
+            self.keyword("barrier")
+
+    @contextlib.contextmanager
+    def shared_out(self, name: str, count: int, item: Index, unroll: int = 0) -> Iterator[Index]:
+        """Each number below `count`, for one of the group's items."""
+        items = item.high + 1
+        with self.loop("turn", ceil_div(count, items), unroll=unroll * (items > 1)) as turn:
+            with self.below(name, turn * items + item, count) as number:
+                yield number
 
     @contextlib.contextmanager
     def inside(self, block: list[ir.Statement]) -> Iterator[None]:

@@ -419,11 +419,7 @@ def schedule_contraction(
     node = part.members[0].node
     op = node.op
     assert isinstance(op, Contract)
-    lanes = (
-        1
-        if Workaround.NO_VECTORS in variant
-        else max(target.vector_lanes * 4 // node.dtype.itemsize, 1)
-    )
+    lanes = variant.lanes(target, node.dtype.itemsize)
     tiles = (
         ranked_tiles(op, node.dtype, target)
         if target.gpu and Workaround.NO_BARRIERS not in variant

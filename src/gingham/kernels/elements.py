@@ -169,9 +169,9 @@ class Elements:
         elif isinstance(node.op, Update):
             address = node.op.address.substitute({element(node.operands[1].size): position})
             (place,) = self.moved(address, node.op.starts, node.operands[2:], position)
-            self._store(output, place, self.at(node.operands[1], position))
+            self.store(output, place, self.at(node.operands[1], position))
         else:
-            self._store(output, position, self.at(node, position))
+            self.store(output, position, self.at(node, position))
 
     def _scatter(self, output: Output, op: Scatter, position: Index) -> None:
         """The first update of each run of equal destinations applies the whole run, in order."""
@@ -180,13 +180,13 @@ class Elements:
         first, column = divmod(position, op.width)
         row = self.at(rows, first)
         leads = k.variable((row >= 0) & (row < node.size // op.width))
-        if not op.unique:
+        if op.chunk != 1:
             with k.below("previous", first - 1, rows.size) as previous:
                 leads.set(leads & self.at(rows, previous).ne(row))
         with k.when(leads):
             address = k.define("row", row, node.size // op.width) * op.width + column
             total = k.variable(decode(k.load(self.buffers[node], address), node.dtype))
-            if op.unique:
+            if op.chunk == 1:
                 total.set(self.combine(op.combiner, total, self.at(updates, position))[0])
             else:
                 with k.loop("update", rows.size, start=first) as update:
@@ -197,9 +197,9 @@ class Elements:
                             op.combiner, total, self.at(updates, update * op.width + column)
                         )[0]
                     )
-            self._store(output, address, total)
+            self.store(output, address, total)
 
-    def _store(self, output: Output, address: Index, value: Value) -> None:
+    def store(self, output: Output, address: Index, value: Value) -> None:
         k = self.k
         k.store(self.buffers[output.node], address, encode(value, output.node.dtype))
         if output.watched:

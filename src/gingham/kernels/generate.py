@@ -1,27 +1,52 @@
 """Assembles a fragment's kernel from its parts' templates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from gingham.base.dtypes import F16, F64, I32, I64, U32
 from gingham.base.target import LARGEST_32_BIT, Target, power_of_two_below
-from gingham.graph.fragment import Fragment
-from gingham.graph.index import Var
+from gingham.graph.fragment import Fragment, Part
+from gingham.graph.index import Index, Var
 from gingham.graph.nodes import Node
 from gingham.kernels import ir
+from gingham.kernels.bitonic import schedule_sort
 from gingham.kernels.builder import Builder
-from gingham.kernels.contract import Direct, Tiled, schedule_contraction
-from gingham.kernels.cooperative import Cooperative, schedule_on_units
+from gingham.kernels.contract import schedule_contraction
+from gingham.kernels.cooperative import schedule_on_units
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
 from gingham.kernels.generic import LiftedConstants
 from gingham.kernels.legalise import legalise
-from gingham.kernels.sweep import GROUP, Sweep, schedule_sweep
+from gingham.kernels.segmented import schedule_scatter
+from gingham.kernels.substitution import schedule_substitution
+from gingham.kernels.sweep import GROUP, schedule_sweep
 from gingham.kernels.variant import Variant, Workaround
 from gingham.passes.bundling import bindings, room_for_buffers
 
 PACKED_GROUP = 64
 """That of the tiles that suit small products."""
+
+
+class Schedule(Protocol):
+    """A template, with its choices made for one part."""
+
+    @property
+    def groups(self) -> int: ...
+
+    @property
+    def group_size(self) -> int: ...
+
+    def emit(self, elements: Elements, group: Index, item: Index) -> None: ...
+
+
+SOLITARY: dict[str, Callable[[Part, Target, Variant], Schedule]] = {
+    "scatter": schedule_scatter,
+    "sort": schedule_sort,
+    "solve": schedule_substitution,
+    "cholesky": schedule_substitution,
+}
+"""The kinds of part that have a kernel to themselves."""
 
 
 def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool) -> ir.Kernel:
@@ -77,10 +102,11 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     return legalise(kernel, target, Workaround.NO_OPTIMISATION not in variant)
 
 
-def _schedules(
-    fragment: Fragment, target: Target, variant: Variant
-) -> Sequence[Sweep | Tiled | Direct | Cooperative]:
+def _schedules(fragment: Fragment, target: Target, variant: Variant) -> Sequence[Schedule]:
     """The parts of one kernel have groups of one size, and share local memory of the same type."""
+    if schedule := SOLITARY.get(fragment.parts[0].kind):
+        (part,) = fragment.parts
+        return [schedule(part, target, variant)]
     if plan := schedule_on_units(fragment.parts[0], target, variant):
         assert len(fragment.parts) == 1
         return [plan]

@@ -94,12 +94,10 @@ def schedule_sweep(
         team = size if in_teams and target.gpu else 1
         return Sweep(part, team=team, slots=size // team, lengthwise=lengthwise, generic=True)
     widest = max(node.dtype.itemsize for node in part.nodes)
-    lanes = (
-        1 if Workaround.NO_VECTORS in variant else max(target.vector_lanes * 4 // max(widest, 4), 1)
-    )
+    lanes = variant.lanes(target, widest)
     if target.gpu and splits * rows * part.chunk < 32 * ITEMS_PER_UNIT:
         lanes = 1
-    lanes = _best_lanes(part, part.axes.term if lengthwise else part.axes.row, lanes, target)
+    lanes = best_lanes(part, part.axes.term if lengthwise else part.axes.row, lanes, target)
     row_lanes, term_lanes = (1, lanes) if lengthwise else (lanes, 1)
     vectors, terms = rows // row_lanes, part.chunk // term_lanes
     if not target.gpu:
@@ -132,7 +130,7 @@ def schedule_sweep(
     )
 
 
-def _best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
+def best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
     """The widest vectors along `axis` that take no branch by lane and mostly load in one piece."""
     _, _, row, _, term = part.axes
     reads = []

@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass
 
+from gingham.base.target import Target, power_of_two_below
 from gingham.graph.nodes import NARROW_FACTORS
 from gingham.passes.matrix_tiles import MatrixTile
 from gingham.passes.tiles import Tile
@@ -71,6 +72,19 @@ class Variant:
         return ", ".join(
             [*names, *([str(self.tile)] if self.tile else []), *["generic"] * self.generic]
         )
+
+    def lanes(self, target: Target, itemsize: int) -> int:
+        """In the widest vector of such elements."""
+        if Workaround.NO_VECTORS in self:
+            return 1
+        return max(target.vector_lanes * 4 // max(itemsize, 4), 1)
+
+    def team(self, target: Target, wanted: int) -> int:
+        """Items for a group that works in local memory. One item alone needs no barriers."""
+        if not target.gpu or Workaround.NO_BARRIERS in self:
+            return 1
+        wanted //= 4 if Workaround.OTHER_SCHEDULE in self else 1
+        return power_of_two_below(min(wanted, target.group_size))
 
     @property
     def own(self) -> set[str]:

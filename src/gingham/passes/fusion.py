@@ -25,6 +25,7 @@ from gingham.graph.nodes import (
     Parameter,
     Reduce,
     Result,
+    RowWise,
     Scatter,
     Update,
     element,
@@ -40,6 +41,8 @@ MOST_REDUCTIONS = 6
 MOST_WORK = 600
 MOST_EPILOGUE_WORK = 48
 """A contraction's epilogue is unrolled many times over."""
+Solitary = Control | Scatter | RowWise
+"""These share their group with nothing."""
 
 
 @dataclass(eq=False)
@@ -117,7 +120,7 @@ def fuse(graph: Graph, stored: set[Node], target: Target) -> list[Group]:
             serial = next(serials)
             early = node.size <= SMALL and not isinstance(node.op, Control)
             group = Group(Axes.of(node), (floor[0] if early else serial, serial))
-            group.positions[node] = _own_position(group.axes)
+            group.positions[node] = _own_position(node)
             groups.append(group)
         producer[node] = group
         group.work += candidate.work
@@ -130,8 +133,10 @@ def fuse(graph: Graph, stored: set[Node], target: Target) -> list[Group]:
     return sorted(groups, key=lambda group: group.rank)
 
 
-def _own_position(axes: Axes) -> Index:
-    return flatten([axis.index for axis in axes[:4]], [axis.extent for axis in axes[:4]])
+def _own_position(node: Node) -> Index:
+    axes = Axes.of(node)
+    own = axes if isinstance(node.op, RowWise) else axes[:4]
+    return flatten([axis.index for axis in own], [axis.extent for axis in own])
 
 
 def _candidate(node: Node, stored: set[Node]) -> Candidate:
@@ -148,7 +153,7 @@ def _candidate(node: Node, stored: set[Node]) -> Candidate:
 def _join(group: Group, candidate: Candidate) -> bool:
     """Adds the node to the group, if it can be."""
     node, leader = candidate.node, group.leader.op
-    if isinstance(leader, Control | Scatter) or isinstance(node.op, Control | Scatter | Contract):
+    if isinstance(leader, Solitary) or isinstance(node.op, Solitary | Contract):
         return False
     limit = MOST_EPILOGUE_WORK if isinstance(leader, Contract) else MOST_WORK
     if group.work + candidate.work > limit:
@@ -201,7 +206,7 @@ def _join_reduction(group: Group, candidate: Candidate, op: Reduce) -> bool:
             return False
     if not candidate.agrees_with(positions, terms):
         return False
-    group.axes, group.positions = axes, {**positions, candidate.node: _own_position(axes)}
+    group.axes, group.positions = axes, {**positions, candidate.node: _own_position(candidate.node)}
     return True
 
 

@@ -22,6 +22,7 @@ from gingham.graph.nodes import (
     Graph,
     Node,
     Reduce,
+    Scatter,
     View,
 )  # fmt: skip
 from gingham.passes.bundling import bindings, room_for_buffers
@@ -127,6 +128,8 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
         for operand in set(node.operands):
             each = node.plain_address is not None or isinstance(node.op, Elementwise | Gather)
             share = node.size / max(operand.size, 1) if each else 1
+            if isinstance(node.op, Scatter) and operand is node.operands[1]:
+                share = node.op.width
             total[operand] += share * (total[node] if through else 1)
             most[operand] = max(most[operand], share * (most[node] if through else 1))
     return total, most

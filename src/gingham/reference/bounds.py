@@ -57,6 +57,9 @@ class Estimate(NamedTuple):
         value, error = np.broadcast_arrays(self.value, self.error)
         return Estimate(rearrange(value), rearrange(error))
 
+    def at(self, place: Any) -> "Estimate":
+        return self.map(lambda x: x[place])
+
     def admits(self, actual: Array) -> Array:
         if is_float(actual.dtype):
             actual = actual.astype(F64)
@@ -87,6 +90,16 @@ def choose(condition: Array, a: Estimate, b: Estimate) -> Estimate:
     certain = a.error is None and b.error is None
     error = None if certain else np.where(condition, a.bound, b.bound)
     return Estimate(np.where(condition, a.value, b.value), error)
+
+
+def beside(a: Estimate, b: Estimate) -> Estimate:
+    """Joined along the last axis."""
+    value = np.concatenate([a.value, b.value], -1)
+    if a.error is None and b.error is None:
+        return Estimate(value)
+    return Estimate(
+        value, np.concatenate([np.broadcast_to(x.bound, x.value.shape) for x in (a, b)], -1)
+    )
 
 
 def rounded(exact: Array, inherited: Any, dtype: DType, ulps: float = 0) -> Estimate:

@@ -18,6 +18,7 @@ from gingham.graph.access import elementwise_cone, operand_positions
 from gingham.graph.fragment import Axes, Fragment, Member, Output, Part, in_place, written
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import (
+    Cholesky,
     Constant,
     Contract,
     Elementwise,
@@ -27,12 +28,15 @@ from gingham.graph.nodes import (
     Node,
     Parameter,
     Reduce,
+    RowWise,
     Scatter,
+    Solve,
+    Sort,
     Update,
     View,
     element,
 )  # fmt: skip
-from gingham.reference import bounds, sums
+from gingham.reference import bounds, recurrences, sums
 from gingham.reference.bounds import Estimate
 
 Grid = tuple[Array, ...]
@@ -64,7 +68,7 @@ def elements_touched(part: Part, counts: Sequence[int]) -> int:
     splits, batches, rows, columns = counts
     if part.contraction:
         return splits * batches * ((rows + columns) * part.chunk + rows * columns)
-    return splits * rows * part.chunk
+    return splits * rows * part.chunk * (part.chunk // 8 + 1 if part.kind == "solve" else 1)
 
 
 def blocks(part: Part, grid: Grid) -> Iterator[Grid]:
@@ -109,8 +113,15 @@ def fold(node: Node) -> Array:
 
 class Interpreter:
     def __init__(
-        self, part: Part, inputs: Sequence[Array], grid: Grid, tolerance: Tolerance | None = None
+        self,
+        part: Part,
+        inputs: Sequence[Array],
+        grid: Grid,
+        tolerance: Tolerance | None = None,
+        actual: Mapping[Node, Array] | None = None,
     ) -> None:
+        """With the device's `actual` outputs, a recurrence is judged one step at a time."""
+        self.actual = actual or {}
         self.part, self.inputs, self.tolerance = part, inputs, tolerance or Tolerance()
         *chosen, term = np.ix_(*grid, np.arange(part.chunk))
         length = part.axes.term.extent
@@ -183,6 +194,51 @@ class Interpreter:
             for x in node.operands[: len(node.operands) // 2]
         ]
 
+    def stretches(self, node: Node, position: Index) -> list[tuple[Node, Index, int]]:
+        """For each operand of a row-wise node: the start and the length of what an element needs."""
+        op = node.op
+        assert isinstance(op, RowWise)
+        row = position // op.length
+        found = [(x, row * op.length, op.length) for x in node.operands]
+        if isinstance(op, Solve):
+            found[1] = node.operands[1], row // op.sides * op.length**2, op.length**2
+        return found
+
+    def along(self, starts: Array, length: int, extent: int) -> Index:
+        """An index for stretches of an array of this `extent`. They run along the last axis."""
+        variable = Var(f"along{len(self.values)}", extent)
+        self.values[variable] = starts.reshape(1, 1, -1, 1, 1) + np.arange(length)
+        return variable.index
+
+    def _gathered(self, node: Node, starts: Array, length: int) -> Estimate:
+        """A row for each start."""
+        shape = (1, 1, starts.size, 1, length)
+        found = self.at(node, node.aligned(self.along(starts, length, node.size)))
+        return found.map(lambda x: np.broadcast_to(x, shape).reshape(-1, length))
+
+    def _row_wise(self, node: Node, position: Index) -> Estimate:
+        op, stretches = node.op, self.stretches(node, position)
+        starts = np.broadcast_arrays(*(self.positions(start) for _, start, _ in stretches))
+        operands = [
+            self._gathered(x, at, n) for (x, _, n), at in zip(stretches, starts, strict=True)
+        ]
+        if isinstance(op, Sort):
+            order = np.lexsort([x.value for x in reversed(operands)])
+            doubts = [x.error.max(-1, keepdims=True) for x in operands if x.error is not None]
+            rows = Estimate(np.take_along_axis(operands[-1].value, order, -1))
+            rows = _doubted(rows, sum(doubts) if doubts else None)
+        else:
+            assert isinstance(op, Solve | Cholesky)
+            seen = self.actual.get(node)
+            seen = (
+                None
+                if seen is None
+                else seen.reshape(-1, op.length)[starts[0].ravel() // op.length]
+            )
+            step = recurrences.Steps(node.dtype, self.tolerance.ulps, seen)
+            rows = step.solve(*operands) if isinstance(op, Solve) else step.cholesky(*operands)
+        return rows.map(lambda x: x.reshape(*starts[0].shape[:-1], -1))
+
     def _compute(self, node: Node, position: Index) -> Estimate:
         match node.op:
             case Elementwise(name):
@@ -208,6 +264,8 @@ class Interpreter:
                 return self._reduce(node, op)
             case Contract():
                 return self._contract(node)
+            case RowWise():
+                return self._row_wise(node, position)
         return self.at(node.operands[0], position)
 
     def _load(self, array: Array, position: Index) -> Estimate:
@@ -283,7 +341,7 @@ class Interpreter:
             )
             joined = self._combine(op.combiner, [*halves[0], *halves[1]])
             middle = _columns(terms, slice(count // 2, (count + 1) // 2))
-            terms = list(map(_beside, joined, middle)) if count % 2 else joined
+            terms = list(map(bounds.beside, joined, middle)) if count % 2 else joined
         return self._combine(op.combiner, [*initial, *terms])[op.which]
 
     def _combine(self, combiner: Graph, arguments: Sequence[Estimate]) -> list[Estimate]:
@@ -350,15 +408,6 @@ def _any(doubt: Any) -> bool:
 
 def _columns(estimates: Sequence[Estimate], kept: slice) -> list[Estimate]:
     return [estimate.map(lambda x: x[..., kept]) for estimate in estimates]
-
-
-def _beside(a: Estimate, b: Estimate) -> Estimate:
-    value = np.concatenate([a.value, b.value], -1)
-    if a.error is None and b.error is None:
-        return Estimate(value)
-    return Estimate(
-        value, np.concatenate([np.broadcast_to(x.bound, x.value.shape) for x in (a, b)], -1)
-    )
 
 
 def _doubted(estimate: Estimate, doubt: Any) -> Estimate:

@@ -204,7 +204,7 @@ class KernelCache:
 
     def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> CompiledKernel:
         part = fragment.parts[0]
-        kind = "contract" if part.contraction else "reduce" if part.reductions else "map"
+        kind = part.kind
         identity = [self.driver.render(code, kind)] if code.constants else [fragment.key, variant]
         name = f"{kind}_{digest(*identity)[:12]}"
         inputs, outputs = len(fragment.arguments) - len(fragment.outputs), len(fragment.outputs)

@@ -60,7 +60,7 @@ def key_of(fragment: Fragment, target: Target) -> KernelKey:
         tuple(sorted({*built_ins, *units, *[FLOAT16] * converts_float16(fragment, target)})),
         fragment.arithmetic + OPERATIONS_PER_BYTE * fragment.traffic,
         found[1] if (found := obstacle(fragment, target)) else "",
-        len(fragment.parts) == 1 and not fragment.parts[0].contraction,
+        [part.kind for part in fragment.parts] in (["map"], ["reduce"]),
     )
 
 

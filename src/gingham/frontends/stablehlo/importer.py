@@ -146,11 +146,14 @@ class _Importer:
     def _lower(
         self, op: Any, operands: list[Number], values: Values, caller: Location
     ) -> Sequence[Number]:
-        if op.name in CALLEES:
+        name = op.name.removeprefix("stablehlo.")
+        if name == "composite" and op.attributes["name"].value in RULES:
+            name = op.attributes["name"].value
+        elif op.name in CALLEES:
             return self.run(
                 self._callee(op), {}, self.locate("call", op.location, caller), operands
             )
-        location = self.locate(op.name.removeprefix("stablehlo."), op.location, caller)
+        location = self.locate(name, op.location, caller)
         regions = [self._region(region.blocks[0], values, caller) for region in op.regions]
         regions += [self._region(self._body(x), {}, caller) for x in mlir.called_computations(op)]
         try:

@@ -9,6 +9,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from gingham.base.dtypes import BF16, F16, F32, DType, is_float
 from gingham.base.errors import UnsupportedError
+from gingham.frontends.jax_private import LU
 from gingham.frontends.stablehlo import mlir
 from gingham.graph import tensor
 from gingham.graph.lowering import (
@@ -17,6 +18,7 @@ from gingham.graph.lowering import (
     generators,
     indexing,
     numerics,
+    pivoting,
     reductions,
     scatter,
     sorting,
@@ -143,6 +145,7 @@ RULES: dict[str, Rule] = {
     "dot": lambda op, a, b: contractions.dot_general(a, b, ([], []), ([a.rank - 1], [0]), op.dtype),
     "sdy.manual_computation": lambda op, *operands: op.regions[0](*operands),
     **dict.fromkeys(("send", "recv", "infeed", "outfeed"), _refuse_transfer),
+    "chlo.top_k": lambda op, x: sorting.top_k(x, op.shape[-1]),
     "optimization_barrier": _unchanged,
     "sdy.sharding_constraint": _unchanged,
 }
@@ -310,7 +313,7 @@ def sort(op: Operation, *operands: Tensor) -> list[Tensor]:
 
 
 def _sorted(op: Operation, operands: Sequence[Tensor], axis: int) -> list[Tensor]:
-    ordered = sorting.sort([x.move_axis(axis, -1) for x in operands], op.regions[0])
+    ordered = sorting.sort([x.move_axis(axis, -1) for x in operands], op.regions[0], op.shape[axis])
     return [x.move_axis(-1, axis) for x in ordered]
 
 
@@ -345,6 +348,8 @@ def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
     target = op["call_target_name"].value
     if target == "ApproxTopK" and op.regions:
         return _top_k(op, _halves(operands)[0])
+    if target == LU:
+        return pivoting.lu(*operands)
     if target not in ANNOTATIONS:
         raise NotOnDeviceError
     return operands
@@ -353,4 +358,4 @@ def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
 def _top_k(op: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
     """The exact answer meets any target for recall."""
     axis = int(op["mhlo.backend_config"]["reduction_dim"].value)
-    return [x.slice_axis(axis, range(op.shape[axis])) for x in _sorted(op, operands, axis)]
+    return _sorted(op, operands, axis)

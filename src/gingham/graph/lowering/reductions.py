@@ -10,11 +10,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from gingham.base.dtypes import DType, extremes, is_float, widened
+from gingham.base.dtypes import I32, DType, extremes, is_float, widened
 from gingham.base.errors import UnsupportedError
 from gingham.base.target import ceil_div
 from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce, ancestors
-from gingham.graph.tensor import Function, Tensor, apply, coordinates, scalar, where
+from gingham.graph.tensor import Function, Tensor, apply, coordinates, iota, scalar, where
 
 Comparison = Callable[[Tensor, Tensor], Tensor]
 SCAN_BLOCK = 16
@@ -94,6 +94,13 @@ def reduce(
             either_way = functools.partial(_commutative_argmax, beats)
             return _reduce(operands, initial, axes, either_way, ordered=False)
     return _in_order(operands, initial, axes, function)
+
+
+def argmax(x: Tensor) -> Tensor:
+    """Along the last axis: the first NaN, or else the first of the greatest."""
+    places, initial = iota(x.shape, -1), [scalar(extremes(x.dtype)[0], x.dtype), scalar(0, I32)]
+    either_way = functools.partial(_commutative_argmax, Tensor.__gt__)
+    return _reduce([x, places], initial, [x.rank - 1], either_way, ordered=False)[1]
 
 
 def _argmax_of_jax(beats: Comparison, a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> list[Tensor]:

@@ -2,20 +2,45 @@
 
 The sort is left out only where no two updates can meet, as in `x.at[::2]`. That is proved from the
 indices. A program's own `unique_indices` is not believed, since a false one would be a race.
+
+Updates to one row then form a run, which may be most of them. So they are cut into chunks, and an item takes
+a chunk. Where a chunk begins within a run, that piece is summed into the chunk's carry. All other pieces go
+straight to their rows. The carries are the updates of a much shorter scatter, which is done in the same way:
+
+    rows       1 1 2 2 | 2 2 2 2 | 2 3 3 4
+    directly   1 1 2 2 | . . . . | . 3 3 4
+    carries to    .    |    2    |    2
+
+That regroups the terms, so a user's own combiner, of which nothing is known, takes each run in order.
 """
 
 import math
 from collections.abc import Sequence
 
-from gingham.base.dtypes import BOOL, I32, I64, extremes, is_integer
+from gingham.base.dtypes import BOOL, I32, I64, extremes, is_float, is_integer, unsigned
+from gingham.base.target import ceil_div
 from gingham.graph.access import operand_positions
 from gingham.graph.index import ZERO, Index, flatten, is_injective
 from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import Indexing, take_along
-from gingham.graph.lowering.reductions import separated, trace_combiner
-from gingham.graph.lowering.sorting import argsort
+from gingham.graph.lowering.radix import Key, order_by
+from gingham.graph.lowering.reductions import identity, monoid, separated, trace_combiner
 from gingham.graph.nodes import Constant, Elementwise, Iota, Node, Scatter, View, element
-from gingham.graph.tensor import Function, Shape, Tensor, from_index, full, iota, scalar, where
+from gingham.graph.tensor import (
+    Function,
+    Shape,
+    Tensor,
+    coordinates,
+    from_index,
+    full,
+    iota,
+    scalar,
+    where,
+)
+
+CHUNK = 32
+LONGEST_RUN = 64
+"""So few updates are not worth cutting up."""
 
 
 def scatter(
@@ -49,17 +74,53 @@ def scatter(
     ]
     unique = _never_meet(operand, indices, indexing, shape)
     if not unique:
-        order = argsort([rows], lambda a, b: [a < b])
+        order = order_by(
+            [Key((rows + 1).bitcast(unsigned(rows.dtype)), (operand.size // width).bit_length())]
+        )
         rows, tables = take_along(rows, order, 0), [_take_rows(x, order) for x in tables]
     functions = separated(function, [x.dtype for x in operands])
     if functions is None:
         rows, tables = _final_values(operands, rows, tables, function)
         functions, unique = [lambda _, new: [new]] * len(operands), True
-    results = []
-    for x, table, alone in zip(operands, tables, functions, strict=True):
-        op = Scatter(width, trace_combiner(alone, [x.dtype]), unique)
-        results.append(Tensor(Node(op, [x.node, rows.node, table.node], x.dtype, x.size), x.shape))
-    return results
+    return [
+        _node(x, rows, table, alone, 1) if unique else _apply_runs(x, rows, table, alone)
+        for x, table, alone in zip(operands, tables, functions, strict=True)
+    ]
+
+
+def _node(
+    base: Tensor, rows: Tensor, table: Tensor, function: Function, chunk: int | None
+) -> Tensor:
+    op = Scatter(table.shape[1], trace_combiner(function, [base.dtype]), chunk)
+    return Tensor(Node(op, [base.node, rows.node, table.node], base.dtype, base.size), base.shape)
+
+
+def _apply_runs(base: Tensor, rows: Tensor, table: Tensor, function: Function) -> Tensor:
+    """Equal rows are adjacent."""
+    combiner = trace_combiner(function, [base.dtype])
+    if combiner.results == combiner.parameters[1:]:
+        return _node(base, _at_ends(rows), table, function, 1)
+    if combiner == trace_combiner(monoid("subtract"), [base.dtype]):
+        return _apply_runs(base, rows, -table, monoid("add"))
+    (count, width), name = table.shape, combiner.monoid
+    if name is None or count <= LONGEST_RUN:
+        return _node(base, rows, table, function, None)
+    chunks = ceil_div(count, CHUNK)
+    before = rows.pad_axis(0, 1, 0, -1).slice(range(0, count, CHUNK))
+    chunk = coordinates((count,))[0] // CHUNK
+    continues = rows.eq(before.read_at((count,), [chunk])) & (rows >= 0)
+    nothing = -0.0 if name == "add" and is_float(base.dtype) else identity(name, base.dtype)
+    carries = full((chunks, width), nothing, base.dtype)
+    own_chunk = where(continues, from_index((count,), chunk), -1)
+    carries = _node(carries, own_chunk, table, function, CHUNK)
+    base = _node(base, where(continues, -1, rows), table, function, CHUNK)
+    carried_to = where(before.eq(rows.slice(range(0, count, CHUNK))), before, -1)
+    return _apply_runs(base, carried_to, carries, function)
+
+
+def _at_ends(rows: Tensor) -> Tensor:
+    """Drops all but the last update of each run."""
+    return where(rows.ne(rows.pad_axis(0, -1, 1, -1)), rows, -1)
 
 
 def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
@@ -84,8 +145,7 @@ def _final_values(
 
     totals = repeat((count - 1).bit_length(), double, tables)
     present = (_take_rows(x.reshape(x.size // width, width), rows) for x in operands)
-    is_last = rows.ne(rows.pad_axis(0, -1, 1, -1))
-    return where(is_last, rows, -1), list(function(*present, *totals))
+    return _at_ends(rows), list(function(*present, *totals))
 
 
 def _never_meet(operand: Tensor, indices: Tensor, indexing: Indexing, shape: Shape) -> bool:
