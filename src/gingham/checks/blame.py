@@ -37,6 +37,7 @@ from gingham.graph.nodes import (
     Reduce,
     RowWise,
     Scatter,
+    Scores,
     View,
 )  # fmt: skip
 from gingham.reference.bounds import Estimate
@@ -89,7 +90,7 @@ class Origin:
 
     def through(self, node: Node) -> Origin:
         op, location = node.op, node.location
-        if not isinstance(op, Elementwise | Reduce | Contract | Scatter | RowWise):
+        if not isinstance(op, Elementwise | Reduce | Contract | Scatter | RowWise | Scores):
             return self
         moves = op in MOVES or (isinstance(op, Scatter) and not op.combiner.monoid)
         if location is None or any(location.op == known.op for known in self.chain):
@@ -285,7 +286,7 @@ class _Tracer(Interpreter):
             with np.errstate(all="ignore"):
                 worst = int(np.argmax(sum(self._sizes(*x) for x in terms)))
             return [Read(*x, worst) for x in terms]
-        if isinstance(node.op, RowWise):
+        if isinstance(node.op, RowWise | Scores):
             return [self._worst_in(*x, term) for x in self.stretches(node, position)]
         if isinstance(node.op, Gather):
             return [Read(node.operands[0], self.sources[node, position], term)]

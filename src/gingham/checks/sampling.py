@@ -24,6 +24,12 @@ def work(part: Part, counts: Sequence[int] | None = None) -> int:
     counts = counts or [axis.extent for axis in part.axes[:4]]
     operations = 2 + sum(isinstance(node.op, Elementwise) for node in part.nodes)
     operations += ROW_WISE_WORK * isinstance(part.members[0].node.op, RowWise)
+    if part.scores:
+        splits, batches, rows, _ = counts
+        depths = sum(op.length for op in part.scores.values())
+        # The rows of a reduction are spread over the batches, each of which has keys of its own.
+        keys = batches if part.contraction else min(rows, *(x.batch for x in part.scores.values()))
+        return splits * part.chunk * (batches * rows * operations + 4 * keys * depths)
     if part.contraction:
         return 2 * elements_touched(part, counts) + math.prod(counts) * (
             operations + part.chunk // 32

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gingham.graph.index import Index
-from gingham.graph.nodes import Copy, Elementwise, Gather, Iota, Node, View, ancestors
+from gingham.graph.index import Index, unflatten
+from gingham.graph.nodes import Copy, Elementwise, Gather, Iota, Node, Scores, View, ancestors
 
 
 class Access(NamedTuple):
@@ -22,12 +22,18 @@ class Footprint:
     """What decides between a view's pieces."""
     starts: list[Index] = field(default_factory=list)
     """Where a gather's starts are read."""
+    numbers: list[Index] = field(default_factory=list)
+    """The values of iotas."""
     computed: list[Node] = field(default_factory=list)
+
+    @property
+    def indices(self) -> list[Index]:
+        return [*(x.address for x in self.accesses), *self.conditions, *self.starts, *self.numbers]
 
 
 def is_lazy(node: Node) -> bool:
     """It can be computed wherever it is read, one element at a time."""
-    return isinstance(node.op, Elementwise | View | Gather | Iota | Copy)
+    return isinstance(node.op, Elementwise | View | Gather | Iota | Copy | Scores)
 
 
 def only_moves(node: Node) -> bool:
@@ -37,9 +43,12 @@ def only_moves(node: Node) -> bool:
 
 
 def operand_positions(node: Node, position: Index) -> list[Index]:
-    """Where each operand of a lazy node is read, for the element at `position`."""
+    """Where each operand of a lazy node is read, for the element at `position`. Scores read on from there."""
     if isinstance(node.op, View):
         return [node.at(piece.address, position) for piece in node.op.pieces]
+    if isinstance(op := node.op, Scores):
+        batch, row, column = unflatten(position, (op.batch, op.rows, op.columns))
+        return [(batch * op.rows + row) * op.length, (batch * op.columns + column) * op.length]
     aligned = [operand.aligned(position) for operand in node.operands]
     if isinstance(node.op, Gather):
         aligned[0] = node.at(node.op.address, position)
@@ -70,6 +79,10 @@ def footprint(
             starts = footprint(zip(node.operands[1:], positions[1:], strict=True), is_stored)
             found.starts += [start.address for start in starts.accesses]
             directs[0] = False
+        elif isinstance(node.op, Scores):
+            directs = [False, False]
+        elif isinstance(node.op, Iota):
+            found.numbers.append(node.at(node.op.value, position))
         pending += map(Access, node.operands, positions, directs)
     return found
 
@@ -80,6 +93,17 @@ def distances(
     """How far apart two elements' sources lie, in each array that both read."""
     near, far = (footprint([(node, at)], is_stored).accesses for at in (first, second))
     return [abs(a.address.offset - b.address.offset) for a, b in zip(near, far, strict=False)]
+
+
+def weights_of(node: Node) -> list[Node]:
+    """The operands of a sum over scores that are made from those."""
+    return list(node.operands[: len(node.operands) // 2])
+
+
+def weight_nodes(node: Node) -> list[Node]:
+    """The elementwise work on scores behind such a sum, with the scores and the other arrays it reads."""
+    work = ancestors(weights_of(node), lambda x: not isinstance(x.op, Elementwise))
+    return list(dict.fromkeys([*(x for y in work for x in y.operands), *weights_of(node)]))
 
 
 def elementwise_cone(node: Node, is_known: Callable[[Node], bool]) -> list[Node]:

@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 from gingham.base.dtypes import DType
 from gingham.base.files import digest
-from gingham.graph.access import elementwise_cone
+from gingham.graph.access import elementwise_cone, footprint, weight_nodes, weights_of
 from gingham.graph.index import Index, Var
 from gingham.graph.location import Location
 from gingham.graph.nodes import (
+    Attention,
     Cholesky,
     Contract,
     Elementwise,
     Node,
+    Parameter,
     Reduce,
     RowWise,
     Scatter,
+    Scores,
     Summation,
     Update,
     ancestors,
@@ -111,10 +114,19 @@ class Part:
         first = self.members[0].node
         return first if isinstance(first.op, Contract) else None
 
+    @functools.cached_property
+    def scores(self) -> dict[Node, Scores]:
+        """Those that its leading sum is over."""
+        first = self.members[0].node
+        nodes = weight_nodes(first) if isinstance(first.op, Attention) else []
+        return {x: x.op for x in nodes if isinstance(x.op, Scores)}
+
     @property
     def kind(self) -> str:
         """It decides the template, and begins the kernel's name."""
         op = self.members[0].node.op
+        if self.scores:
+            return "attention"
         if isinstance(op, Contract | RowWise) or (isinstance(op, Scatter) and (op.chunk or 1) > 1):
             return type(op).__name__.lower()
         return "reduce" if self.reductions else "map"
@@ -122,8 +134,26 @@ class Part:
     @property
     def narrow_factors(self) -> DType | None:
         """Their type, if it is a contraction for matrix units."""
-        node = self.contraction
-        return node.operands[0].dtype if node and node.operands[0].dtype != node.dtype else None
+        products = [*filter(None, [self.contraction]), *self.scores]
+        dtypes = {x.dtype for node in products for x in node.operands}
+        return dtypes.pop() if len(dtypes) == 1 and products[0].dtype not in dtypes else None
+
+    @property
+    def reach(self) -> int:
+        """The largest number in its index arithmetic, which may exceed every array's size."""
+        nodes, indices = self.nodes, list[Index]()
+        if self.scores:  # No weight's own position is ever computed.
+            first, term = self.members[0].node, self.axes.term
+            shape = next(iter(self.scores.values()))
+            line = Var("batch", shape.batch).index * shape.rows + Var("row", shape.rows).index
+            indices = footprint(
+                (x, line * term.extent + term.index) for x in weights_of(first)
+            ).indices
+            nodes = [
+                x for x in nodes if x not in weight_nodes(first) or isinstance(x.op, Parameter)
+            ]
+        indices += (index for node in nodes for index in node.indices)
+        return max([*(x.reach for x in indices), *(node.size for node in nodes)])
 
     @property
     def reductions(self) -> list[Node]:
@@ -188,9 +218,7 @@ class Fragment:
 
     @functools.cached_property
     def reach(self) -> int:
-        """The largest number in its index arithmetic, which may exceed every array's size."""
-        indices = (index.reach for node in self.nodes for index in node.indices)
-        return max([*indices, *(node.size for node in self.nodes)])
+        return max(part.reach for part in self.parts)
 
     @functools.cached_property
     def arithmetic(self) -> int:
@@ -199,6 +227,8 @@ class Fragment:
         for node in self.nodes:
             if isinstance(op := node.op, Contract | Reduce):
                 total += node.size // op.splits * op.length * (1 + isinstance(op, Contract))
+            elif isinstance(op, Scores):
+                total += 2 * node.size * op.length
         return total
 
     @functools.cached_property

@@ -162,6 +162,40 @@ class Contract(Summation):
 
 
 @dataclass(frozen=True)
+class Scores:
+    """As `Contract`, but never stored: the kernels that need these products compute them, tile by tile."""
+
+    length: int
+    batch: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Marks a sum whose first operands, its weights, are elementwise work on `Scores` of their own shape.
+
+    If it is `banded`, the weights are `select(first <= term & term < stop, ..., identity)`. The two
+    bounds are the same for each `BAND_ROWS` rows of a batch, and a kernel skips the terms outside them.
+    """
+
+    banded: bool = field(default=False, kw_only=True)
+
+
+BAND_ROWS = 64
+
+
+@dataclass(frozen=True)
+class ContractScores(Attention, Contract):
+    pass
+
+
+@dataclass(frozen=True)
+class ReduceScores(Attention, Reduce):
+    pass
+
+
+@dataclass(frozen=True)
 class RowWise:
     """Its results lie in short rows of `length`, within which each depends on the others."""
 
@@ -245,7 +279,7 @@ class Result:
 Control = While | Case | HostCall
 Op = (
     Parameter | Constant | Iota | Elementwise | Copy | View | Gather | Update | Scatter
-    | Reduce | Contract | Sort | Solve | Cholesky | Control | Exchange | Result
+    | Reduce | Contract | Scores | Sort | Solve | Cholesky | Control | Exchange | Result
 )  # fmt: skip
 
 

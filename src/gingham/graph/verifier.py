@@ -21,6 +21,7 @@ from gingham.graph.nodes import (
     Reduce,
     Result,
     Scatter,
+    Scores,
     Solve,
     Sort,
     Update,
@@ -105,6 +106,9 @@ def _rules(node: Node) -> Iterator[Rule]:
             same = operands[0].dtype == operands[1].dtype
             yield same and (narrow or operands[0].dtype == node.dtype), "factors that suit its type"
             yield node.size == op.splits * op.batch * op.rows * op.columns, "a size of its shape"
+        case Scores(length, batch, rows, columns):
+            sizes = [batch * rows * length, batch * columns * length, batch * rows * columns]
+            yield [x.size for x in (*operands, node)] == sizes, "operands of its shape"
         case Sort():
             yield (
                 node.dtype == U32 and _alike(operands, [node] * len(operands)),

@@ -16,7 +16,7 @@ from gingham.base.target import Target, ceil_div
 from gingham.graph.access import distances, footprint
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, Var, unflatten
-from gingham.graph.nodes import Contract, Node
+from gingham.graph.nodes import Contract, Node, Scores
 from gingham.kernels import scalars
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.elements import Elements
@@ -37,7 +37,7 @@ class Operand:
     """One side of a contraction, as a matrix of `extent` lines for each batch."""
 
     node: Node
-    op: Contract
+    op: Contract | Scores
 
     @property
     def extent(self) -> int:
@@ -77,12 +77,21 @@ class Operand:
         return along <= across
 
 
-class _Block:
+class Block:
     """One item's results: rows of vectors."""
 
-    def __init__(self, elements: Elements, part: Part, rows: int, vectors: int, lanes: int) -> None:
+    def __init__(
+        self,
+        elements: Elements,
+        part: Part,
+        rows: int,
+        vectors: int,
+        lanes: int,
+        node: Node | None = None,
+    ) -> None:
+        """They are those of the part's leading product, unless another `node` is given."""
         self.elements, self.part, self.lanes = elements, part, lanes
-        self.node = part.members[0].node
+        self.node = node or part.members[0].node
         self.width = math.gcd(lanes, part.axes.column.extent)
         """The epilogue's vectors, which must not straddle the end of a row."""
         zero = elements.k.literal(0, self.node.dtype)
@@ -181,7 +190,7 @@ class Tiled(_Schedule):
         own_slice, within = divmod(item, tile.group_size // tile.slices)
         down, across = self._arrangement(within)
         left, right = (
-            _Loader(elements, operand, self, batch, origin, lines, item)
+            Loader(elements, operand, (lines, tile.depth), self.lanes, batch, origin, item)
             for operand, origin, lines in zip(
                 self.operands, (tile_row, tile_column), tile[:2], strict=True
             )
@@ -192,7 +201,7 @@ class Tiled(_Schedule):
         columns = [
             across + n for n in range(0, tile.columns // lanes, tile.columns // tile.item_columns)
         ]
-        block = _Block(elements, self.part, tile.item_rows, len(columns), lanes)
+        block = Block(elements, self.part, tile.item_rows, len(columns), lanes)
 
         steps, all_steps = ceil_div(op.chunk, tile.depth), ceil_div(op.length, tile.depth)
         first = split * steps
@@ -238,8 +247,8 @@ class Tiled(_Schedule):
         )
 
     def _add_slices(
-        self, block: _Block, own_slice: Index, rows: list[Index], columns: list[Index], item: Index
-    ) -> tuple[_Block, list[Index], list[Index]]:
+        self, block: Block, own_slice: Index, rows: list[Index], columns: list[Index], item: Index
+    ) -> tuple[Block, list[Index], list[Index]]:
         """This item's share of the tile's totals, with its row and its vectors of columns."""
         k, tile, dtype = block.elements.k, self.tile, block.node.dtype
         area = tile.rows * tile.columns
@@ -247,17 +256,17 @@ class Tiled(_Schedule):
         shared = k.local(dtype, tile.slices * area)
         for row, totals in zip(rows, block.totals, strict=True):
             for column, total in zip(columns, totals, strict=True):
-                place = row * tile.columns + _run(column, block.lanes)
+                place = row * tile.columns + run_of(column, block.lanes)
                 k.store(shared, own_slice * area + place, total)
         k.keyword("barrier")
         share = area // tile.group_size
         lanes = min(block.lanes, share)
-        whole = _Block(block.elements, self.part, 1, share // lanes, lanes)
+        whole = Block(block.elements, self.part, 1, share // lanes, lanes)
         row, first = divmod(item * (share // lanes), tile.columns // lanes)
         vectors = [first + n for n in range(share // lanes)]
         for vector, total in zip(vectors, whole.totals[0], strict=True):
             for number in range(tile.slices):
-                partial = k.load(shared, row * tile.columns + _run(vector, lanes) + number * area)
+                partial = k.load(shared, row * tile.columns + run_of(vector, lanes) + number * area)
                 total.set(scalars.apply("add", [total, partial], dtype, dtype, ()))
         return whole, [row], vectors
 
@@ -272,24 +281,29 @@ class Tiled(_Schedule):
         return row, patch * width + column
 
 
-class _Loader:
-    """One operand's two tiles in local memory: one being read, and one being filled."""
+class Loader:
+    """One operand's tiles in local memory. With two `stages`, one is read while the other is filled."""
 
     def __init__(
         self,
         elements: Elements,
         operand: Operand,
-        plan: Tiled,
+        shape: tuple[int, int],
+        lanes: int,
         batch: Index,
         origin: Index,
-        lines: int,
         item: Index,
+        stages: int = 2,
     ) -> None:
+        """A tile's `shape` is its lines and its terms."""
         k = self.k = elements.k
         self.elements, self.operand, self.batch = elements, operand, batch
-        self.depth, self.pitch = plan.tile.depth, lines + PADDING
-        self.buffer = k.local(dtype := widened(operand.node.dtype), 2 * self.depth * self.pitch)
-        self.along_terms, lanes = operand.runs_along_terms(), plan.lanes
+        lines, self.depth = shape
+        self.pitch = lines + PADDING
+        self.buffer = k.local(
+            dtype := widened(operand.node.dtype), stages * self.depth * self.pitch
+        )
+        self.along_terms = operand.runs_along_terms()
         for along_terms in (self.along_terms, not self.along_terms):
             if operand.strides(along_terms, lanes) <= {1}:
                 self.along_terms = along_terms
@@ -300,7 +314,7 @@ class _Loader:
         shape = (lines // self.line_lanes, self.depth // self.term_lanes)
         run = min(shape[1], TERMS_IN_A_RUN // self.term_lanes) if self.along_terms else 1
         self.shares = []
-        for start in range(0, math.prod(shape), plan.group_size):
+        for start in range(0, math.prod(shape), item.high + 1):
             # With fewer vectors than items, the spare items repeat the work and store nothing.
             number = (item + start) % math.prod(shape)
             stretch, line, within = unflatten(number, (shape[1] // run, shape[0], run))
@@ -320,23 +334,23 @@ class _Loader:
                 "term", step * (self.depth // lanes) + term, self.operand.op.length // lanes
             ) as inside:
                 position = self.operand.position(
-                    self.batch, _run(line, self.line_lanes), _run(inside, lanes)
+                    self.batch, run_of(line, self.line_lanes), run_of(inside, lanes)
                 )
                 held.set(self.elements.at(self.operand.node, position))
 
     def publish(self, half: Index) -> None:
         for line, term, _, held, spare in self.shares:
             with self.k.when(self.k.holds([spare])):
-                row = half * self.depth + _run(term, self.term_lanes)
-                self.k.store(self.buffer, row * self.pitch + _run(line, self.line_lanes), held)
+                row = half * self.depth + run_of(term, self.term_lanes)
+                self.k.store(self.buffer, row * self.pitch + run_of(line, self.line_lanes), held)
 
     def read(self, half: Index, term: Index, vector: Index, lanes: int) -> Value:
         return self.k.load(
-            self.buffer, (half * self.depth + term) * self.pitch + _run(vector, lanes)
+            self.buffer, (half * self.depth + term) * self.pitch + run_of(vector, lanes)
         )
 
 
-def _run(vector: Index, lanes: int) -> Index:
+def run_of(vector: Index, lanes: int) -> Index:
     return vector * lanes + lane(lanes).index
 
 
@@ -385,10 +399,10 @@ class Direct(_Schedule):
         vectors: list[Index],
     ) -> None:
         k, op, (left, right) = elements.k, self.op, self.operands
-        block = _Block(elements, self.part, self.rows, self.vectors, self.lanes)
+        block = Block(elements, self.part, self.rows, self.vectors, self.lanes)
         lines = [k.at_most("row", row, op.rows - 1) for row in rows]
         columns = [
-            _run(k.at_most("column", x, right.extent // self.lanes - 1), self.lanes)
+            run_of(k.at_most("column", x, right.extent // self.lanes - 1), self.lanes)
             for x in vectors
         ]
         # The inner loop covers terms whose addresses are evenly spaced, so it divides nothing.

@@ -65,9 +65,24 @@ class Cooperative:
         size = max(self.stages * tile.step_bytes(unit), tile.result_bytes(unit))
         shared = k.local(U32, size // 4)
         left, right = (
-            _Loader(elements, self, role, shared, batch, origin, item)
-            for role, origin in ((ir.Role.LEFT, tile_row), (ir.Role.RIGHT, tile_column))
+            MatrixLoader(
+                elements, Operand(node, self.op), unit, role, (tile[role], tile.depth), shared, item
+            )
+            for role, node in zip(ir.Role, self.part.members[0].node.operands, strict=False)
         )
+        step_words, right_start = (
+            tile.step_bytes(unit) // 4,
+            tile.factor_bytes(tile.rows, unit) // 4,
+        )
+
+        def fetch(step: Index) -> None:
+            left.fetch(batch, tile_row * tile.rows, step * tile.depth)
+            right.fetch(batch, tile_column * tile.columns, step * tile.depth)
+
+        def publish(stage: Index) -> None:
+            left.publish(stage * step_words)
+            right.publish(stage * step_words + right_start)
+
         down, across = divmod(item // unit.items, tile.columns // tile.share_columns)
         rows = [down * tile.share_rows + n for n in range(0, tile.share_rows, unit.rows)]
         columns = [
@@ -79,35 +94,34 @@ class Cooperative:
 
         steps, all_steps = ceil_div(self.op.chunk, tile.depth), ceil_div(self.op.length, tile.depth)
         first = split * steps
-        for loader in (left, right):
-            loader.fetch(k.define("step", first, all_steps))
-            loader.publish(ZERO)
+        fetch(k.define("step", first, all_steps))
+        publish(ZERO)
         k.keyword("barrier")
         is_ragged = self.op.splits * steps > all_steps
         stop = k.at_most("steps", all_steps - first, steps) if is_ragged else ZERO + steps
         with k.loop("step", steps, stop=stop) as step:
-            for loader in (left, right) if steps > 1 else ():
-                # The last step's fetch is for nothing, and costs less than a branch.
-                loader.fetch(k.at_most("ahead", first + step + 1, all_steps - 1))
+            if steps > 1:  # The last step's fetch is for nothing, and costs less than a branch.
+                fetch(k.at_most("ahead", first + step + 1, all_steps - 1))
+            start = step % self.stages * step_words
             with k.loop("term", tile.depth // unit.depth, unroll=tile.depth // unit.depth) as nth:
                 term = nth * unit.depth
-                lefts = [left.read(step % self.stages, row, term) for row in rows]
+                lefts = [left.read(start, row, term) for row in rows]
                 for column, same_column in zip(columns, zip(*totals, strict=True), strict=True):
-                    factor = right.read(step % self.stages, column, term)
+                    factor = right.read(start + right_start, column, term)
                     for total, other in zip(same_column, lefts, strict=True):
                         k.emit(ir.MultiplyMatrices(total, other, factor))
             if steps > 1 and self.stages == 1:
                 k.keyword("barrier")
-            for loader in (left, right) if steps > 1 else ():
-                loader.publish((step + 1) % self.stages)
+            if steps > 1:
+                publish((step + 1) % self.stages)
             k.keyword("barrier")
 
         top, leftmost = tile_row * tile.rows + rows[0], tile_column * tile.columns + columns[0]
         with k.loop("strip", len(rows)) as strip:
             corner = split, batch, top + strip * unit.rows, leftmost
-            self._write(elements, shared, totals, strip, corner, item)
+            self.write(elements, shared, totals, strip, corner, item)
 
-    def _write(
+    def write(
         self,
         elements: Elements,
         shared: ir.Buffer,
@@ -156,57 +170,54 @@ class Cooperative:
         return power_of_two_below(min(room, EPILOGUE_NODES // len(self.part.members)))
 
 
-class _Loader:
+class MatrixLoader:
     """One operand's tile. Its rows in local memory run along the terms, or else along the lines."""
 
     def __init__(
         self,
         elements: Elements,
-        plan: Cooperative,
+        operand: Operand,
+        unit: MatrixUnit,
         role: ir.Role,
+        shape: tuple[int, int],
         shared: ir.Buffer,
-        batch: Index,
-        origin: Index,
         item: Index,
     ) -> None:
-        tile, unit, k = plan.tile, plan.unit, elements.k
-        self.elements, self.plan, self.role, self.shared, self.batch = (
+        """The tile's `shape` is its lines and its terms."""
+        k = elements.k
+        self.elements, self.operand, self.unit, self.role, self.shared = (
             elements,
-            plan,
+            operand,
+            unit,
             role,
             shared,
-            batch,
         )
-        self.operand = Operand(plan.part.members[0].node.operands[role], plan.op)
-        self.dtype, self.along_terms = self.operand.node.dtype, self.operand.runs_along_terms()
-        lines = tile[role]
-        self._first_line = origin * lines
-        self._start = role * tile.factor_bytes(tile.rows, unit) // 4
-        rows, length = (lines, tile.depth) if self.along_terms else (tile.depth, lines)
+        self.dtype, self.along_terms = operand.node.dtype, operand.runs_along_terms()
+        rows, length = shape if self.along_terms else shape[::-1]
         self.pitch = words_in(length, self.dtype) + PADDING // 4
         extent = unit.depth if self.along_terms else (unit.rows, unit.columns)[role]
         self.run = min(RUN_BYTES // self.dtype.itemsize, extent)
         runs = rows * length // self.run
         self._shares: list[tuple[Index, Index, Value, Index]] = []
-        for start in range(0, runs, plan.group_size):
+        for start in range(0, runs, item.high + 1):
             # With fewer runs than items, the spare items repeat the work and store nothing.
             row, run = divmod((item + start) % runs, length // self.run)
             held = k.variable(k.literal(0, U32), words_in(self.run, self.dtype))
             self._shares.append((row, run * self.run, held, runs - 1 - item - start))
 
-    def fetch(self, step: Index) -> None:
+    def fetch(self, batch: Index, first_line: Index, first_term: Index) -> None:
         """A run is read in pieces, none of which the operand's edge can cut."""
-        count = math.gcd(self.run, self.plan.op.length if self.along_terms else self.operand.extent)
+        count = math.gcd(
+            self.run, self.operand.op.length if self.along_terms else self.operand.extent
+        )
         for row, within, held, _ in self._shares:
             pieces = []
             for offset in range(0, self.run, count):
                 line, term = (row, within + offset) if self.along_terms else (within + offset, row)
-                pieces.append(
-                    self._piece(self._first_line + line, step * self.plan.tile.depth + term, count)
-                )
+                pieces.append(self._piece(batch, first_line + line, first_term + term, count))
             held.set(joined(pieces, count, self.dtype))
 
-    def _piece(self, line: Index, term: Index, count: int) -> Value:
+    def _piece(self, batch: Index, line: Index, term: Index, count: int) -> Value:
         """Terms past the end are zero. Lines past it repeat the last, and their results are dropped."""
         k, operand = self.elements.k, self.operand
         lines, terms = (1, count) if self.along_terms else (count, 1)
@@ -214,26 +225,26 @@ class _Loader:
         piece = k.variable(k.literal(0, U32), words_in(count, self.dtype))
         with k.below("term", term // terms, operand.op.length // terms) as inside:
             term = inside * terms + lane(terms).index
-            position = operand.position(self.batch, line + lane(lines).index, term)
+            position = operand.position(batch, line + lane(lines).index, term)
             piece.set(packed(self.elements, operand.node, position, count))
         return piece
 
-    def _address(self, stage: Index, row: Index, within: Index) -> Index:
-        start = stage * (self.plan.tile.step_bytes(self.plan.unit) // 4) + self._start
+    def _address(self, start: Index, row: Index, within: Index) -> Index:
         return start + row * self.pitch + within // (4 // self.dtype.itemsize)
 
-    def publish(self, stage: Index) -> None:
+    def publish(self, start: Index) -> None:
+        """To local memory, from the word `start` on."""
         k = self.elements.k
         for row, within, held, spare in self._shares:
             with k.when(k.holds([spare])):
                 k.store(
-                    self.shared, self._address(stage, row, within) + lane(held.lanes).index, held
+                    self.shared, self._address(start, row, within) + lane(held.lanes).index, held
                 )
 
-    def read(self, stage: Index, line: Index, term: Index) -> ir.Matrix:
+    def read(self, start: Index, line: Index, term: Index) -> ir.Matrix:
         k, place = self.elements.k, (line, term)
-        address = k.named(self._address(stage, *(place if self.along_terms else place[::-1])))
-        matrix = k.matrix(self.plan.unit, self.role)
+        address = k.named(self._address(start, *(place if self.along_terms else place[::-1])))
+        matrix = k.matrix(self.unit, self.role)
         k.emit(ir.LoadMatrix(matrix, self.shared, address, self.pitch, self.along_terms))
         return matrix
 

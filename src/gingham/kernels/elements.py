@@ -23,6 +23,7 @@ from gingham.graph.nodes import (
     Parameter,
     Piece,
     Scatter,
+    Scores,
     Update,
     View,
     element,
@@ -51,7 +52,10 @@ class Elements:
 
     def provide(self, member: Node, value: Value) -> None:
         """Tells of an element that a template has computed itself."""
-        self.k.once((member, self._places[member]), lambda: value)
+        self.provide_at(member, self._places[member], value)
+
+    def provide_at(self, node: Node, position: Index, value: Value) -> None:
+        self.k.once((node, position), lambda: value)
 
     def member(self, node: Node) -> Value:
         return self.at(node, self._places[node])
@@ -85,8 +89,20 @@ class Elements:
             case Gather(address, starts):
                 places = self.moved(node.at(address, position), starts, node.operands[1:], position)
                 return self.k.pack([self.at(node.operands[0], place) for place in places])
+            case Scores(length):
+                variable = lane_of(position)
+                places = each_lane(position, variable) if variable else [position]
+                return self.k.pack([self._score(node, place, length) for place in places])
         assert len(node.operands) == 1, f"{node} must be provided by its template"
         return self.at(node.operands[0], position)
+
+    def _score(self, node: Node, position: Index, length: int) -> Value:
+        """On its own, for the templates that know nothing of scores."""
+        total = self.k.variable(self.k.literal(0, node.dtype))
+        with self.k.loop("depth", length) as term:
+            reads = zip(node.operands, operand_positions(node, position), strict=True)
+            total.set(self.k.op("multiply_add", *(self.at(x, at + term) for x, at in reads), total))
+        return total
 
     def _literal(self, node: Node) -> Value:
         return self.k.literal(

@@ -10,6 +10,7 @@ from gingham.graph.fragment import Fragment, Part
 from gingham.graph.index import Index, Var
 from gingham.graph.nodes import Node
 from gingham.kernels import ir
+from gingham.kernels.attention import schedule_attention
 from gingham.kernels.bitonic import schedule_sort
 from gingham.kernels.builder import Builder
 from gingham.kernels.contract import schedule_contraction
@@ -40,13 +41,15 @@ class Schedule(Protocol):
     def emit(self, elements: Elements, group: Index, item: Index) -> None: ...
 
 
-SOLITARY: dict[str, Callable[[Part, Target, Variant], Schedule]] = {
+SOLITARY: dict[str, Callable[[Part, Target, Variant], Schedule | None]] = {
+    "contract": schedule_on_units,
+    "attention": schedule_attention,
     "scatter": schedule_scatter,
     "sort": schedule_sort,
     "solve": schedule_substitution,
     "cholesky": schedule_substitution,
 }
-"""The kinds of part that have a kernel to themselves."""
+"""The kinds of part that may have a kernel to themselves. None leaves one to the general templates."""
 
 
 def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool) -> ir.Kernel:
@@ -104,10 +107,8 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
 
 def _schedules(fragment: Fragment, target: Target, variant: Variant) -> Sequence[Schedule]:
     """The parts of one kernel have groups of one size, and share local memory of the same type."""
-    if schedule := SOLITARY.get(fragment.parts[0].kind):
-        (part,) = fragment.parts
-        return [schedule(part, target, variant)]
-    if plan := schedule_on_units(fragment.parts[0], target, variant):
+    schedule = SOLITARY.get(fragment.parts[0].kind)
+    if plan := schedule and schedule(fragment.parts[0], target, variant):
         assert len(fragment.parts) == 1
         return [plan]
     size, for_tiles = None, target

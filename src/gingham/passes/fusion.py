@@ -17,6 +17,7 @@ from gingham.graph.access import Access, footprint, is_lazy
 from gingham.graph.fragment import Axes, in_place, points
 from gingham.graph.index import Index, Var, flatten, invert
 from gingham.graph.nodes import (
+    Attention,
     Constant,
     Contract,
     Control,
@@ -153,7 +154,11 @@ def _candidate(node: Node, stored: set[Node]) -> Candidate:
 def _join(group: Group, candidate: Candidate) -> bool:
     """Adds the node to the group, if it can be."""
     node, leader = candidate.node, group.leader.op
-    if isinstance(leader, Solitary) or isinstance(node.op, Solitary | Contract):
+    if isinstance(leader, Solitary) or isinstance(node.op, Solitary | Contract | Attention):
+        return False
+    if isinstance(leader, Attention) and (
+        isinstance(node.op, Reduce) or candidate.size > group.leader.size
+    ):
         return False
     limit = MOST_EPILOGUE_WORK if isinstance(leader, Contract) else MOST_WORK
     if group.work + candidate.work > limit:

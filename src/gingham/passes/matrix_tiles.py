@@ -41,8 +41,7 @@ class MatrixTile(NamedTuple):
         return (self.rows // self.share_rows) * (self.columns // self.share_columns)
 
     def factor_bytes(self, lines: int, unit: MatrixUnit) -> int:
-        """One operand's part of a step, whichever way it lies."""
-        return lines * self.depth * _itemsize(unit) + max(lines, self.depth) * PADDING
+        return factor_bytes(lines, self.depth, unit)
 
     def step_bytes(self, unit: MatrixUnit) -> int:
         return self.factor_bytes(self.rows, unit) + self.factor_bytes(self.columns, unit)
@@ -74,6 +73,11 @@ TILES = [
 
 def _itemsize(unit: MatrixUnit) -> int:
     return np.dtype(unit.factors).itemsize
+
+
+def factor_bytes(lines: int, depth: int, unit: MatrixUnit) -> int:
+    """Of one operand's tile, whichever way it lies."""
+    return lines * depth * _itemsize(unit) + max(lines, depth) * PADDING
 
 
 def fitting_tiles(op: Contract, unit: MatrixUnit, target: Target) -> list[MatrixTile]:

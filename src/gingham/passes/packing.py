@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gingham.base.target import Target
-from gingham.graph.nodes import Contract, Control, Node
+from gingham.graph.nodes import Attention, Contract, Control, Node
 from gingham.passes.bundling import bindings, room_for_buffers
 from gingham.passes.fusion import MOST_WORK, Group
 from gingham.passes.ownership import overwritten
@@ -52,6 +52,8 @@ def pack(groups: Sequence[Group], target: Target) -> Iterator[list[Group]]:
 
 def _is_small(group: Group, sums_too: bool) -> bool:
     size = math.prod(axis.extent for axis in group.axes[1:])
+    if isinstance(group.leader.op, Attention):
+        return False
     if group.is_map:
         return size <= (LARGEST_MAP if sums_too else LARGEST_MAP // 8)
     if isinstance(group.leader.op, Contract):

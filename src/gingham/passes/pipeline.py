@@ -11,8 +11,10 @@ from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
 from gingham.graph.nodes import Control, Graph, Node, While, ancestors
 from gingham.graph.subgraph import extract
 from gingham.passes import packing
+from gingham.passes.attention import fuse_attention
 from gingham.passes.bundling import bundle_operands
 from gingham.passes.fusion import Group, fuse
+from gingham.passes.hoisting import hoist_sorts
 from gingham.passes.ownership import own_buffers
 from gingham.passes.predication import predicate
 from gingham.passes.shaping import shape_sums
@@ -22,6 +24,8 @@ from gingham.passes.storing import choose_stored
 
 PASSES: dict[str, Callable[[Graph, Target], Graph]] = {
     "simplify": lambda graph, _: simplify(graph),
+    "attention": fuse_attention,
+    "hoisting": lambda graph, _: hoist_sorts(graph),
     "predication": predicate,
     "stacking": join_stacks,
     "shaping": shape_sums,

@@ -18,12 +18,15 @@ from gingham.graph.access import distances, only_moves
 from gingham.graph.index import ZERO, flatten, unflatten
 from gingham.graph.lowering.reductions import monoid, trace_combiner
 from gingham.graph.nodes import (
+    BAND_ROWS,
     Contract,
+    ContractScores,
     Copy,
     Elementwise,
     Graph,
     Node,
     Reduce,
+    ReduceScores,
     View,
     While,
     constant,
@@ -35,6 +38,7 @@ from gingham.passes import matrix_tiles
 from gingham.passes.tiles import CPU_CHUNK, LONGEST_CHUNK, best_splits, panel_width, whole_splits
 
 GROUPS_PER_UNIT = 4
+SHORTEST_CHUNK_OF_SCORES = 512
 
 
 def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
@@ -43,6 +47,8 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
 
     def rebuild(node: Node, operands: list[Node]) -> Node:
         match node.op:
+            case ContractScores() | ReduceScores() as op:
+                return _over_scores(node, op, operands, target)
             case Contract() as op:
                 if node in turned:
                     op, operands = (
@@ -53,7 +59,10 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
             case Reduce() as op:
                 op = dataclasses.replace(op, lengthwise=_runs_lengthwise(operands[0], op.length))
                 siblings = partial_sums.setdefault((op.combiner, op.length, *operands), [])
-                return _reduction(node, op, operands, target, siblings)
+                wanted = 1 if op.ordered else _wanted_splits(op, node.size, target)
+                return _split_reduction(
+                    node, op, operands, whole_splits(op.length, wanted), siblings
+                )
             case View(pieces) if node.operands[0] in turned:
                 old = turned[node.operands[0]]
                 batch, row, column = unflatten(
@@ -73,7 +82,7 @@ def _read_transposed(graph: Graph) -> dict[Node, Contract]:
     """The products that only transposing views read, and any conversions on the way to those."""
     users, found = graph.users(), dict[Node, Contract]()
     for node in graph.nodes:
-        if isinstance(node.op, Contract):
+        if type(node.op) is Contract:
             chain = [node]
             while [x.op for x in users[chain[-1]]] == [Elementwise("convert")]:
                 chain += users[chain[-1]]
@@ -114,8 +123,25 @@ def _contraction(
         splits = matrix_tiles.best_splits(op, unit, target)
     else:
         splits = best_splits(op, node.dtype, target, in_loop)
+    return _split_contraction(node, op, [left, right], splits)
+
+
+def _over_scores(
+    node: Node, op: ContractScores | ReduceScores, operands: list[Node], target: Target
+) -> Node:
+    groups = ceil_div(operands[0].size // op.length, BAND_ROWS)
+    wanted = min(
+        GROUPS_PER_UNIT * target.units // groups // 2, op.length // SHORTEST_CHUNK_OF_SCORES
+    )
+    splits = whole_splits(op.length, max(wanted, ceil_div(op.length, LONGEST_CHUNK)))
+    if isinstance(op, Contract):
+        return _split_contraction(node, op, operands, splits)
+    return _split_reduction(node, op, operands, splits, [])
+
+
+def _split_contraction(node: Node, op: Contract, operands: list[Node], splits: int) -> Node:
     op = dataclasses.replace(op, splits=splits)
-    partial = Node(op, [left, right], node.dtype, node.size * splits, node.location)
+    partial = Node(op, operands, node.dtype, node.size * splits, node.location)
     if splits == 1:
         return partial
     total = Reduce(splits, trace_combiner(monoid("add"), [node.dtype]), lengthwise=False)
@@ -145,11 +171,10 @@ def _by_row(partial: Node, splits: int) -> Node:
     return Tensor(partial, (splits, partial.size // splits)).transpose(1, 0).node
 
 
-def _reduction(
-    node: Node, op: Reduce, operands: list[Node], target: Target, partials: list[Node]
+def _split_reduction(
+    node: Node, op: Reduce, operands: list[Node], splits: int, partials: list[Node]
 ) -> Node:
     """`partials` is shared by the nodes of one reduction of several operands."""
-    splits = 1 if op.ordered else whole_splits(op.length, _wanted_splits(op, node.size, target))
     if splits == 1:
         return node.changed(op, operands)
     count = len(operands) // 2
@@ -161,7 +186,7 @@ def _reduction(
                     Node(first, operands, terms.dtype, node.size * splits, node.location), splits
                 )
             )
-    second = dataclasses.replace(op, length=splits, lengthwise=node.size == 1)
+    second = Reduce(splits, op.combiner, op.which, lengthwise=node.size == 1)
     return node.changed(second, [*partials, *operands[count:]])
 
 

@@ -12,8 +12,9 @@ what it costs. In `exp(x) / sum(exp(x))`, the exponential is read twice and is s
 from collections import Counter, defaultdict
 
 from gingham.base.target import Target
-from gingham.graph.access import is_lazy, only_moves
+from gingham.graph.access import is_lazy, only_moves, weight_nodes
 from gingham.graph.nodes import (
+    Attention,
     Contract,
     Control,
     Copy,
@@ -23,6 +24,7 @@ from gingham.graph.nodes import (
     Node,
     Reduce,
     Scatter,
+    Scores,
     View,
 )  # fmt: skip
 from gingham.passes.bundling import bindings, room_for_buffers
@@ -54,7 +56,10 @@ def choose_stored(graph: Graph, target: Target, in_loop: bool = False) -> set[No
     users = graph.users()
     required = _required(graph, users)
     free = FREE_IN_A_LOOP * target.units if in_loop and target.gpu else 0
-    optional = _worth_keeping(graph, required, free)
+    weights = {
+        x for node in graph.nodes if isinstance(node.op, Attention) for x in weight_nodes(node)
+    }
+    optional = _worth_keeping(graph, required, free, {x for x in weights if x.size > 1})
     stored = required | _needed_in_several_places(graph, users, required, optional)
     _keep_within_bindings(graph, stored, target)
     return stored
@@ -94,8 +99,8 @@ def _required(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
             stored.update(node.operands)
         for operand in overwritten(node):
             stored.update([operand, *users[operand]])
-        if isinstance(node.op, Contract):
-            stored.update(*map(_behind_loader, node.operands))
+        if isinstance(node.op, Contract | Scores):
+            stored.update(*map(_behind_loader, node.operands[isinstance(node.op, Attention) :]))
     return stored | {node for node in graph.nodes if _rounds_a_sum(node, users)}
 
 
@@ -135,8 +140,11 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
     return total, most
 
 
-def _worth_keeping(graph: Graph, required: set[Node], free: int) -> set[Node]:
-    """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`."""
+def _worth_keeping(graph: Graph, required: set[Node], free: int, fleeting: set[Node]) -> set[Node]:
+    """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`.
+
+    The `fleeting` ones are too large to keep.
+    """
     total, most = _demand(graph, required)
     work: dict[Node, int] = {}
     inputs: dict[Node, frozenset[Node]] = {}
@@ -157,6 +165,8 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int) -> set[Node]:
             keep(widest)
         work[node] = cost(node) + sum(work[x] for x in operands)
         loaded = sum(min(x.size, node.size) * x.dtype.itemsize for x in inputs[node])
+        if node in fleeting and node not in required:
+            continue
         if node in required or work[node] > LARGEST_EXPRESSION:
             keep(node)
         elif (only_moves(node) and len(node.operands) == 1) or not work[node] or total[node] <= 1:

@@ -18,6 +18,7 @@ from gingham.graph.access import elementwise_cone, operand_positions
 from gingham.graph.fragment import Axes, Fragment, Member, Output, Part, in_place, written
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import (
+    Attention,
     Cholesky,
     Constant,
     Contract,
@@ -30,6 +31,7 @@ from gingham.graph.nodes import (
     Reduce,
     RowWise,
     Scatter,
+    Scores,
     Solve,
     Sort,
     Update,
@@ -195,8 +197,10 @@ class Interpreter:
         ]
 
     def stretches(self, node: Node, position: Index) -> list[tuple[Node, Index, int]]:
-        """For each operand of a row-wise node: the start and the length of what an element needs."""
-        op = node.op
+        """Of a row-wise node or of scores: the start and the length of what it needs from each operand."""
+        if isinstance(op := node.op, Scores):
+            starts = operand_positions(node, position)
+            return [(x, start, op.length) for x, start in zip(node.operands, starts, strict=True)]
         assert isinstance(op, RowWise)
         row = position // op.length
         found = [(x, row * op.length, op.length) for x in node.operands]
@@ -212,9 +216,33 @@ class Interpreter:
 
     def _gathered(self, node: Node, starts: Array, length: int) -> Estimate:
         """A row for each start."""
-        shape = (1, 1, starts.size, 1, length)
+        shape, known = (1, 1, starts.size, 1, length), len(self.known)
         found = self.at(node, node.aligned(self.along(starts, length, node.size)))
+        while len(self.known) > known:  # Nothing else is read there, and there may be many batches.
+            self.known.popitem()
         return found.map(lambda x: np.broadcast_to(x, shape).reshape(-1, length))
+
+    def _scores(self, node: Node, op: Scores, position: Index) -> Estimate:
+        """In each batch that the points reach, all their rows times all their columns."""
+        left, right = (self.positions(x) for x in operand_positions(node, position))
+        batches = np.broadcast_to(left // (op.rows * op.length), np.broadcast(left, right).shape)
+        value, error = np.empty(batches.shape), np.empty(batches.shape)
+        for batch in np.unique(left // (op.rows * op.length)):
+            factors, places, chosen = [], [], batches == batch
+            for x, starts in zip(node.operands, (left, right), strict=True):
+                lines = np.unique(starts[starts // (x.size // op.batch) == batch])
+                factors.append(self._gathered(x, lines, op.length))
+                places.append(np.broadcast_to(np.searchsorted(lines, starts), chosen.shape)[chosen])
+            products = self._product(node, *factors).at(tuple(places))
+            value[chosen], error[chosen] = products.value, products.bound
+        return Estimate(value, error)
+
+    def _product(self, node: Node, left: Estimate, right: Estimate) -> Estimate:
+        """Widening a factor changes no value, but only matrix units truncate."""
+        truncates = node.operands[0].dtype != node.dtype
+        if truncates and not is_float(node.dtype):
+            left, right = (x.map(lambda x: x.astype(node.dtype)) for x in (left, right))
+        return sums.product(left, right, node.dtype, self.tolerance.worst_case, truncates)
 
     def _row_wise(self, node: Node, position: Index) -> Estimate:
         op, stretches = node.op, self.stretches(node, position)
@@ -264,6 +292,8 @@ class Interpreter:
                 return self._reduce(node, op)
             case Contract():
                 return self._contract(node)
+            case Scores() as op:
+                return self._scores(node, op, position)
             case RowWise():
                 return self._row_wise(node, position)
         return self.at(node.operands[0], position)
@@ -307,15 +337,16 @@ class Interpreter:
     def _contract(self, node: Node) -> Estimate:
         split, batch, row, column, term = self.part.axes
         zero = bounds.given(np.zeros(1, node.dtype))
-        factors, narrow = [self.at(*read) for read in self.terms(node)], self.part.narrow_factors
-        if narrow is not None:
-            factors = [bounds.apply("convert", [x], narrow, node.dtype, {}) for x in factors]
+        factors = [self.at(*read) for read in self.terms(node)]
         left, right = (
             self._spread(x, (split, batch, own, term), zero)
             for x, own in zip(factors, (row, column), strict=True)
         )
         left, right = left.map(lambda x: x[:, :, :, 0]), right.map(lambda x: x[:, :, 0])
-        total = sums.product(left, right, node.dtype, self.tolerance.worst_case, narrow is not None)
+        total = self._product(node, left, right)
+        if isinstance(node.op, Attention) and node.op.banded:
+            # A value that is not finite spoils only the rows whose kernel did not skip its term.
+            total = _doubted(total, ~np.isfinite(right.value).all(-1)[:, :, None])
         return total.map(lambda x: x[..., None])
 
     def _reduce(self, node: Node, op: Reduce) -> Estimate:

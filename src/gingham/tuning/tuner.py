@@ -62,7 +62,7 @@ class Tuner:
         repeatable = not any(map(in_place, fragment.outputs))
         if (
             node is None
-            or len(fragment.parts) > 1
+            or [part.kind for part in fragment.parts] != ["contract"]
             or not self.target.gpu
             or not repeatable
             or fragment.key in self.tiles

@@ -73,6 +73,8 @@ def scatter(
         for x, into in zip(all_updates, operands, strict=True)
     ]
     unique = _never_meet(operand, indices, indexing, shape)
+    if len(operands) == 1 and _is_one_to_a_line(operand, indexing, shape, width):
+        return [_by_comparing(operand, rows, tables[0], function)]
     if not unique:
         order = order_by(
             [Key((rows + 1).bitcast(unsigned(rows.dtype)), (operand.size // width).bit_length())]
@@ -86,6 +88,29 @@ def scatter(
         _node(x, rows, table, alone, 1) if unique else _apply_runs(x, rows, table, alone)
         for x, table, alone in zip(operands, tables, functions, strict=True)
     ]
+
+
+def _is_one_to_a_line(operand: Tensor, indexing: Indexing, shape: Shape, width: int) -> bool:
+    """Each line along the last axis of a uniform array gets one update, as the gradient of a label's does."""
+    *outer, _ = indexing.offsets(operand, shape) or [ZERO]
+    return (
+        width == 1
+        and list(indexing.indexed_axes) == [operand.rank - 1]
+        and operand.rank - 1 in indexing.collapsed_axes
+        and operand.node.plain_address == ZERO
+        and math.prod(shape) * operand.shape[-1] == operand.size
+        and flatten(outer, operand.shape[:-1]) == element(math.prod(shape)).index
+    )
+
+
+def _by_comparing(operand: Tensor, rows: Tensor, table: Tensor, function: Function) -> Tensor:
+    """Elementwise, so the result need never be stored."""
+    base = operand.reshape(rows.size, operand.shape[-1])
+    is_hit = from_index(base.shape, element(base.size).index, rows.dtype).eq(
+        rows.reshape(rows.size, 1)
+    )
+    (combined,) = function(base.slice_axis(1, range(1)), table)
+    return where(is_hit, combined, base).reshape(*operand.shape)
 
 
 def _node(

@@ -1,0 +1,223 @@
+"""Attention on matrix units. A subgroup takes a matrix's height of rows, with their queries in registers.
+
+Which item holds which element of a matrix is the driver's secret. So scores pass through local memory, from
+which each item takes a run of one row's. It puts their weights back where that run began, as narrow factors
+for the product with the values. The next tile's keys and values are fetched meanwhile.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from gingham.base.dtypes import U32, bits
+from gingham.base.target import MatrixUnit, Target, ceil_div
+from gingham.graph.fragment import Part
+from gingham.graph.index import ZERO, Index
+from gingham.graph.nodes import BAND_ROWS, Contract, Node
+from gingham.kernels import ir
+from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes
+from gingham.kernels.builder import Value, lane
+from gingham.kernels.contract import Operand
+from gingham.kernels.cooperative import RULED_OUT_BY, Cooperative, MatrixLoader
+from gingham.kernels.elements import Elements
+from gingham.kernels.formats import encode
+from gingham.kernels.packed import joined
+from gingham.kernels.variant import Variant, Workaround
+from gingham.passes.matrix_tiles import PADDING, MatrixTile, factor_bytes
+
+TERMS, WIDEST, DEEPEST = 32, 128, 256
+RUN = 8
+"""Weights that are stored at once."""
+
+
+@dataclass(frozen=True)
+class OnUnits(Tiling):
+    unit: MatrixUnit
+    keeps_queries: bool
+    """They stay in local memory, since units that are only emulated read them there."""
+
+    @property
+    def _share(self) -> int:
+        """An item's terms in each tile."""
+        return self.terms * self.unit.rows // self.unit.items
+
+    @property
+    def _pitch(self) -> int:
+        return self.terms + PADDING // 4
+
+    @property
+    def _results(self) -> MatrixTile:
+        return MatrixTile(self.rows, self.columns, self.terms, self.unit.rows, self.columns)
+
+    def _depth(self, scores: Node) -> int:
+        return ceil_div(self.part.scores[scores].length, self.unit.depth) * self.unit.depth
+
+    def _layout(self) -> tuple[list[int], list[int], list[int], int]:
+        """The words at which each product's queries, right operand and scores start, and the end."""
+        depths = list(map(self._depth, self.part.scores))
+        queries = [factor_bytes(self.rows, x, self.unit) // 4 for x in depths]
+        shapes = [(self.terms, x) for x in depths] + [(self.columns, self.terms)] * bool(
+            self.part.contraction
+        )
+        sizes = [factor_bytes(*x, self.unit) // 4 for x in shapes] + [
+            self.rows * self._pitch
+        ] * len(depths)
+        starts = list(itertools.accumulate(sizes + queries * self.keeps_queries, initial=0))
+        first = starts[len(sizes) : -1] if self.keeps_queries else [0] * len(depths)
+        results = self._results.result_bytes(self.unit) // 4 * bool(self.part.contraction)
+        return (
+            first,
+            starts[: len(shapes)],
+            starts[len(shapes) : len(sizes)],
+            max(starts[-1], *queries, results),
+        )
+
+    @property
+    def local_bytes(self) -> int:
+        return 4 * self._layout()[-1] + pooled_bytes(
+            self.part, self.rows, self.terms // self._share
+        )
+
+    def emit(self, elements: Elements, group: Index, item: Index) -> None:
+        k, unit, op = elements.k, self.unit, self.node.op
+        queries_at, rights_at, scores_at, size = self._layout()
+        shared = k.local(U32, size)
+        subgroup, within = divmod(item, unit.items)
+        mate, own = divmod(within, unit.rows)
+        top = subgroup * unit.rows
+        rows = Rows(self, elements, group, [top + own])
+
+        def loader(operand: Operand, role: ir.Role, lines: int, depth: int) -> MatrixLoader:
+            return MatrixLoader(elements, operand, unit, role, (lines, depth), shared, item)
+
+        queries, keys, values, totals = [], [], None, []
+        for (node, shape), start in zip(self.part.scores.items(), queries_at, strict=True):
+            left, right = (Operand(x, shape) for x in node.operands)
+            (staged := loader(left, ir.Role.LEFT, self.rows, self._depth(node))).fetch(
+                rows.batch, rows.top, ZERO
+            )
+            staged.publish(ZERO + start)
+            k.keyword("barrier")
+            depths = range(0, self._depth(node), unit.depth)
+            queries.append([staged.read(ZERO + start, top, ZERO + n) for n in depths])
+            k.keyword("barrier")
+            keys.append(loader(right, ir.Role.RIGHT, self.terms, self._depth(node)))
+        if isinstance(op, Contract):
+            values = loader(
+                Operand(self.node.operands[1], op), ir.Role.RIGHT, self.columns, self.terms
+            )
+            totals = [self._cleared(elements) for _ in range(0, self.columns, unit.columns)]
+        count, first, stop = rows.steps()
+        leftmost = rows.tile_column * self.columns
+
+        def fetch(step: Index) -> None:
+            start = k.at_most("ahead", step, count - 1) * self.terms
+            for each in keys:
+                each.fetch(rows.batch, start, ZERO)
+            if values:
+                values.fetch(rows.batch, leftmost, start)
+
+        fetch(first)
+        with k.loop("step", count, first, stop) as step:
+            for each, start in zip([*keys, *filter(None, [values])], rights_at, strict=True):
+                each.publish(ZERO + start)
+            k.keyword("barrier")
+            fetch(step + 1)
+            for lefts, each, source, start in zip(
+                queries, keys, rights_at, scores_at, strict=False
+            ):
+                self._multiply(lefts, each, source, top * self._pitch + start)
+            k.keyword("barrier")
+            place = (top + own) * self._pitch + mate * self._share
+            self._weigh(
+                rows, shared, [place + x for x in scores_at], step * self.terms + mate * self._share
+            )
+            if values:
+                k.keyword("barrier")
+                self._add_values(totals, values, rights_at[-1], top * self._pitch + scores_at[0])
+                k.keyword("barrier")
+        if isinstance(op, Contract):
+            corner = rows.split, rows.batch, rows.top + top, leftmost
+            Cooperative(self.part, op, unit, self._results, 1).write(
+                elements, shared, [totals], ZERO, corner, item
+            )
+        else:
+            rows.pool(mate, item)
+
+    def _cleared(self, elements: Elements) -> ir.Matrix:
+        elements.k.emit(ir.ClearMatrix(total := elements.k.matrix(self.unit, ir.Role.TOTAL)))
+        return total
+
+    def _multiply(
+        self, queries: list[ir.Matrix], keys: MatrixLoader, source: int, into: Index
+    ) -> None:
+        k, count = keys.elements.k, self.terms // self.unit.columns
+        with k.loop("matrix", count, unroll=count) as nth:
+            total, term = self._cleared(keys.elements), nth * self.unit.columns
+            for number, left in enumerate(queries):
+                right = keys.read(ZERO + source, term, ZERO + number * self.unit.depth)
+                k.emit(ir.MultiplyMatrices(total, left, right))
+            k.emit(ir.StoreMatrix(keys.shared, k.named(into + term), self._pitch, total))
+
+    def _weigh(self, rows: Rows, shared: ir.Buffer, places: list[Index], first: Index) -> None:
+        k, dtype, lanes = rows.k, self.node.operands[0].dtype, self.lanes
+        # All loads come first, since a compiler cannot move one past a store.
+        vectors = [
+            [k.load(shared, x + start + lane(4).index) for start in range(0, self._share, 4)]
+            for x in places
+        ]
+        codes: list[Value] = []
+        for start in range(0, self._share, lanes):
+            scores = {
+                node: k.pack(
+                    [own[n // 4].lane(n % 4) for n in range(start, start + lanes)]
+                ).bitcast(node.dtype)
+                for node, own in zip(self.part.scores, vectors, strict=True)
+            }
+            weights = rows.weigh(0, (first + start) // lanes, scores)
+            if self.part.contraction:
+                words = encode(weights, dtype).bitcast(U32) & (1 << bits(dtype)) - 1
+                codes += [words.lane(n) for n in range(lanes)]
+        for start in range(0, len(codes), RUN):
+            run = joined(codes[start : start + RUN], 1, dtype)
+            k.store(shared, places[0] + start // 2 + lane(run.lanes).index, run)
+
+    def _add_values(
+        self, totals: list[ir.Matrix], values: MatrixLoader, source: int, weights: Index
+    ) -> None:
+        k, unit = values.elements.k, self.unit
+        with k.loop("term", self.terms // unit.depth, unroll=self.terms // unit.depth) as nth:
+            mate, within = divmod(nth * unit.depth, self._share)
+            left, start = (
+                k.matrix(unit, ir.Role.LEFT),
+                k.named(weights + mate * self._share + within // 2),
+            )
+            k.emit(ir.LoadMatrix(left, values.shared, start, self._pitch, True))
+            for number, total in enumerate(totals):
+                right = values.read(ZERO + source, ZERO + number * unit.columns, nth * unit.depth)
+                k.emit(ir.MultiplyMatrices(total, left, right))
+
+
+def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits | None:
+    if part.narrow_factors is None or RULED_OUT_BY & variant.workarounds:
+        return None
+    unit = target.dialect.unit_for(part.narrow_factors.name)
+    if not unit or unit.items % unit.rows or max(x.length for x in part.scores.values()) > DEEPEST:
+        return None
+    terms = max(TERMS, unit.depth * unit.items // unit.rows)
+    lanes, wanted = (
+        math.gcd(4, part.axes.term.extent),
+        ceil_div(part.axes.column.extent, unit.columns),
+    )
+    heights = (BAND_ROWS, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
+    for rows, widest in itertools.product(heights, (WIDEST, 64, 32)):
+        columns = ceil_div(wanted, ceil_div(wanted * unit.columns, widest)) * unit.columns
+        size = rows // unit.rows * unit.items
+        plan = OnUnits(part, rows, columns, terms, lanes, size, unit, not target.dialect.subgroup)
+        if (
+            size <= target.group_size
+            and plan.local_bytes <= target.local_bytes
+            and plan.suits_the_chunks
+        ):
+            return plan
+    return None

@@ -1,0 +1,206 @@
+"""Keeps attention's scores out of memory, forward and backward, by computing them wherever they are needed.
+
+Attention begins with a product that is far larger than its operands. Elementwise work turns those scores into
+weights, and sums make them small again: each row's maximum and total, and the product with the values. Its
+gradient adds a second such product and four more sums. Here every one of those sums gets a copy of the work
+behind it, down to the products, and a kernel that goes through them tile by tile (`kernels/attention.py`).
+
+So there is no pattern to match. Masks, bias, dropout and grouped heads are just more elementwise work and
+views, and so is whatever autodiff has made of them. Every operation is the program's own, and a row that is
+wholly masked gives what it would have given. The price is that the products are computed again for each sum.
+
+A **family** is the products and the work on them that are connected. It is rewritten if it has a softmax, if
+it is large enough to matter, and if nothing but sums needs it. The gradient of a bias is as large as the
+scores, and is computed in the ordinary way.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import ChainMap
+from collections.abc import Mapping
+
+from gingham.base.dtypes import is_float
+from gingham.base.target import Target
+from gingham.graph.access import elementwise_cone
+from gingham.graph.index import Index
+from gingham.graph.nodes import (
+    Contract,
+    ContractScores,
+    Copy,
+    Elementwise,
+    Graph,
+    Node,
+    Reduce,
+    ReduceScores,
+    ancestors,
+    with_regions,
+)
+from gingham.graph.tensor import Tensor
+from gingham.passes.banding import banded
+from gingham.passes.simplify import simplify
+from gingham.passes.storing import cost
+from gingham.passes.weights import Space, TangledError, Weights
+
+DEEPEST = 512
+SHORTEST, LINES_PER_TERM = 256, 2
+"""The least rows and columns of a product: outright, and for each of its terms."""
+FEWEST_ROWS = 16
+LEAST_BYTES_ON_UNITS, LEAST_BYTES, SHARE_OF_MEMORY = 32 << 20, 256 << 20, 1 / 64
+"""Of scores. Without matrix units, computing them again takes longer than storing them."""
+COSTLY_MASK, LARGEST_MASK = 48, 128 << 20
+"""A mask that takes so many instructions, as dropout's does, is stored while it is no larger."""
+
+
+def fuse_attention(graph: Graph, target: Target) -> Graph:
+    rewritten = _rewritten(graph, target)
+    return graph if rewritten is graph else simplify(rewritten)
+
+
+def _rewritten(graph: Graph, target: Target) -> Graph:
+    regions = {x: _rewritten(x, target) for node in graph.nodes for x in node.regions}
+    families = [x for x in _families(graph) if x.is_worth_fusing(graph, target)]
+    if not families and all(old is new for old, new in regions.items()):
+        return graph
+    family_of = {reader: family for family in families for reader in family.readers}
+    new: dict[Node, Node] = {x: x for x in graph.parameters}
+    for node in graph.nodes:
+        if family := family_of.get(node):
+            new[node] = family.rewritten(node, new)
+        elif node not in new:
+            op = with_regions(node.op, regions.__getitem__)
+            new[node] = node.changed(op, [new[x] for x in node.operands])
+    return Graph(graph.parameters, [new[x] for x in graph.results])
+
+
+@dataclasses.dataclass(eq=False)
+class _Family:
+    products: dict[Node, frozenset[Node]]
+    """For each of its nodes, the products that it is made from."""
+    readers: list[Node] = dataclasses.field(default_factory=list)
+    masks: dict[Node, Node] = dataclasses.field(default_factory=dict)
+
+    def is_worth_fusing(self, graph: Graph, target: Target) -> bool:
+        first = min(self.products, key=lambda node: node.serial)
+        least = min(LEAST_BYTES, target.memory_bytes * SHARE_OF_MEMORY)
+        if target.dialect.unit_for(first.operands[0].dtype.name):
+            least = min(least, LEAST_BYTES_ON_UNITS)
+        if first.nbytes < least or not any(map(_sums_exponentials, self.readers)):
+            return False
+        needed = [x for x in graph.results if x in self.products]
+        needed += (x for y in self.readers if not self._as_sum(y, {}) for x in y.operands)
+        return all(len(self.products[x]) > 1 for x in needed if x in self.products)
+
+    def rewritten(self, reader: Node, new: dict[Node, Node]) -> Node:
+        for mask in self._costly_masks:
+            if mask in new and mask not in self.masks:
+                self.masks[mask] = mask.changed(Copy(), [new[mask]])
+        fused = self._as_sum(reader, ChainMap(self.masks, new))
+        return fused or reader.changed(operands=[new[x] for x in reader.operands])
+
+    @functools.cached_property
+    def _costly_masks(self) -> list[Node]:
+        size = next(iter(self.products)).size
+        others = dict.fromkeys(
+            x for y in self.products for x in y.operands if x not in self.products
+        )
+        return [
+            node
+            for node in others
+            if node.size == size
+            and node.nbytes <= LARGEST_MASK
+            and sum(map(cost, elementwise_cone(node, lambda x: x.size < size))) > COSTLY_MASK
+        ]
+
+    def _as_sum(self, node: Node, new: Mapping[Node, Node]) -> Node | None:
+        op, count = node.op, len(node.operands) // 2
+        inside = [x in self.products for x in node.operands]
+        if isinstance(op, Contract) and inside in ([True, False], [False, True]):
+            weights, values = node.operands if inside[0] else node.operands[::-1]
+            rows, columns = (op.rows, op.columns) if inside[0] else (op.columns, op.rows)
+            fused = node.changed(
+                ContractScores(op.length, op.batch, rows, columns), [weights, values]
+            )
+            if result := self._copied(fused, 1, Space.of(op.batch, rows, op.length), new):
+                turned = Tensor(result, (op.batch, rows, columns)).transpose(0, 2, 1).node
+                return result if inside[0] else turned
+        elif isinstance(op, Reduce) and not op.ordered:
+            fused = node.changed(ReduceScores(op.length, op.combiner, op.which))
+            for rows in self._possible_rows(node.size):
+                if result := self._copied(
+                    fused, count, Space.of(node.size // rows, rows, op.length), new
+                ):
+                    return result
+        return None
+
+    def _possible_rows(self, total: int) -> list[int]:
+        """A reduction's rows are one run. Which of them share their keys is found by trying."""
+        ops = (x.op for x in self.products if isinstance(x.op, Contract))
+        lines = {math.gcd(n, total) for op in ops for n in (op.rows, op.columns)}
+        return sorted(
+            {n for x in lines for n in range(FEWEST_ROWS, x + 1) if x % n == 0}, reverse=True
+        )
+
+    def _copied(
+        self, fused: Node, count: int, space: Space, new: Mapping[Node, Node]
+    ) -> Node | None:
+        """With new operands, of which the first `count` are weights."""
+
+        def is_inlined(node: Node, position: Index) -> bool:
+            is_large = isinstance(node.op, Elementwise) and space.spans(position)
+            return node in self.products or (is_large and node not in self.masks)
+
+        copier = Weights(space, is_inlined, new)
+        try:
+            weights = [copier.at(x, space.position) for x in fused.operands[:count]]
+        except TangledError:
+            return None
+        return banded(
+            fused.changed(operands=[*weights, *(new.get(x, x) for x in fused.operands[count:])]),
+            space,
+        )
+
+
+def _families(graph: Graph) -> list[_Family]:
+    family_of: dict[Node, _Family] = {}
+    for node in graph.nodes:
+        own = list(dict.fromkeys(family_of[x] for x in node.operands if x in family_of))
+        keeps_size = isinstance(node.op, Elementwise) or node.plain_address is not None
+        if own and keeps_size and node.size == max(x.size for x in node.operands):
+            family, *others = own
+            for other in others:
+                family.products |= other.products
+                family.readers += other.readers
+                family_of |= dict.fromkeys(other.products, family)
+            family_of[node] = family
+            family.products[node] = frozenset().union(
+                *(family.products.get(x, ()) for x in node.operands)
+            )
+        elif own:
+            for family in own:
+                family.readers.append(node)
+        elif _could_be_scores(node):
+            family_of[node] = _Family({node: frozenset([node])})
+    return list(dict.fromkeys(family_of.values()))
+
+
+def _could_be_scores(node: Node) -> bool:
+    if type(op := node.op) is not Contract or not is_float(node.dtype):
+        return False
+    return op.length <= DEEPEST and min(op.rows, op.columns) >= max(
+        SHORTEST, LINES_PER_TERM * op.length
+    )
+
+
+def _sums_exponentials(node: Node) -> bool:
+    """Masking may come in between."""
+
+    def computes(x: Node) -> bool:
+        return x.plain_address is None and x.op not in (
+            Elementwise("convert"),
+            Elementwise("select"),
+        )
+
+    moves = ancestors(node.operands[:1], computes) if isinstance(node.op, Reduce) else []
+    terms = [x for y in (node, *moves) for x in y.operands]
+    return isinstance(node.op, Reduce) and any(x.op == Elementwise("exponential") for x in terms)
