@@ -28,6 +28,7 @@ SPELLINGS: dict[str, Spelling] = {
     "floor": Spelling("floor({0})"),
     "ceil": Spelling("ceil({0})"),
     "round_nearest_even": Spelling("round({0})"),
+    "exp2": Spelling("exp2({0})"),
     "sqrt": Spelling("sqrt({0})", 4.5),
     "rsqrt": Spelling("inverseSqrt({0})", 2),
     "and": Spelling("{0} & {1}"),

@@ -141,7 +141,8 @@ class Part:
     @property
     def reach(self) -> int:
         """The largest number in its index arithmetic, which may exceed every array's size."""
-        nodes, indices = self.nodes, list[Index]()
+        nodes: list[Node] = self.nodes
+        indices: list[Index] = []
         if self.scores:  # No weight's own position is ever computed.
             first, term = self.members[0].node, self.axes.term
             shape = next(iter(self.scores.values()))

@@ -176,13 +176,13 @@ class Attention:
     """Marks a sum whose first operands, its weights, are elementwise work on `Scores` of their own shape.
 
     If it is `banded`, the weights are `select(first <= term & term < stop, ..., identity)`. The two
-    bounds are the same for each `BAND_ROWS` rows of a batch, and a kernel skips the terms outside them.
+    bounds are multiples of `BAND_STEP`, and the same for so many rows. Kernels skip the terms outside them.
     """
 
     banded: bool = field(default=False, kw_only=True)
 
 
-BAND_ROWS = 64
+BAND_STEP = 64
 
 
 @dataclass(frozen=True)

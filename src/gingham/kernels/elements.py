@@ -39,6 +39,8 @@ class Elements:
         self.k, self.buffers, self.own = k, buffers, own
         self.peaks: dict[int, Value] = {}
         """By number of lanes: the largest magnitude, as bits, that a watched output was given."""
+        self.rough: Collection[str] = ()
+        """The operations that may take their rough forms just now."""
         self._places: dict[Node, Index] = {}
 
     def visit(self, part: Part, point: Mapping[Var, Index]) -> None:
@@ -76,7 +78,8 @@ class Elements:
         match node.op:
             case Elementwise(name):
                 operands = [self.at(x, x.aligned(position)) for x in node.operands]
-                return scalars.apply(name, operands, node.operands[-1].dtype, node.dtype, self.own)
+                source = node.operands[-1].dtype
+                return scalars.apply(name, operands, source, node.dtype, self.own, self.rough)
             case Parameter():
                 return decode(self.k.load(self.buffers[node], position), node.dtype)
             case Constant():

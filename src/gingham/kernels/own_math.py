@@ -126,13 +126,17 @@ def rsqrt(x: Value) -> Value:
     return (x < 0).choose(math.nan, ((x > 0) & (x < math.inf)).choose(inverse, 1 / x))
 
 
-def _exp(x: Value, low: Value | float = 0.0) -> Value:
+def _exp(x: Value, low: Value | None = None) -> Value:
     """e^(x + low), where `low` is a small correction."""
     form = FORMATS[x.dtype]
     limited = (x > form.reach).choose(form.reach, (x > -form.reach).choose(x, -form.reach))
-    doublings = (limited * (1 / math.log(2)) + (2 * form.bias + 0.5)).astype(I32) - 2 * form.bias
-    whole = doublings.astype(x.dtype)
-    rest = (limited - whole * LN2_HIGH) - whole * LN2_LOW + low
+    # In a sum with this, the last place is the units, so it rounds and converts at once.
+    shifted = limited * (1 / math.log(2)) + (large := 0.75 * form.whole)
+    doublings = (shifted.bitcast(signed(x.dtype)) - form.pattern(large)).astype(I32)
+    whole, rest = shifted - large, limited
+    for part in (LN2_HIGH, LN2_LOW):
+        rest = x.k.op("multiply_add", whole, -part, rest)
+    rest = rest if low is None else rest + low
     result = _series(rest, lambda n: 1 / math.factorial(n), 0.35)
     half = doublings >> 1
     for exponent in (half, doublings - half):  # Twice, since 2^n itself may be out of range.

@@ -19,7 +19,7 @@ from gingham.kernels.elements import Elements
 from gingham.kernels.variant import Variant
 
 GROUP, MOST_SIDES = 512, 32
-AT_ONCE = 8
+AT_ONCE = 4
 """An item's updates in one step. All their loads come first, since a compiler cannot move one past a store."""
 
 
@@ -35,6 +35,8 @@ class Substitution:
     """The matrices that a group takes."""
     stages_matrix: bool
     """Local memory has room for a solve's matrix."""
+    padding: int
+    """1 if there is room to make each row's length odd, which spreads a column over the banks."""
     group_size: int
 
     @property
@@ -61,10 +63,13 @@ class _Table:
         self.node, self.is_factor = plan.node, isinstance(plan.node.op, Cholesky)
         block, strip = divmod(group, ceil_div(plan.sides, plan.columns))
         self.first_matrix, self.first_side = block * plan.slots, strip * plan.columns
-        self.table = self.k.local(self.node.dtype, plan.slots * plan.order * plan.columns)
+        self.pitch = plan.slots * plan.columns | plan.padding
+        self.table = self.k.local(self.node.dtype, plan.order * self.pitch)
         self.staged = None
         if plan.stages_matrix:
-            self.staged = self.k.local(self.node.dtype, plan.slots * plan.order**2)
+            self.staged = self.k.local(
+                self.node.dtype, plan.slots * plan.order * (plan.order | plan.padding)
+            )
 
     def emit(self) -> None:
         k, plan = self.k, self.plan
@@ -76,8 +81,13 @@ class _Table:
             value = self.elements.at(self.node.operands[0], self.node.aligned(position))
             k.store(self.table, self._place(slot, row, column), value)
         if self.staged:
-            with k.shared_out("entry", self.staged.size, self.item, AT_ONCE) as number:
-                k.store(self.staged, number, self._entry(*divmod(number, plan.order**2)))
+            with k.shared_out("entry", plan.slots * plan.order**2, self.item, AT_ONCE) as number:
+                slot, row, column = unflatten(number, (plan.slots, plan.order, plan.order))
+                k.store(
+                    self.staged,
+                    self._staged_place(slot, row, column),
+                    self._entry(slot, row, column),
+                )
         k.barrier(plan.group_size)
         with k.loop("step", plan.order) as step:
             self._divide(step)
@@ -88,23 +98,26 @@ class _Table:
             self._write(*unflatten(number, shape))
 
     def _place(self, slot: Index, row: Index, column: Index) -> Index:
-        return (row * self.plan.slots + slot) * self.plan.columns + column
+        return row * self.pitch + slot * self.plan.columns + column
+
+    def _staged_place(self, slot: Index, row: Index, column: Index) -> Index:
+        return (slot * self.plan.order + row) * (self.plan.order | self.plan.padding) + column
 
     def _matrix(self, slot: Index) -> Index:
         return self.k.at_most("matrix", self.first_matrix + slot, self.plan.matrices - 1)
 
-    def _entry(self, slot: Index, within: Index) -> Value:
+    def _entry(self, slot: Index, row: Index, column: Index) -> Value:
+        order = self.plan.order
         return self.elements.at(
-            self.node.operands[1], self._matrix(slot) * self.plan.order**2 + within
+            self.node.operands[1], (self._matrix(slot) * order + row) * order + column
         )
 
     def _multiple(self, slot: Index, row: Index, step: Index) -> Value:
-        order = self.plan.order
         if self.is_factor:
             return self.k.load(self.table, self._place(slot, step, row))
         if self.staged:
-            return self.k.load(self.staged, (slot * order + row) * order + step)
-        return self._entry(slot, row * order + step)
+            return self.k.load(self.staged, self._staged_place(slot, row, step))
+        return self._entry(slot, row, step)
 
     def _root(self, pivot: Value) -> Value:
         dtype = self.node.dtype
@@ -169,4 +182,5 @@ def schedule_substitution(part: Part, target: Target, variant: Variant) -> Subst
     slots = min(size // (order * columns), room // (order * (columns + stages * order)), matrices)
     slots = power_of_two_below(slots)
     size = min(size, power_of_two_above(max(slots * order * columns, slots * order**2 // 16)))
-    return Substitution(part, order, sides, columns, slots, stages, size)
+    padding = int(order * ((slots * columns | 1) + stages * slots * (order | 1)) <= room)
+    return Substitution(part, order, sides, columns, slots, stages, padding, size)

@@ -58,9 +58,12 @@ def fuse_attention(graph: Graph, target: Target) -> Graph:
 
 
 def _rewritten(graph: Graph, target: Target) -> Graph:
-    regions = {x: _rewritten(x, target) for node in graph.nodes for x in node.regions}
+    inner = [x for node in graph.nodes for x in node.regions]
+    regions = {
+        id(x): _rewritten(x, target) for x in inner
+    }  # Equal ones may differ in their parameters.
     families = [x for x in _families(graph) if x.is_worth_fusing(graph, target)]
-    if not families and all(old is new for old, new in regions.items()):
+    if not families and all(regions[id(x)] is x for x in inner):
         return graph
     family_of = {reader: family for family in families for reader in family.readers}
     new: dict[Node, Node] = {x: x for x in graph.parameters}
@@ -68,7 +71,7 @@ def _rewritten(graph: Graph, target: Target) -> Graph:
         if family := family_of.get(node):
             new[node] = family.rewritten(node, new)
         elif node not in new:
-            op = with_regions(node.op, regions.__getitem__)
+            op = with_regions(node.op, lambda x: regions[id(x)])
             new[node] = node.changed(op, [new[x] for x in node.operands])
     return Graph(graph.parameters, [new[x] for x in graph.results])
 

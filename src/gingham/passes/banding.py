@@ -18,7 +18,7 @@ from gingham.base.target import ceil_div
 from gingham.graph.access import footprint, weight_nodes
 from gingham.graph.index import Index, Var
 from gingham.graph.lowering.reductions import reduce_with
-from gingham.graph.nodes import BAND_ROWS, Attention, Elementwise, Node, Reduce, Scores, ancestors
+from gingham.graph.nodes import BAND_STEP, Attention, Elementwise, Node, Reduce, Scores, ancestors
 from gingham.graph.tensor import Tensor, apply, coordinates, iota, where
 from gingham.passes.weights import Space, Weights
 
@@ -51,8 +51,9 @@ def banded(node: Node, space: Space) -> Node:
     elif tests:
         holds = functools.reduce(operator.and_, tests).reshape(space.batch.extent, 1)
         first, stop = where(holds, first, 0), where(holds, stop, space.term.extent)
+    first, stop = first & -BAND_STEP, (stop + (BAND_STEP - 1)) & -BAND_STEP
     batch, row, _ = coordinates(space.shape)
-    first, stop = (x.read_at(space.shape, [batch, row // BAND_ROWS]) for x in (first, stop))
+    first, stop = (x.read_at(space.shape, [batch, row // BAND_STEP]) for x in (first, stop))
     terms, nothing = iota(space.shape, 2), 0.0 if name == "add" else -float("inf")
     kept = where((first <= terms) & (terms < stop), Tensor(weights, space.shape), nothing).node
     for made in ancestors([kept], lambda x: x.location is not None):
@@ -158,12 +159,12 @@ class _Masked:
             smaller.batch.index * heads * rows + smaller.row.index
         ) * terms + smaller.term.index
         shows = self._sample(self.mask, smaller, position).ne(self.hides)
-        places, blocks, bounds = iota(smaller.shape, 2), ceil_div(rows, BAND_ROWS), []
+        places, blocks, bounds = iota(smaller.shape, 2), ceil_div(rows, BAND_STEP), []
         for name, value, nothing in (("minimum", places, terms), ("maximum", places + 1, 0)):
             each = reduce_with(name, where(shows, value, nothing), [2]).pad_axis(
-                1, 0, -rows % BAND_ROWS, nothing
+                1, 0, -rows % BAND_STEP, nothing
             )
-            bounds.append(reduce_with(name, each.reshape(batches // heads, blocks, BAND_ROWS), [2]))
+            bounds.append(reduce_with(name, each.reshape(batches // heads, blocks, BAND_STEP), [2]))
         first, stop = (
             x.broadcast((batches // heads, heads, blocks), [0, 2]).reshape(batches, blocks)
             for x in bounds

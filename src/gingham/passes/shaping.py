@@ -18,7 +18,7 @@ from gingham.graph.access import distances, only_moves
 from gingham.graph.index import ZERO, flatten, unflatten
 from gingham.graph.lowering.reductions import monoid, trace_combiner
 from gingham.graph.nodes import (
-    BAND_ROWS,
+    BAND_STEP,
     Contract,
     ContractScores,
     Copy,
@@ -129,7 +129,7 @@ def _contraction(
 def _over_scores(
     node: Node, op: ContractScores | ReduceScores, operands: list[Node], target: Target
 ) -> Node:
-    groups = ceil_div(operands[0].size // op.length, BAND_ROWS)
+    groups = ceil_div(operands[0].size // op.length, BAND_STEP)
     wanted = min(
         GROUPS_PER_UNIT * target.units // groups // 2, op.length // SHORTEST_CHUNK_OF_SCORES
     )

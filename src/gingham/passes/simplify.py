@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gingham.base.dtypes import BOOL, extremes, is_float
+from gingham.base.dtypes import BF16, BOOL, F16, F32, extremes, is_float, is_integer, widened
 from gingham.base.target import LARGEST_32_BIT
 from gingham.graph.index import ZERO, Index, rejoin_digits
 from gingham.graph.nodes import (
@@ -179,6 +179,23 @@ def select_by_constant(node: Node) -> Node | None:
     if node.op == Elementwise("select") and node.operands[0].is_literal:
         return _spread(node.operands[1 if literal(node.operands[0]) else 2], node)
     return None
+
+
+@rewrites(Elementwise)
+def widen_bytes_at_once(node: Node) -> Node | None:
+    """A half holds every integer of eight bits, so quantised weights need not be rounded on their way."""
+    chain = [node]
+    while chain[-1].op == Elementwise("convert"):
+        chain.append(chain[-1].operands[0])
+    types = [x.dtype for x in chain]
+    if len(chain) < 3 or types[0] != F32 or types[1] not in (F16, BF16):
+        return None
+    is_byte = (
+        types[-1].itemsize == 1
+        and all(map(is_integer, types[2:]))
+        and types[2:-1] in ([], [widened(types[-1])])
+    )
+    return node.changed(operands=[chain[2]]) if is_byte else None
 
 
 @rewrites(Elementwise)

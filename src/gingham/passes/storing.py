@@ -37,6 +37,8 @@ SLOW_OPERATIONS = dict.fromkeys(
 ) | {"divide": 3}
 CHEAP = 8
 """The most work worth repeating to save a store and a load."""
+BULK, CHEAP_IN_BULK = 4 << 20, 20
+"""A GPU repeats more on so many bytes, if it then loads no more. Its gradients would keep both arrays."""
 FREE_IN_A_LOOP = 1 << 16
 """Instructions that each unit of a GPU may repeat, since storing a node may take another launch."""
 MOST_INPUTS = 16
@@ -59,7 +61,9 @@ def choose_stored(graph: Graph, target: Target, in_loop: bool = False) -> set[No
     weights = {
         x for node in graph.nodes if isinstance(node.op, Attention) for x in weight_nodes(node)
     }
-    optional = _worth_keeping(graph, required, free, {x for x in weights if x.size > 1})
+    optional = _worth_keeping(
+        graph, required, free, {x for x in weights if x.size > 1}, CHEAP_IN_BULK * target.gpu
+    )
     stored = required | _needed_in_several_places(graph, users, required, optional)
     _keep_within_bindings(graph, stored, target)
     return stored
@@ -134,13 +138,15 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
             each = node.plain_address is not None or isinstance(node.op, Elementwise | Gather)
             share = node.size / max(operand.size, 1) if each else 1
             if isinstance(node.op, Scatter) and operand is node.operands[1]:
-                share = node.op.width
+                share = max(node.op.width, 1 + (node.op.chunk != 1))
             total[operand] += share * (total[node] if through else 1)
             most[operand] = max(most[operand], share * (most[node] if through else 1))
     return total, most
 
 
-def _worth_keeping(graph: Graph, required: set[Node], free: int, fleeting: set[Node]) -> set[Node]:
+def _worth_keeping(
+    graph: Graph, required: set[Node], free: int, fleeting: set[Node], cheap_in_bulk: int
+) -> set[Node]:
     """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`.
 
     The `fleeting` ones are too large to keep.
@@ -172,6 +178,13 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int, fleeting: set[N
         elif (only_moves(node) and len(node.operands) == 1) or not work[node] or total[node] <= 1:
             continue
         elif total[node] * node.size * work[node] < free and most[node] < 2:
+            continue
+        elif (
+            work[node] <= cheap_in_bulk
+            and most[node] < 2
+            and BULK <= node.nbytes
+            and loaded < 1.1 * node.nbytes
+        ):
             continue
         elif work[node] > CHEAP or (node.size > 1 and inputs[node] and most[node] >= 2):
             keep(node)

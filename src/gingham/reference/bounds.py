@@ -38,6 +38,8 @@ EXACT = frozenset(
 SEES_THE_SIGN_OF_ZERO = {"divide": [1], "rsqrt": [0], "power": [0], "atan2": [0, 1], "bitcast": [0]}
 """By operation, the operands for which it matters."""
 EXPONENT = np.uint64(0x7FF << 52)
+ROUGH_EXPONENTIAL = 4
+"""Ulps for each unit of its operand. A shader's `exp2` takes 2.9 of them, and the change of base one."""
 NUMPY_ULPS = 4
 """In float64 the reference has no precision to spare, and its own functions are this far off."""
 
@@ -90,6 +92,14 @@ def choose(condition: Array, a: Estimate, b: Estimate) -> Estimate:
     certain = a.error is None and b.error is None
     error = None if certain else np.where(condition, a.bound, b.bound)
     return Estimate(np.where(condition, a.value, b.value), error)
+
+
+def roughened(exponent: Estimate) -> Estimate:
+    """For an exponential that may be computed as a power of two, whose error grows with the exponent."""
+    size = np.where(np.isfinite(exponent.value), np.abs(exponent.value), 0)
+    return Estimate(
+        exponent.value, exponent.bound + size * (ROUGH_EXPONENTIAL * float(float_info(F32).eps))
+    )
 
 
 def beside(a: Estimate, b: Estimate) -> Estimate:

@@ -271,6 +271,8 @@ class Interpreter:
         match node.op:
             case Elementwise(name):
                 operands = [self.at(x, x.aligned(position)) for x in node.operands]
+                if name == "exponential" and self.part.scores and node.dtype != F64:
+                    operands = [bounds.roughened(*operands)]
                 return bounds.apply(
                     name, operands, node.operands[-1].dtype, node.dtype, self.tolerance.ulps
                 )

@@ -16,7 +16,8 @@ from gingham.runtime.executable import Call
 from gingham.runtime.memory import Allocation
 
 F = TypeVar("F", bound=Fence)
-MOST_BATCHES = 3
+MOST_BATCHES, LARGE_BATCH = 3, 128 << 20
+"""Two that hold so many bytes keep the device busy, and a third would cost another copy of the weights."""
 LAUNCHES_IN_A_BATCH, WORK_IN_A_BATCH = 64, 2e8
 
 
@@ -74,4 +75,5 @@ class InFlight(Generic[F]):
         if not (self.batches and self.batches[-1].fence):
             return False
         held = sum(batch.bytes_held for batch in self.batches)
-        return held > self._spare or len(self.batches) >= MOST_BATCHES
+        most = MOST_BATCHES - (self.batches[-1].bytes_held > LARGE_BATCH)
+        return held > self._spare or len(self.batches) >= most

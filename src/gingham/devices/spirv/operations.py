@@ -39,6 +39,7 @@ INSTRUCTIONS = {
     "floor": Instructions("Floor"),
     "ceil": Instructions("Ceil"),
     "round_nearest_even": Instructions("RoundEven"),
+    "exp2": Instructions("Exp2"),
     "sqrt": Instructions("Sqrt", ulps=4.5),
     "rsqrt": Instructions("InverseSqrt", ulps=2),
     "and": _bitwise("BitwiseAnd", "LogicalAnd"),

@@ -1,32 +1,43 @@
-"""Fourier transforms of any length, in O(n log n), made of small matrix products."""
+"""Fourier transforms of any length, in O(n log n), made of small matrix products.
 
+A length of `radix * rest` is Cooley and Tukey's two transforms, of those lengths, with a turn by twiddle
+factors between them. A short one is a product with a table. Real and imaginary parts lie side by side, so that
+a complex product is one real product of twice the width, which reads and writes each number once.
+"""
+
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from gingham.base.dtypes import Array
-from gingham.base.target import power_of_two_above
-from gingham.graph.lowering.complex import Complex, bilinear
+from gingham.base.target import ceil_div, power_of_two_above
+from gingham.graph.lowering.complex import Complex
 from gingham.graph.lowering.contractions import dot_general
-from gingham.graph.tensor import Tensor, concatenate, constant
+from gingham.graph.tensor import Tensor, concatenate, constant, stack
 
 LARGEST_DIRECT = 64
 
 
 def fft(z: Complex, axes: Sequence[int], inverse: bool = False) -> Complex:
+    if not (z.real.size and axes):
+        return z
+    x = stack([z.real, -z.imag if inverse else z.imag])
     for axis in axes:
-        length = z.shape[axis]
-        last = _moved(z.conjugate() if inverse else z, axis, -1)
-        if last.real.size:
-            last = _transform(last)
-        z = _moved(_divided(last.conjugate(), length) if inverse else last, -1, axis)
-    return z
+        x = _along(x, axis % z.real.rank)
+    if not inverse:
+        return _complex(x)
+    return _complex(x).conjugate().map(lambda part: part / math.prod(z.real.extents(axes)))
 
 
 def rfft(x: Tensor, lengths: Sequence[int]) -> Complex:
-    kept = range(lengths[-1] // 2 + 1 if lengths[-1] else 0)
-    half = fft(Complex.of(x), [-1]).map(lambda part: part.slice_axis(-1, kept))
-    return fft(half, range(-len(lengths), -1))
+    kept = lengths[-1] // 2 + 1 if lengths[-1] else 0
+    if not x.size:
+        return Complex.of(x.slice_axis(-1, range(kept)))
+    half = _along(x.reshape(*x.shape, 1), x.rank - 1, kept)
+    for axis in range(x.rank - len(lengths), x.rank - 1):
+        half = _along(half, axis)
+    return _complex(half)
 
 
 def irfft(z: Complex, lengths: Sequence[int]) -> Tensor:
@@ -36,39 +47,48 @@ def irfft(z: Complex, lengths: Sequence[int]) -> Tensor:
     return fft(whole, [-1], inverse=True).real
 
 
-def _moved(z: Complex, source: int, destination: int) -> Complex:
-    return z.map(lambda x: x.move_axis(source, destination))
-
-
-def _divided(z: Complex, divisor: int) -> Complex:
-    return z.map(lambda x: x / divisor)
+def _complex(x: Tensor) -> Complex:
+    parts = [x.slice_axis(-1, range(n, n + 1)).reshape(*x.shape[:-1]) for n in range(x.shape[-1])]
+    return Complex(*parts) if len(parts) == 2 else Complex.of(parts[0])
 
 
 def _table(values: Array, like: Complex) -> Complex:
     return Complex(*(constant(np.array(x, like.real.dtype)) for x in (values.real, values.imag)))
 
 
-def _twiddles(rows: int, columns: int, length: int, like: Complex) -> Complex:
-    turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
-    return _table(np.exp(-2j * np.pi * turns), like)
+def _matrices(turns: Array, like: Tensor) -> Tensor:
+    """From [..., terms, results] to the real [..., terms, parts, results, parts] that turn numbers so far."""
+    factors = np.exp(-2j * np.pi * (turns % 1))
+    rows = np.stack([factors, 1j * factors][: like.shape[-1]], -2)
+    return constant(np.stack([rows.real, rows.imag], -1).astype(like.dtype))
 
 
-def _transform(z: Complex) -> Complex:
-    """Along the last axis."""
-    *batch, length = z.shape
+def _along(x: Tensor, axis: int, kept: int | None = None) -> Tensor:
+    """The first `kept` results along an axis. The last holds the real and any imaginary parts."""
+    length, kept = x.shape[axis], kept or x.shape[axis]
+    lines = x.move_axis(axis, -2)
+    results = _transform(
+        lines.reshape(lines.size // length // x.shape[-1], *lines.shape[-2:]), kept
+    )
+    return results.reshape(*lines.shape[:-2], kept, 2).move_axis(-2, axis)
+
+
+def _transform(x: Tensor, kept: int) -> Tensor:
+    """Of [lines, length, parts]."""
+    lines, length, parts = x.shape
     if length <= LARGEST_DIRECT:
-
-        def product(x: Tensor, matrix: Tensor) -> Tensor:
-            return dot_general(x, matrix, ([], []), ([len(batch)], [0]), x.dtype)
-
-        return bilinear(product, z, _twiddles(length, length, length, z))
+        matrix = _matrices(np.outer(np.arange(length), np.arange(kept)) / length, x)
+        return dot_general(x, matrix, ([], []), ([1, 2], [0, 1]), x.dtype)
     radix = next((n for n in range(LARGEST_DIRECT // 2, 1, -1) if length % n == 0), None)
     if radix is None:
-        return _by_convolution(z)
-    rest = length // radix
-    columns = _transform(_moved(z.map(lambda x: x.reshape(*batch, radix, rest)), -2, -1))
-    rows = _transform(_moved(columns * _twiddles(rest, radix, length, z), -2, -1))
-    return _moved(rows, -2, -1).map(lambda x: x.reshape(*batch, length))
+        z = _by_convolution(_complex(x))
+        return stack([z.real, z.imag]).slice_axis(1, range(kept))
+    rest, wanted = length // radix, ceil_div(kept, radix)
+    first = _along(x.reshape(lines, radix, rest, parts), 1)
+    turns = np.outer(np.arange(radix), np.arange(rest)) / length
+    twiddled = _complex(first) * _table(np.exp(-2j * np.pi * turns), _complex(x))
+    second = _along(stack([twiddled.real, twiddled.imag]), 2, wanted)
+    return second.transpose(0, 2, 1, 3).reshape(lines, wanted * radix, 2).slice_axis(1, range(kept))
 
 
 def _by_convolution(z: Complex) -> Complex:
@@ -78,5 +98,5 @@ def _by_convolution(z: Complex) -> Complex:
     chirp = np.exp(-1j * np.pi * (np.arange(length) ** 2 % (2 * length)) / length)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
     padded = (z * _table(chirp, z)).map(lambda x: x.pad_axis(-1, 0, size - length))
-    convolved = fft(_transform(padded) * _table(np.fft.fft(kernel), z), [-1], inverse=True)
+    convolved = fft(fft(padded, [-1]) * _table(np.fft.fft(kernel), z), [-1], inverse=True)
     return convolved.map(lambda x: x.slice_axis(-1, range(length))) * _table(chirp, z)

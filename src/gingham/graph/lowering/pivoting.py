@@ -17,7 +17,7 @@ from gingham.graph.lowering.triangular import block_of, solve
 from gingham.graph.tensor import Tensor, full, iota, scalar, where
 
 PANEL = 32
-MOST_UNROLLED = 4
+MOST_UNROLLED = 8
 
 
 def lu(a: Tensor) -> list[Tensor]:
@@ -46,16 +46,27 @@ def _rows_at(x: Tensor, rows: Tensor) -> Tensor:
 
 def _factor_panel(panel: Tensor, first: Tensor, steps: int) -> list[Tensor]:
     """Its first pivot belongs in the row `first`."""
-    count, height, _ = panel.shape
-    places, rows, columns = iota((count, height), 1), iota(panel.shape, 1), iota(panel.shape, 2)
+    count, height, width = panel.shape
 
     def step(number: Tensor, x: Tensor, pivots: Tensor, order: Tensor) -> list[Tensor]:
+        places, rows, columns = iota(order.shape, 1), iota(x.shape, 1), iota(x.shape, 2)
         top = first + number
         sizes = abs(block_of(x, 2, 1, number)).reshape(count, height)
         chosen = argmax(where(places >= top, sizes, -1)).reshape(count, 1)
         sources = where(places.eq(top), chosen, where(places.eq(chosen), top, places))
-        swapped, leading = _rows_at(x, sources), _rows_at(x, chosen)
-        column, pivot = (block_of(y, 2, 1, number) for y in (swapped, leading))
+
+        # Each is a gather of the panel's own shape, so none is stored, and a step is two launches.
+        def element(row: Tensor, column: Tensor) -> Tensor:
+            return take_along(
+                x.reshape(count, height * width),
+                (row * width + column).reshape(count, height * width),
+                1,
+            ).reshape(*x.shape)
+
+        best = chosen.broadcast(x.shape, [0, 1])
+        source = where(rows.eq(top), best, where(rows.eq(best), top, rows))
+        swapped, leading = element(source, columns), element(best, columns)
+        column, pivot = element(source, number), element(best, number)
         multiples = where(pivot.eq(0), column, column / pivot)
         reduced = where(columns.eq(number), multiples, swapped - multiples * leading)
         return [
@@ -64,7 +75,7 @@ def _factor_panel(panel: Tensor, first: Tensor, steps: int) -> list[Tensor]:
             take_along(order, sources, 1),
         ]
 
-    state = [panel, full((count, steps), 0, I32), places]
+    state = [panel, full((count, steps), 0, I32), iota((count, height), 1)]
     if steps > MOST_UNROLLED:
         return repeat(steps, step, state)
     for number in range(steps):
@@ -74,7 +85,6 @@ def _factor_panel(panel: Tensor, first: Tensor, steps: int) -> list[Tensor]:
 
 def _factor_in_panels(a: Tensor, steps: int) -> list[Tensor]:
     count, height, width = a.shape
-    rows, columns = iota(a.shape, 1), iota(a.shape, 2)
 
     def tiled(x: Tensor, axis: int, extent: int) -> Tensor:
         """Repeated along an axis, which is then that long."""
@@ -83,7 +93,7 @@ def _factor_in_panels(a: Tensor, steps: int) -> list[Tensor]:
         return copies.reshape(*before, extent, *after[1:])
 
     def step(number: Tensor, x: Tensor, pivots: Tensor, order: Tensor) -> list[Tensor]:
-        first = number * PANEL
+        first, rows, columns = number * PANEL, iota(a.shape, 1), iota(a.shape, 2)
         panel, own_pivots, sources = _factor_panel(block_of(x, 2, PANEL, number), first, PANEL)
         swapped, top = _rows_at(x, sources), _rows_at(x, block_of(sources, 1, PANEL, number))
         upper = solve(block_of(panel, 1, PANEL, number), top, True, True, True)

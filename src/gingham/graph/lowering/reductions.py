@@ -14,7 +14,7 @@ from gingham.base.dtypes import I32, DType, extremes, is_float, widened
 from gingham.base.errors import UnsupportedError
 from gingham.base.target import ceil_div
 from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce, ancestors
-from gingham.graph.tensor import Function, Tensor, apply, coordinates, iota, scalar, where
+from gingham.graph.tensor import Function, Tensor, apply, iota, scalar, where
 
 Comparison = Callable[[Tensor, Tensor], Tensor]
 SCAN_BLOCK = 16
@@ -182,8 +182,11 @@ def running_totals(
 
     if length <= SCAN_BLOCK:
         shape = (*batch, length, length)
-        *outer, end, back = coordinates(shape)
-        prefixes = [x.read_at(shape, [*outer, end + back]) for x in padded(operands, length - 1, 0)]
+        is_due, axes = iota(shape, -1) <= iota(shape, -2), [*range(len(batch)), *last]
+        prefixes = [
+            where(is_due, x.broadcast(shape, axes), fill)
+            for x, fill in zip(operands, identities, strict=True)
+        ]
         return reduce(prefixes, identities, last, function)
     count = ceil_div(length, SCAN_BLOCK)
     blocks = [

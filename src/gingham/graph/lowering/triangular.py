@@ -254,10 +254,9 @@ def _solve_block(a: Number, sides: Number) -> Number:
         return Tensor(
             Node(Solve(order, count), [sides.node, a.node], a.dtype, sides.size), sides.shape
         )
-    places = iota(sides.shape, 2)
 
     def step(number: Tensor, x: Number) -> Number:
-        column = transposed(_block(a, 2, 1, number))
+        column, places = transposed(_block(a, 2, 1, number)), iota(x.shape, 2)
         found = _arithmetic("divide", _block(x, 2, 1, number), _block(column, 2, 1, number))
         reduced = _arithmetic("subtract", x, _arithmetic("multiply", column, found))
         return _choose(places.eq(number), found, _choose(places > number, reduced, x))

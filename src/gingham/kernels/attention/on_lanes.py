@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from gingham.base.target import Target, ceil_div, power_of_two_above
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index
-from gingham.graph.nodes import BAND_ROWS, Contract, Node
-from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes
+from gingham.graph.nodes import BAND_STEP, Contract, Node
+from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
 from gingham.kernels.builder import Value
 from gingham.kernels.contract import Block, Loader, Operand, run_of
 from gingham.kernels.elements import Elements
@@ -19,7 +19,7 @@ from gingham.passes.tiles import PADDING
 
 SIDE = 4
 """Of an item's block of scores."""
-SHAPES = [(BAND_ROWS, 64, 32), (BAND_ROWS, 64, 16), (BAND_ROWS, 32, 16), (32, 32, 16), (16, 16, 8)]
+SHAPES = [(BAND_STEP, 64, 32), (BAND_STEP, 64, 16), (BAND_STEP, 32, 16), (32, 32, 16), (16, 16, 8)]
 """Rows, terms, and how deep a step of each product goes. The first that fits is best."""
 MOST_VECTORS = 2
 """Of results, in each of an item's rows."""
@@ -151,10 +151,11 @@ def schedule_on_lanes(part: Part, target: Target, variant: Variant) -> OnLanes |
         return None
     width = min(variant.lanes(target, products[0].dtype.itemsize), SIDE)
     lanes, options = math.gcd(width, part.axes.term.extent), []
+    rough = rough_operations(target, variant)
     for rows, terms, depth in SHAPES:
         columns = min(max(power_of_two_above(part.axes.column.extent), terms), MOST_VECTORS * terms)
         options.append(
-            OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, depth, width)
+            OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, rough, depth, width)
         )
     options = [
         x

@@ -13,9 +13,9 @@ from gingham.base.dtypes import U32, bits
 from gingham.base.target import MatrixUnit, Target, ceil_div
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index
-from gingham.graph.nodes import BAND_ROWS, Contract, Node
+from gingham.graph.nodes import BAND_STEP, Contract, Node
 from gingham.kernels import ir
-from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes
+from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.contract import Operand
 from gingham.kernels.cooperative import RULED_OUT_BY, Cooperative, MatrixLoader
@@ -202,18 +202,25 @@ def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits |
     if part.narrow_factors is None or RULED_OUT_BY & variant.workarounds:
         return None
     unit = target.dialect.unit_for(part.narrow_factors.name)
-    if not unit or unit.items % unit.rows or max(x.length for x in part.scores.values()) > DEEPEST:
+    if (
+        not unit
+        or not 0 < unit.items // unit.rows <= BAND_STEP // unit.depth
+        or max(x.length for x in part.scores.values()) > DEEPEST
+    ):
         return None
     terms = max(TERMS, unit.depth * unit.items // unit.rows)
     lanes, wanted = (
         math.gcd(4, part.axes.term.extent),
         ceil_div(part.axes.column.extent, unit.columns),
     )
-    heights = (BAND_ROWS, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
+    heights = (BAND_STEP, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
+    rough = rough_operations(target, variant)
     for rows, widest in itertools.product(heights, (WIDEST, 64, 32)):
         columns = ceil_div(wanted, ceil_div(wanted * unit.columns, widest)) * unit.columns
         size = rows // unit.rows * unit.items
-        plan = OnUnits(part, rows, columns, terms, lanes, size, unit, not target.dialect.subgroup)
+        plan = OnUnits(
+            part, rows, columns, terms, lanes, size, rough, unit, not target.dialect.subgroup
+        )
         if (
             size <= target.group_size
             and plan.local_bytes <= target.local_bytes

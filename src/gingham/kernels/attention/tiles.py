@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import widened
-from gingham.base.target import ceil_div
+from gingham.base.target import Target, ceil_div
 from gingham.graph.access import footprint, weights_of
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, unflatten
@@ -15,6 +15,8 @@ from gingham.kernels.builder import Value, lane
 from gingham.kernels.contract import finish
 from gingham.kernels.elements import Elements, identities
 from gingham.kernels.formats import decode, encode, storage
+from gingham.kernels.rough_math import ROUGH
+from gingham.kernels.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Tiling:
     lanes: int
     """Of weights, along the terms."""
     group_size: int
+    rough: frozenset[str]
 
     @property
     def node(self) -> Node:
@@ -36,6 +39,20 @@ class Tiling:
     @property
     def shape(self) -> Scores:
         return next(iter(self.part.scores.values()))
+
+    @property
+    def band(self) -> tuple[Node, Node] | None:
+        """Its first term and its end, both of which lie between tiles."""
+        assert isinstance(self.node.op, Attention)
+        if not self.node.op.banded:
+            return None
+        from_first, before_stop = self.node.operands[0].operands[0].operands
+        return from_first.operands[0], before_stop.operands[1]
+
+    @property
+    def weights(self) -> list[Node]:
+        """As they are within the band."""
+        return [self.node.operands[0].operands[1]] if self.band else weights_of(self.node)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -79,24 +96,19 @@ class Rows:
         """Before the loop, since a compiler may not move a load past a barrier."""
         term = self.tiling.part.axes.term
         for start in self._starts:
-            found = footprint(
-                (x, x.aligned(start + term.index)) for x in weights_of(self.tiling.node)
-            )
+            found = footprint((x, x.aligned(start + term.index)) for x in self.tiling.weights)
             for node, address, direct in found.accesses:
                 if direct and term not in address.variables:
                     self.elements.at(node, address)
 
     def steps(self) -> tuple[int, Index, Index]:
         """How many tiles of terms there are, the first of this group's, and the end of those."""
-        k, tiling, op = self.k, self.tiling, self.tiling.node.op
+        k, tiling = self.k, self.tiling
         count, each = ceil_div(self.length, tiling.terms), ceil_div(tiling.part.chunk, tiling.terms)
         first, stop = self.split * each, k.at_most("stop", self.split * each + each, count)
-        assert isinstance(op, Attention)
-        if not op.banded:
+        if not tiling.band:
             return count, first, stop
-        from_first, before_stop = tiling.node.operands[0].operands[0].operands
-        bounds = from_first.operands[0], before_stop.operands[1]
-        low, high = (self.elements.at(x, x.aligned(self._start(self.top))) for x in bounds)
+        low, high = (self.elements.at(x, x.aligned(self._start(self.top))) for x in tiling.band)
         low, high = (
             k.op("min", k.op("max", x, 0), self.length).astype(k.index_dtype) for x in (low, high)
         )
@@ -113,7 +125,9 @@ class Rows:
         position = self._starts[number] + term
         for product, value in scores.items():
             elements.provide_at(product, position, value)
-        weights = [elements.at(x, x.aligned(position)) for x in weights_of(node)]
+        elements.rough = self.tiling.rough
+        weights = [elements.at(x, x.aligned(position)) for x in self.tiling.weights]
+        elements.rough = ()
         if isinstance(node.op, Reduce):
             combined = elements.combine(node.op.combiner, *self._totals[number], *weights)
             combined = [k.variable(x) for x in combined]
@@ -151,6 +165,11 @@ class Rows:
                 ]
                 point = self.split, ZERO, self.batch * tiling.shape.rows + row
                 finish(self.elements, tiling.part, point, folded(parts)[op.which])
+
+
+def rough_operations(target: Target, variant: Variant) -> frozenset[str]:
+    """A language whose own exponential will do has a quick quotient too."""
+    return frozenset(ROUGH.keys() - variant.own if "exponential" in target.dialect.lacking else ())
 
 
 def pooled_bytes(part: Part, rows: int, mates: int) -> int:
