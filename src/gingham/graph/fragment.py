@@ -118,8 +118,9 @@ class Part:
     def scores(self) -> dict[Node, Scores]:
         """Those that its leading sum is over."""
         first = self.members[0].node
-        nodes = weight_nodes(first) if isinstance(first.op, Attention) else []
-        return {x: x.op for x in nodes if isinstance(x.op, Scores)}
+        if not isinstance(first.op, Attention):
+            return {}
+        return {x: x.op for x in weight_nodes(first) if isinstance(x.op, Scores)}
 
     @property
     def kind(self) -> str:

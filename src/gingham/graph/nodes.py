@@ -57,6 +57,11 @@ class Copy:
     """Its operand, in a buffer that nothing else shares."""
 
 
+@dataclass(frozen=True, eq=False)
+class Barrier(Copy):
+    """Keeps equal work from being merged, as a checkpoint's recomputation must be. It is dropped afterwards."""
+
+
 class Piece(NamedTuple):
     address: Index
     conditions: tuple[Index, ...] = ()

@@ -309,7 +309,7 @@ class Builder:
         unroll: int = 0,
     ) -> Iterator[Index]:
         """A loop whose variable stays below `extent`, and below `stop` if that is given."""
-        if extent == 1 and start == ZERO:
+        if extent == 1 and start == ZERO and (stop is None or stop.low > 0):
             yield ZERO
             return
         stop = ZERO + extent if stop is None else self.at_most("stop", stop, extent)

@@ -18,7 +18,7 @@ from gingham.kernels.builder import Value
 from gingham.kernels.elements import Elements
 from gingham.kernels.variant import Variant
 
-GROUP, MOST_SIDES = 512, 32
+GROUP, MOST_SIDES = 256, 16
 AT_ONCE = 4
 """An item's updates in one step. All their loads come first, since a compiler cannot move one past a store."""
 

@@ -7,7 +7,6 @@ partial results, in registers as far as a subgroup reaches and then through loca
 item does whole rows with wide vectors.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,7 +25,7 @@ GROUP, GENERIC_GROUP = 256, 64
 ITEMS_PER_UNIT = 1024
 """A GPU hides memory latency once it has about this many items for each compute unit."""
 SHORT_ROW = 32
-UNROLLED_NODES = 800
+UNROLLED_NODES, SPELLED_OUT_NODES = 800, 200
 POOLING_RADIX = 8
 CPU_TRIPS = 2048
 
@@ -46,6 +45,8 @@ class Sweep:
     """Team mates are neighbouring items."""
     unroll: int = 0
     """Terms in flight at once. A CPU gains nothing, and PoCL may then compile for a minute."""
+    spelled_out: int = 0
+    """The same, for a compiler that unrolls only the loops whose trips it can count."""
     generic: bool = False
     """Nothing is unrolled, and spare groups keep every test of a bound from being proved needless."""
     subgroup: int = 0
@@ -125,8 +126,25 @@ def schedule_sweep(
     size = target.dialect.subgroup
     exchanges = size and lengthwise and widest <= 4 and team * slots % size == 0
     subgroup = size if exchanges and Workaround.OTHER_SCHEDULE not in variant else 0
+    at_once = min(
+        power_of_two_below(SPELLED_OUT_NODES // len(part.nodes)),
+        power_of_two_below(terms // team),
+        8,
+    )
+    spelled_out = (
+        at_once if at_once > 1 and not (target.dialect.ieee or target.emulated_barriers) else 0
+    )
     return Sweep(
-        part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise, unroll=4, subgroup=subgroup
+        part,
+        row_lanes,
+        term_lanes,
+        team,
+        slots,
+        1,
+        lengthwise,
+        4 * (not spelled_out),
+        spelled_out,
+        subgroup=subgroup,
     )
 
 
@@ -212,22 +230,22 @@ class _Row:
             node: [k.variable(x, lanes) for x in identities(elements, node)]
             for node in families.values()
         }
-        for terms in self._terms():
-            with terms as term:
-                elements.visit(self.part, {**self.point, axes.term: term})
-                with k.when(self.real if outputs else None):
-                    for output in outputs:
-                        elements.write(output)
-                for node, total in totals.items():
-                    new = [
-                        elements.at(x, self.row * axes.term.extent + term)
-                        for x in node.operands[: len(total)]
-                    ]
-                    combined = [
-                        k.variable(x) for x in elements.combine(_op(node).combiner, *total, *new)
-                    ]
-                    for variable, value in zip(total, combined, strict=True):
-                        variable.set(value)
+        for vector in self._terms():
+            term = vector * self.sweep.term_lanes + lane(self.sweep.term_lanes).index
+            elements.visit(self.part, {**self.point, axes.term: term})
+            with k.when(self.real if outputs else None):
+                for output in outputs:
+                    elements.write(output)
+            for node, total in totals.items():
+                new = [
+                    elements.at(x, self.row * axes.term.extent + term)
+                    for x in node.operands[: len(total)]
+                ]
+                combined = [
+                    k.variable(x) for x in elements.combine(_op(node).combiner, *total, *new)
+                ]
+                for variable, value in zip(total, combined, strict=True):
+                    variable.set(value)
         if self.sweep.term_lanes > 1:
             totals = {
                 node: self._fold(node, [[x.lane(n) for x in total] for n in range(lanes)])
@@ -238,21 +256,14 @@ class _Row:
             total = totals[families[_op(node).combiner, node.operands]]
             elements.provide(node, total[_op(node).which])
 
-    def _terms(self) -> Iterator[contextlib.AbstractContextManager[Index]]:
-        """Each context gives this item's terms: one of an unrolled row, or all of them in a loop."""
+    def _terms(self) -> Iterator[Index]:
+        """This item's vectors of terms. Each is yielded inside the loop that it stands for, if any."""
         sweep, part = self.sweep, self.part
         lanes, length = sweep.term_lanes, part.axes.term.extent
         vectors, chunk = length // lanes, part.chunk // lanes
         short = vectors <= SHORT_ROW and vectors * len(part.nodes) <= UNROLLED_NODES
 
-        @contextlib.contextmanager
-        def looped() -> Iterator[Index]:
-            start = self.split * chunk
-            with self.k.loop(
-                "term", vectors, start + self.mate, start + chunk, sweep.team, sweep.unroll
-            ) as vector:
-                yield vector * lanes + lane(lanes).index
-
+        k, start = self.k, self.split * chunk
         if (
             short
             and not (sweep.generic and length > 1)
@@ -260,9 +271,19 @@ class _Row:
             and vectors % sweep.team == 0
         ):
             for first in range(0, vectors, sweep.team):
-                yield contextlib.nullcontext((self.mate + first) * lanes + lane(lanes).index)
-        else:
-            yield looped()
+                yield self.mate + first
+            return
+        stop = k.at_most("stop", start + chunk, vectors) if sweep.spelled_out else start + chunk
+        if (stride := sweep.spelled_out * sweep.team) and stride <= chunk:
+            blocks = k.define("left", stop - start, chunk + 1) // stride
+            with k.loop("block", chunk // stride, stop=blocks) as block:
+                for first in range(0, stride, sweep.team):
+                    yield k.define("term", start + block * stride + first + self.mate, vectors)
+            if chunk % stride == vectors % stride == 0:
+                return
+            start += blocks * stride
+        with k.loop("term", vectors, start + self.mate, stop, sweep.team, sweep.unroll) as vector:
+            yield vector
 
     def _fold(self, node: Node, partials: list[list[Value]]) -> list[Value]:
         while len(partials) > 1:

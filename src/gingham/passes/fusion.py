@@ -12,6 +12,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from gingham.base.dtypes import BF16
 from gingham.base.target import Target
 from gingham.graph.access import Access, footprint, is_lazy
 from gingham.graph.fragment import Axes, in_place, points
@@ -21,6 +22,7 @@ from gingham.graph.nodes import (
     Constant,
     Contract,
     Control,
+    Elementwise,
     Graph,
     Node,
     Parameter,
@@ -42,6 +44,8 @@ MOST_REDUCTIONS = 6
 MOST_WORK = 600
 MOST_EPILOGUE_WORK = 48
 """A contraction's epilogue is unrolled many times over."""
+ROUNDING = 6
+"""The work of rounding to bfloat16, which gingham does with integers."""
 Solitary = Control | Scatter | RowWise
 """These share their group with nothing."""
 
@@ -148,7 +152,13 @@ def _candidate(node: Node, stored: set[Node]) -> Candidate:
     reads = [(node, here)] if is_lazy(node) else [(x, x.aligned(here)) for x in node.operands]
     found = footprint(reads, lambda x: x in stored and x is not node)
     accesses = found.accesses + [Access(x, here, False) for x in overwritten(node)]
-    return Candidate(node, size, accesses, sum(map(cost, found.computed)))
+    return Candidate(
+        node, size, accesses, sum(cost(x) + ROUNDING * _rounds(x) for x in found.computed)
+    )
+
+
+def _rounds(node: Node) -> bool:
+    return node.dtype == BF16 and isinstance(node.op, Elementwise) and node.op.name != "select"
 
 
 def _join(group: Group, candidate: Candidate) -> bool:

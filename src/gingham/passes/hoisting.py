@@ -18,14 +18,22 @@ from gingham.graph.nodes import (
     parameter,
     with_regions,
 )
+from gingham.passes.simplify import simplify
 
 
 def hoist_sorts(graph: Graph) -> Graph:
-    if not any(node.regions for node in graph.nodes):
-        return graph
+    """Sorts of one array in several loops then become one."""
+    return simplify(_hoisted(graph)) if any(map(_sorts_inside, graph.nodes)) else graph
 
+
+def _sorts_inside(node: Node) -> bool:
+    inner = (x for region in node.regions for x in region.nodes)
+    return any(isinstance(x.op, Sort) or _sorts_inside(x) for x in inner)
+
+
+def _hoisted(graph: Graph) -> Graph:
     def rebuild(node: Node, operands: list[Node]) -> Node:
-        op = with_regions(node.op, hoist_sorts)
+        op = with_regions(node.op, _hoisted)
         if not (isinstance(op, While) and (hoisted := _invariant_sorts(op.body))):
             return node.changed(op, operands)
         given = dict(zip(op.body.parameters, operands, strict=True))

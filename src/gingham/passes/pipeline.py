@@ -18,14 +18,15 @@ from gingham.passes.hoisting import hoist_sorts
 from gingham.passes.ownership import own_buffers
 from gingham.passes.predication import predicate
 from gingham.passes.shaping import shape_sums
-from gingham.passes.simplify import simplify
+from gingham.passes.simplify import drop_barriers, simplify
 from gingham.passes.stacking import join_stacks
 from gingham.passes.storing import choose_stored
 
 PASSES: dict[str, Callable[[Graph, Target], Graph]] = {
     "simplify": lambda graph, _: simplify(graph),
-    "attention": fuse_attention,
     "hoisting": lambda graph, _: hoist_sorts(graph),
+    "attention": fuse_attention,
+    "barriers": lambda graph, _: drop_barriers(graph),
     "predication": predicate,
     "stacking": join_stacks,
     "shaping": shape_sums,

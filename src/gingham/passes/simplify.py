@@ -14,8 +14,10 @@ from gingham.base.dtypes import BF16, BOOL, F16, F32, extremes, is_float, is_int
 from gingham.base.target import LARGEST_32_BIT
 from gingham.graph.index import ZERO, Index, rejoin_digits
 from gingham.graph.nodes import (
+    Barrier,
     Case,
     Constant,
+    ContractScores,
     Elementwise,
     Gather,
     Graph,
@@ -27,6 +29,7 @@ from gingham.graph.nodes import (
     While,
     constant,
     view,
+    with_regions,
 )  # fmt: skip
 from gingham.reference.interpreter import fold
 
@@ -63,6 +66,19 @@ def simplify(graph: Graph, known: Mapping[Node, Node] | None = None) -> Graph:
 
     given = {parameter: settled(value) for parameter, value in (known or {}).items()}
     return _reuse_rectifiers(graph.rebuilt(simplified, given))
+
+
+def drop_barriers(graph: Graph) -> Graph:
+    """Once nothing more will be merged."""
+    if not any(isinstance(node.op, Barrier) or node.regions for node in graph.nodes):
+        return graph
+
+    def rebuild(node: Node, operands: list[Node]) -> Node:
+        if isinstance(node.op, Barrier):
+            return operands[0]
+        return node.changed(with_regions(node.op, drop_barriers), operands)
+
+    return graph.rebuilt(rebuild)
 
 
 def literal(node: Node) -> float | None:
@@ -196,6 +212,18 @@ def widen_bytes_at_once(node: Node) -> Node | None:
         and types[2:-1] in ([], [widened(types[-1])])
     )
     return node.changed(operands=[chain[2]]) if is_byte else None
+
+
+@rewrites(Elementwise)
+def round_before_turning(node: Node) -> Node | None:
+    """Attention's result is stored as its kernel makes it, and whoever reads it follows the view."""
+    turned = node.operands[0]
+    if node.op != Elementwise("convert") or turned.plain_address is None:
+        return None
+    (total,) = turned.operands
+    if not isinstance(total.op, ContractScores) or total.size != node.size:
+        return None
+    return node.changed(turned.op, [node.changed(operands=[total])])
 
 
 @rewrites(Elementwise)

@@ -182,7 +182,7 @@ def _worth_keeping(
         elif (
             work[node] <= cheap_in_bulk
             and most[node] < 2
-            and BULK <= node.nbytes
+            and BULK <= node.nbytes >= 4 * node.size
             and loaded < 1.1 * node.nbytes
         ):
             continue

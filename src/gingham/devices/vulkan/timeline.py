@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from typing import Any, NamedTuple
 
 from gingham.devices.vulkan.api import ffi, loader, new
@@ -10,6 +11,7 @@ from gingham.devices.vulkan.context import Context, Place
 from gingham.devices.waiting import SLICE, Waiter
 
 TIMELINE = 1
+SPIN = 0
 
 
 class Timeline:
@@ -36,6 +38,7 @@ class Timeline:
             signalSemaphoreCount=1,
             pSignalSemaphores=ffi.new("Handle *", self._semaphore),
         )
+        self._spin = SPIN * bool(context.card.units)
         self._reached = 0
         """Spares a second wait its call to the driver, during which another thread would take the GIL."""
         is_idle = functools.partial(_is_idle, context.handle, self._semaphore, self._submitted)
@@ -59,6 +62,9 @@ class Timeline:
         return int(value[0])
 
     def wait(self, number: int) -> None:
+        deadline = time.perf_counter() + self._spin
+        while self._reached < number and time.perf_counter() < deadline:
+            self._reached = max(self._reached, self.completed())
         if self._reached < number and self.completed() < number:
             info = new(
                 "SemaphoreWaitInfo",

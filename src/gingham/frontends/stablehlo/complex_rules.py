@@ -101,7 +101,7 @@ EITHER_KIND: dict[str, Rule] = {
     "cholesky": lambda op, a: triangular.cholesky(a, bool(op.integer("lower"))),
     "triangular_solve": _triangular_solve,
     "constant": RULES["constant"],
-    "mhlo.copy": RULES["optimization_barrier"],
+    "mhlo.copy": RULES["sdy.sharding_constraint"],
     **COLLECTIVE_RULES,
 }
 COMPLEX_RULES: dict[str, Rule] = {

@@ -146,7 +146,7 @@ RULES: dict[str, Rule] = {
     "sdy.manual_computation": lambda op, *operands: op.regions[0](*operands),
     **dict.fromkeys(("send", "recv", "infeed", "outfeed"), _refuse_transfer),
     "chlo.top_k": lambda op, x: sorting.top_k(x, op.shape[-1]),
-    "optimization_barrier": _unchanged,
+    "optimization_barrier": lambda _, *operands: list(map(control.barrier, operands)),
     "sdy.sharding_constraint": _unchanged,
 }
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gingham.base.dtypes import I32, Array, DType
+from gingham.base.dtypes import I32, Array, DType, is_float
 from gingham.graph.nodes import (
+    Barrier,
     Case,
     Graph,
     HostCall,
@@ -40,6 +41,13 @@ def repeat(count: int, body: Function, initial: Sequence[Tensor]) -> list[Tensor
 def case(selector: Tensor, branches: Sequence[Function]) -> list[Tensor]:
     graphs, captured, results = _trace(branches, [])
     return _results(Case(tuple(graphs)), [selector.node, *captured], results)
+
+
+def barrier(x: Tensor) -> Tensor:
+    """Indices and scalars pass, since what is made of those alone is better made once."""
+    if x.size < 2 or not is_float(x.dtype):
+        return x
+    return Tensor(Node(Barrier(), [x.node], x.dtype, x.size), x.shape)
 
 
 def on_host(
