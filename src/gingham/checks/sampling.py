@@ -72,7 +72,7 @@ def sample_runs(part: Part, rows: Array, allowed: int, random: np.random.Generat
     width = part.axes.row.extent // rows.size
     heads = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
     lengths, most = np.diff(heads, append=rows.size), allowed * rows.size // work(part)
-    order = np.r_[0, heads.size - 1, random.permutation(heads.size)]
+    order = np.r_[0, heads.size - 1, random.choice(heads.size, min(heads.size, most), False)]
     order = order[lengths[order] <= max(most, lengths.min())]
     is_chosen = np.zeros(heads.size, bool)
     is_chosen[order[: max(int(np.searchsorted(lengths[order].cumsum(), most)), 2)]] = True

@@ -38,16 +38,17 @@ from gingham.graph.nodes import (
 )
 from gingham.graph.tensor import Tensor
 from gingham.passes.banding import banded
+from gingham.passes.matrix_tiles import DEEPEST_SCORES
 from gingham.passes.simplify import simplify
 from gingham.passes.storing import cost
 from gingham.passes.weights import Space, TangledError, Weights
 
-DEEPEST = 512
 SHORTEST, LINES_PER_TERM = 256, 2
 """The least rows and columns of a product: outright, and for each of its terms."""
 FEWEST_ROWS = 16
-LEAST_BYTES_ON_UNITS, LEAST_BYTES, SHARE_OF_MEMORY = 32 << 20, 256 << 20, 1 / 64
-"""Of scores. Without matrix units, computing them again takes longer than storing them."""
+LEAST_BYTES_ON_UNITS = 32 << 20
+LONG, LONG_FOR_EACH_TERM, SHARE_OF_MEMORY = 2048, 16, 1 / 32
+"""Without matrix units, storing scores is twice as fast. That ends at this length, or this share for all."""
 COSTLY_MASK, LARGEST_MASK = 48, 128 << 20
 """A mask that takes so many instructions, as dropout's does, is stored while it is no larger."""
 
@@ -62,7 +63,9 @@ def _rewritten(graph: Graph, target: Target) -> Graph:
     regions = {
         id(x): _rewritten(x, target) for x in inner
     }  # Equal ones may differ in their parameters.
-    families = [x for x in _families(graph) if x.is_worth_fusing(graph, target)]
+    families = [x for x in _families(graph) if any(map(_sums_exponentials, x.readers))]
+    is_crowded = sum(x.first.nbytes for x in families) >= target.memory_bytes * SHARE_OF_MEMORY
+    families = [x for x in families if (is_crowded or x.is_large(target)) and x.can_vanish(graph)]
     if not families and all(regions[id(x)] is x for x in inner):
         return graph
     family_of = {reader: family for family in families for reader in family.readers}
@@ -83,13 +86,26 @@ class _Family:
     readers: list[Node] = dataclasses.field(default_factory=list)
     masks: dict[Node, Node] = dataclasses.field(default_factory=dict)
 
-    def is_worth_fusing(self, graph: Graph, target: Target) -> bool:
-        first = min(self.products, key=lambda node: node.serial)
-        least = min(LEAST_BYTES, target.memory_bytes * SHARE_OF_MEMORY)
-        if target.dialect.unit_for(first.operands[0].dtype.name):
-            least = min(least, LEAST_BYTES_ON_UNITS)
-        if first.nbytes < least or not any(map(_sums_exponentials, self.readers)):
+    @property
+    def first(self) -> Node:
+        return min(self.products, key=lambda node: node.serial)
+
+    def is_large(self, target: Target) -> bool:
+        """A classifier's softmax, whose one product has two gradients, gains too little."""
+        node = self.first
+        assert isinstance(node.op, Contract)
+        gradients = sum(isinstance(x.op, Contract) for x in self.readers)
+        if gradients > 1 and len(frozenset().union(*self.products.values())) == 1:
             return False
+        if (
+            target.dialect.unit_for(node.operands[0].dtype.name)
+            and node.op.length <= DEEPEST_SCORES
+        ):
+            return node.nbytes >= LEAST_BYTES_ON_UNITS
+        return min(node.op.rows, node.op.columns) >= max(LONG, LONG_FOR_EACH_TERM * node.op.length)
+
+    def can_vanish(self, graph: Graph) -> bool:
+        """Only gradients, which are made from two products, are needed in any other way than as a sum."""
         needed = [x for x in graph.results if x in self.products]
         needed += (x for y in self.readers if not self._as_sum(y, {}) for x in y.operands)
         return all(len(self.products[x]) > 1 for x in needed if x in self.products)
@@ -103,7 +119,7 @@ class _Family:
 
     @functools.cached_property
     def _costly_masks(self) -> list[Node]:
-        size = next(iter(self.products)).size
+        size = self.first.size
         others = dict.fromkeys(
             x for y in self.products for x in y.operands if x not in self.products
         )
@@ -190,9 +206,7 @@ def _families(graph: Graph) -> list[_Family]:
 def _could_be_scores(node: Node) -> bool:
     if type(op := node.op) is not Contract or not is_float(node.dtype):
         return False
-    return op.length <= DEEPEST and min(op.rows, op.columns) >= max(
-        SHORTEST, LINES_PER_TERM * op.length
-    )
+    return min(op.rows, op.columns) >= max(SHORTEST, LINES_PER_TERM * op.length)
 
 
 def _sums_exponentials(node: Node) -> bool:

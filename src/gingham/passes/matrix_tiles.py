@@ -23,6 +23,8 @@ PRODUCTS_PER_CYCLE, LOCAL_BYTES_PER_CYCLE, CACHE_BYTES_PER_CYCLE = 2048, 128, 40
 RESULTS_PER_CYCLE = 4
 REGISTERS, OTHER_REGISTERS, MOST_TOTALS = 65536, 64, 128
 """Those of a compute unit, and an item's: beside its totals and the next step's factors, and for its totals."""
+DEEPEST_SCORES = 256
+"""Attention keeps its queries in registers, which hold no more terms than this."""
 MOST_MATRICES_ON_A_CPU = 4
 """In a share. Its driver spells each product out, and takes a tenth of a second to compile it."""
 

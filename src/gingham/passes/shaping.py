@@ -133,7 +133,9 @@ def _over_scores(
     wanted = min(
         GROUPS_PER_UNIT * target.units // groups // 2, op.length // SHORTEST_CHUNK_OF_SCORES
     )
-    splits = whole_splits(op.length, max(wanted, ceil_div(op.length, LONGEST_CHUNK)))
+    # A trip takes a whole tile of terms. Only a driver that emulates barriers counts those within it.
+    longest = LONGEST_CHUNK * (1 if target.emulated_barriers else BAND_STEP)
+    splits = whole_splits(op.length, max(wanted, ceil_div(op.length, longest)))
     if isinstance(op, Contract):
         return _split_contraction(node, op, operands, splits)
     return _split_reduction(node, op, operands, splits, [])

@@ -87,6 +87,10 @@ class Card:
         self.families = listed("QueueFamilyProperties", ask)
 
     @property
+    def kind(self) -> Kind:
+        return KINDS.get(self.properties.deviceType, Kind.INTEGRATED)
+
+    @property
     def is_usable(self) -> bool:
         computes = any(x.queueFlags & COMPUTE_QUEUE for x in self.families)
         return computes and self.properties.apiVersion >= VERSION and REQUIRED <= self.features
@@ -137,7 +141,7 @@ class Card:
 
     def describe(self, number: int) -> DeviceInfo:
         limits, about = self.properties, self.ask("DriverProperties")
-        kind, int64 = KINDS.get(limits.deviceType, Kind.INTEGRATED), "shaderInt64" in self.features
+        kind, int64 = self.kind, "shaderInt64" in self.features
         units, memory = self.units or USUAL_UNITS[kind], self.memory()
         heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
         size = max(x.size for x in heaps if x.flags & DEVICE_LOCAL)

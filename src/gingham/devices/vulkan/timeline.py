@@ -5,13 +5,15 @@ import threading
 import time
 from typing import Any, NamedTuple
 
+from gingham.devices.driver import Kind
 from gingham.devices.vulkan.api import ffi, loader, new
 from gingham.devices.vulkan.commands import Commands
 from gingham.devices.vulkan.context import Context, Place
 from gingham.devices.waiting import SLICE, Waiter
 
 TIMELINE = 1
-SPIN = 0
+SPIN = 0.005
+"""Seconds of polling before a wait. A thread that sleeps in a card's driver wakes up to 0.5 ms late."""
 
 
 class Timeline:
@@ -38,7 +40,7 @@ class Timeline:
             signalSemaphoreCount=1,
             pSignalSemaphores=ffi.new("Handle *", self._semaphore),
         )
-        self._spin = SPIN * bool(context.card.units)
+        self._spin = SPIN * (context.card.kind == Kind.DISCRETE)
         self._reached = 0
         """Spares a second wait its call to the driver, during which another thread would take the GIL."""
         is_idle = functools.partial(_is_idle, context.handle, self._semaphore, self._submitted)

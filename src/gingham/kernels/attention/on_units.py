@@ -23,9 +23,9 @@ from gingham.kernels.elements import Elements
 from gingham.kernels.formats import encode
 from gingham.kernels.packed import joined
 from gingham.kernels.variant import Variant, Workaround
-from gingham.passes.matrix_tiles import PADDING, MatrixTile, factor_bytes
+from gingham.passes.matrix_tiles import DEEPEST_SCORES, PADDING, MatrixTile, factor_bytes
 
-TERMS, WIDEST, DEEPEST = 32, 128, 256
+TERMS, WIDEST = 32, 128
 RUN = 8
 """Weights that are stored at once."""
 
@@ -205,7 +205,7 @@ def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits |
     if (
         not unit
         or not 0 < unit.items // unit.rows <= BAND_STEP // unit.depth
-        or max(x.length for x in part.scores.values()) > DEEPEST
+        or max(x.length for x in part.scores.values()) > DEEPEST_SCORES
     ):
         return None
     terms = max(TERMS, unit.depth * unit.items // unit.rows)
