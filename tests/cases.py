@@ -195,6 +195,11 @@ CASES = {
         whole(5, 9, low=0, high=11, dtype=i32),
     ),
     "scatters": (scatters, normal(6, 4), i32([5, 0, 9, 0, -7, 5]), normal(6, 4, seed=1)),
+    "segment sums": (
+        lambda x, rows: jax.ops.segment_sum(x, rows, 5),
+        normal(150, 4),
+        whole(150, low=-1, high=6, dtype=i32),
+    ),
     "dynamic slices": (
         lambda x, i: (
             lax.dynamic_slice(x, (i, i), (2, 4)),
@@ -214,6 +219,11 @@ CASES = {
     "complex movement": (complex_movement, whole(6, 5) + 1j * normal(6, 5), i32([4, 0, 4, 4, 9])),
     "Fourier transforms": (fourier, normal(3, 70), normal(67)),
     "triangular": (triangular, normal(2, 7, 7), normal(2, 7, 3)),
+    "pivoting": (
+        jnp.linalg.solve,
+        normal(10, 10) + 4 * np.eye(10, dtype="f4")[::-1],
+        normal(10, 20),
+    ),
     "scans": (lambda x: (lax.cumlogsumexp(x, 1), jnp.cumprod(1 + 0.1j * x, 1)), normal(2, 70)),
     "Philox": (philox, np.uint32([1, 2, 0xFFFFFFFE, 0xFFFFFFFF])),
     "Threefry": (threefry, np.uint32([1, 2, 0xFFFFFFFE, 7])),

@@ -46,7 +46,7 @@ from gingham.graph.tensor import Tensor
 from gingham.kernels import ir
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import MATRIX_UNITS, Variant
-from gingham.passes import matrix_tiles
+from gingham.passes import attention, matrix_tiles
 from gingham.passes.pipeline import schedule_program
 from gingham.reference import bounds, sums
 
@@ -107,6 +107,21 @@ def square_product(dtype, size):
     parameters = [Node(Parameter(n), (), dtype, size * size) for n in range(2)]
     left, right = (Tensor(x, (1, size, size)) for x in parameters)
     return Graph(parameters, [contract(left, right.transpose(0, 2, 1), dtype).node])
+
+
+@pytest.mark.parametrize("length", [40, slow(96)])
+def test_attention(engine, length, monkeypatch):
+    def loss(q, k, v):
+        scores = jnp.where(jnp.tri(length, dtype=bool), q @ k.T, -1e4)
+        return jax.nn.softmax(scores.astype(F32)).astype(F16) @ v
+
+    for name in ("SHORTEST", "LEAST_BYTES_ON_UNITS"):
+        monkeypatch.setattr(attention, name, 0)
+    engine.sources.clear()
+    operands = (normal(length, 8, seed=n).astype(F16) for n in range(3))
+    assert_agrees(engine, loss if length < 64 else with_gradients(loss), *operands, tolerance=5e-3)
+    fused = [x for x in engine.sources if "attention_" in x]
+    assert fused and all(re.search(r"MulAdd|\btermx\d", x) for x in fused)
 
 
 @pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 18))])

@@ -17,9 +17,7 @@ from harness import assert_agrees, using_engine
 with using_engine("gpu", device="oclgrind") as engine:
     assert not engine.device.info.target.emulated_barriers  # So packed sums are tried too.
     for name in sorted(CASES)[{share}::{shares}]:
-        # Its sorting network takes minutes here. The embedding's sort covers the same templates.
-        if name != "sorting":
-            assert_agrees(engine, *CASES[name])
+        assert_agrees(engine, *CASES[name])
     assert engine.report.counts["kernels audited"]
 """
 SCANS = """
@@ -44,6 +42,20 @@ with using_engine(TARGETS["emulated units"] | {"local_bytes": 32 << 10}, device=
     for rows, length in ((16, 72), (9, 35)):
         operands = whole(rows, length, dtype="f2"), whole(length, rows, dtype="f2")
         assert_agrees(engine, jax.numpy.matmul, *operands, tolerance=0)
+"""
+ATTENTION = """
+import conftest, jax
+from cases import with_gradients
+from gingham.checks.supervisor import Supervisor
+from gingham.passes import attention
+from harness import TARGETS, assert_agrees, normal, using_engine
+
+Supervisor._probe = lambda *_: None
+attention.SHORTEST = attention.LONG = attention.LONG_FOR_EACH_TERM = attention.LEAST_BYTES_ON_UNITS = 0
+causal = with_gradients(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True))
+with using_engine(TARGETS["emulated units"] | {{"local_bytes": 32 << 10}}, device="oclgrind") as engine:
+    operands = (normal(1, {length}, 1, 6, seed=n).astype(jax.numpy.{dtype}) for n in range(3))
+    assert_agrees(engine, causal, *operands, tolerance=2e-2)
 """
 RACY = """
 import numpy as np
@@ -84,7 +96,16 @@ def test_kernels_are_clean(share, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", [SCANS, UNITS], ids=["scans", "matrix units"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        SCANS,
+        UNITS,
+        ATTENTION.format(length=70, dtype="float32"),
+        ATTENTION.format(length=37, dtype="bfloat16"),
+    ],
+    ids=["scans", "matrix units", "attention", "attention on units"],
+)
 def test_special_kernels_are_clean(script, monkeypatch, tmp_path):
     assert complaints(script, monkeypatch, tmp_path)[:30] == []
 

@@ -133,9 +133,9 @@ def _exp(x: Value, low: Value | None = None) -> Value:
     # In a sum with this, the last place is the units, so it rounds and converts at once.
     shifted = limited * (1 / math.log(2)) + (large := 0.75 * form.whole)
     doublings = (shifted.bitcast(signed(x.dtype)) - form.pattern(large)).astype(I32)
-    whole, rest = shifted - large, limited
-    for part in (LN2_HIGH, LN2_LOW):
-        rest = x.k.op("multiply_add", whole, -part, rest)
+    whole = shifted - large
+    # Were both `multiply_add`, Mesa would add the two parts of the logarithm first.
+    rest = x.k.op("multiply_add", whole, -LN2_LOW, limited - whole * LN2_HIGH)
     rest = rest if low is None else rest + low
     result = _series(rest, lambda n: 1 / math.factorial(n), 0.35)
     half = doublings >> 1

@@ -36,7 +36,7 @@ from gingham.graph.nodes import (
     ancestors,
     with_regions,
 )
-from gingham.graph.tensor import Tensor
+from gingham.graph.tensor import COMPARISONS, Tensor
 from gingham.passes.banding import banded
 from gingham.passes.matrix_tiles import DEEPEST_SCORES
 from gingham.passes.simplify import simplify
@@ -90,6 +90,23 @@ class _Family:
     def first(self) -> Node:
         return min(self.products, key=lambda node: node.serial)
 
+    @functools.cached_property
+    def compares_scores(self) -> bool:
+        """As the gradient of a maximum does. Every kernel must then get the very same scores."""
+        tests = (
+            x for x in self.products if isinstance(x.op, Elementwise) and x.op.name in COMPARISONS
+        )
+        return any(
+            not any(x.is_literal for x in node.operands) and len(set(node.operands)) > 1
+            for node in tests
+        )
+
+    @functools.cached_property
+    def must_widen(self) -> bool:
+        """Matrix units add in an order of their own, so it uses them in all its kernels or in none."""
+        products = [x for x in (*self.products, *self.readers) if isinstance(x.op, Contract)]
+        return self.compares_scores and len({x.operands[0].dtype for x in products}) > 1
+
     def is_large(self, target: Target) -> bool:
         """A classifier's softmax, whose one product has two gradients, gains too little."""
         node = self.first
@@ -97,10 +114,8 @@ class _Family:
         gradients = sum(isinstance(x.op, Contract) for x in self.readers)
         if gradients > 1 and len(frozenset().union(*self.products.values())) == 1:
             return False
-        if (
-            target.dialect.unit_for(node.operands[0].dtype.name)
-            and node.op.length <= DEEPEST_SCORES
-        ):
+        on_units = target.dialect.unit_for(node.operands[0].dtype.name) and not self.must_widen
+        if on_units and node.op.length <= DEEPEST_SCORES:
             return node.nbytes >= LEAST_BYTES_ON_UNITS
         return min(node.op.rows, node.op.columns) >= max(LONG, LONG_FOR_EACH_TERM * node.op.length)
 
@@ -108,7 +123,8 @@ class _Family:
         """Only gradients, which are made from two products, are needed in any other way than as a sum."""
         needed = [x for x in graph.results if x in self.products]
         needed += (x for y in self.readers if not self._as_sum(y, {}) for x in y.operands)
-        return all(len(self.products[x]) > 1 for x in needed if x in self.products)
+        stored = [self.products[x] for x in needed if x in self.products]
+        return not stored or (min(map(len, stored)) > 1 and not self.compares_scores)
 
     def rewritten(self, reader: Node, new: dict[Node, Node]) -> Node:
         for mask in self._costly_masks:
@@ -169,7 +185,7 @@ class _Family:
             is_large = isinstance(node.op, Elementwise) and space.spans(position)
             return node in self.products or (is_large and node not in self.masks)
 
-        copier = Weights(space, is_inlined, new)
+        copier = Weights(space, is_inlined, new, self.must_widen)
         try:
             weights = [copier.at(x, space.position) for x in fused.operands[:count]]
         except TangledError:

@@ -51,10 +51,14 @@ class TangledError(Exception):
 
 class Weights:
     def __init__(
-        self, space: Space, is_inlined: Callable[[Node, Index], bool], new: Mapping[Node, Node]
+        self,
+        space: Space,
+        is_inlined: Callable[[Node, Index], bool],
+        new: Mapping[Node, Node],
+        widens: bool = False,
     ) -> None:
         """`is_inlined` picks the elementwise nodes and the products to copy. Others are read from `new`."""
-        self.space, self.is_inlined, self.new = space, is_inlined, new
+        self.space, self.is_inlined, self.new, self.widens = space, is_inlined, new, widens
         self._copies: dict[tuple[Node, Index], Node] = {}
 
     def at(self, node: Node, position: Index) -> Node:
@@ -101,6 +105,9 @@ class Weights:
             )
             for (x, line), axis in zip(sides, (space.row, space.term), strict=True)
         ]
+        if self.widens and operands[0].dtype != node.dtype:
+            convert = Elementwise("convert")
+            operands = [Node(convert, [x], node.dtype, x.size, x.location) for x in operands]
         return Node(
             Scores(op.length, *space.shape),
             operands,

@@ -87,7 +87,7 @@ def reduce(
     combiner = trace_combiner(function, dtypes)
     if name := combiner.monoid:
         return [with_initial(name, reduce_with(name, first, axes), initial[0])]
-    if ordered or math.prod(first.extents(axes)) <= SCAN_BLOCK:
+    if ordered or math.prod(first.extents(axes)) <= TREE_RADIX:
         return _reduce(operands, initial, axes, function, ordered=True)
     for beats in (Tensor.__gt__, Tensor.__lt__) if len(operands) == 2 else ():
         if combiner == trace_combiner(functools.partial(_argmax_of_jax, beats), dtypes):
