@@ -125,6 +125,7 @@ def test_a_nan_is_traced_through_the_scores_and_a_masked_one_is_no_alarm(fused):
     assert np.isnan(result[0, 5:, 0]).all() and np.isfinite(result[0, :5]).all()
 
 
+@pytest.mark.slow
 def test_a_driver_without_barriers_gets_the_general_templates(fused, tmp_path):
     arguments = operands(32, 32, 1, 1)
     broken = editing_source(lambda source: source.replace("barrier(CLK_LOCAL_MEM_FENCE);", ""))
@@ -145,9 +146,8 @@ def test_the_audit_catches_damaged_kernels(fused):
 
 def program_for(function, *arguments, target=LARGE_GPU):
     gradient = jax.value_and_grad(lambda *x: function(*x).astype(F32).sum(), range(len(arguments)))
-    return compile_graph(
-        import_module(jax.jit(gradient).lower(*arguments).compiler_ir()).graph, "", target
-    )
+    lowered = jax.jit(gradient).trace(*arguments).lower(lowering_platforms=["gingham"])
+    return compile_graph(import_module(lowered.compiler_ir()).graph, "", target)
 
 
 def in_keras(layer, **options):

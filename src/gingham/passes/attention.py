@@ -211,10 +211,10 @@ def _families(graph: Graph) -> list[_Family]:
             family.products[node] = frozenset().union(
                 *(family.products.get(x, ()) for x in node.operands)
             )
-        elif own:
-            for family in own:
-                family.readers.append(node)
-        elif _could_be_scores(node):
+            continue
+        for family in own:
+            family.readers.append(node)
+        if _could_be_scores(node):
             family_of[node] = _Family({node: frozenset([node])})
     return list(dict.fromkeys(family_of.values()))
 
