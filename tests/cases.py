@@ -218,6 +218,7 @@ CASES = {
     "complex arithmetic": (complex_arithmetic, normal(6, 5), normal(6, 5, seed=1)),
     "complex movement": (complex_movement, whole(6, 5) + 1j * normal(6, 5), i32([4, 0, 4, 4, 9])),
     "Fourier transforms": (fourier, normal(3, 70), normal(67)),
+    "Fourier transforms, many": (jnp.fft.rfft, normal(64, 96)),
     "triangular": (triangular, normal(2, 7, 7), normal(2, 7, 3)),
     "pivoting": (
         jnp.linalg.solve,

@@ -146,7 +146,7 @@ def test_the_audit_catches_damaged_kernels(fused):
 
 def program_for(function, *arguments, target=LARGE_GPU):
     gradient = jax.value_and_grad(lambda *x: function(*x).astype(F32).sum(), range(len(arguments)))
-    lowered = jax.jit(gradient).trace(*arguments).lower(lowering_platforms=["gingham"])
+    lowered = jax.jit(gradient).trace(*arguments).lower(lowering_platforms=("gingham",))
     return compile_graph(import_module(lowered.compiler_ir()).graph, "", target)
 
 

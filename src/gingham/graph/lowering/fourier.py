@@ -16,7 +16,7 @@ from gingham.graph.lowering.complex import Complex
 from gingham.graph.lowering.contractions import dot_general
 from gingham.graph.tensor import Tensor, concatenate, constant, stack
 
-LARGEST_DIRECT = 64
+LARGEST_DIRECT, MANY_LINES = 64, 64
 
 
 def fft(z: Complex, axes: Sequence[int], inverse: bool = False) -> Complex:
@@ -86,8 +86,13 @@ def _transform(x: Tensor, kept: int) -> Tensor:
     rest, wanted = length // radix, ceil_div(kept, radix)
     first = _along(x.reshape(lines, radix, rest, parts), 1)
     turns = np.outer(np.arange(radix), np.arange(rest)) / length
-    twiddled = _complex(first) * _table(np.exp(-2j * np.pi * turns), _complex(x))
-    second = _along(stack([twiddled.real, twiddled.imag]), 2, wanted)
+    if rest <= LARGEST_DIRECT // 2 and lines >= MANY_LINES:
+        # A table for each of the first results has the twiddle factors in it, which saves a pass.
+        tables = _matrices(turns[..., None] + np.outer(np.arange(rest), np.arange(wanted)) / rest, first)
+        second = dot_general(first, tables, ([1], [0]), ([3, 2], [2, 1]), x.dtype).move_axis(0, 1)
+    else:
+        twiddled = _complex(first) * _table(np.exp(-2j * np.pi * turns), _complex(x))
+        second = _along(stack([twiddled.real, twiddled.imag]), 2, wanted)
     return second.transpose(0, 2, 1, 3).reshape(lines, wanted * radix, 2).slice_axis(1, range(kept))
 
 
