@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
+import random_attention
 from cases import with_gradients
 from faulty_driver import editing_source
 from harness import TARGETS, assert_agrees, assert_no_alarm, normal, on, slow, using_engine
@@ -25,8 +26,7 @@ attend = jax.nn.dot_product_attention
 @pytest.fixture
 def fused(monkeypatch):
     """However small it is."""
-    limits = dict.fromkeys(("LONG", "LONG_FOR_EACH_TERM", "LEAST_BYTES_ON_UNITS"), 0)
-    for name, value in (limits | {"SHORTEST": 16, "LINES_PER_TERM": 1}).items():
+    for name, value in random_attention.LIMITS.items():
         monkeypatch.setattr(attention, name, value)
 
 
@@ -78,7 +78,7 @@ def assert_fused_and_right(engine, function, *arguments, tolerance=2e-5):
     [
         *(("gpu", x) for x in list(FORMS)[:3]),
         *(slow("gpu", x) for x in list(FORMS)[3:]),
-        *(slow(x, y) for x in ("cpu", "plain webgpu", "plain vulkan") for y in list(FORMS)[:3]),
+        *(slow(x, y) for x in ("cpu", "webgpu", "plain vulkan") for y in list(FORMS)[:3]),
     ],
 )
 def test_forward_and_backward(fused, target, form):
@@ -102,6 +102,13 @@ def test_a_bias_and_its_gradient(fused):
         assert_fused_and_right(
             engine, with_gradients(attend), *operands(48, 40), normal(1, 2, 48, 40)
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_forms(seed):
+    with using_engine("gpu") as engine:
+        random_attention.check(engine, seed)
 
 
 def test_a_wholly_masked_row_averages_all_values(fused):
@@ -202,6 +209,17 @@ def test_scores_that_are_compared_are_multiplied_alike_in_every_kernel():
 
     program = program_for(mixed, *[jax.ShapeDtypeStruct((1, 4096, 2, 64), BF16)] * 3)
     assert {x.narrow_factors for x in parts_of(program) if x.scores} == {None}
+
+
+def test_a_learned_bias_stores_one_layer_at_a_time():
+    def scratch(layers):
+        def model(x, bias):
+            return functools.reduce(lambda x, _: attend(x, x, x, bias), range(layers), x)
+
+        shapes = (4, 2048, 2, 64), (1, 2, 2048, 2048)
+        return sum(program_for(model, *(jax.ShapeDtypeStruct(x, BF16) for x in shapes)).scratch)
+
+    assert scratch(6) < 2 * scratch(1)
 
 
 def test_short_attention_and_classifiers_keep_their_scores():

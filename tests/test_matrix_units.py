@@ -109,6 +109,16 @@ def square_product(dtype, size):
     return Graph(parameters, [contract(left, right.transpose(0, 2, 1), dtype).node])
 
 
+def test_quantised_weights(engine, monkeypatch):
+    def layer(x, weights, scales):
+        return jnp.matmul(x, weights.astype(F16) * scales, preferred_element_type=F32)
+
+    monkeypatch.setattr("gingham.passes.storing.BULK", 0)
+    assert_exact_on_units(
+        engine, layer, whole(8, 72, dtype=F16), whole(72, 40, dtype=I8), whole(40, dtype=F16)
+    )
+
+
 @pytest.mark.parametrize("length", [40, slow(96)])
 def test_attention(engine, length, monkeypatch):
     def loss(q, k, v):

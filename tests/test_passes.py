@@ -36,6 +36,35 @@ def assert_rewrites(name, function, arguments, before, after):
     assert shown == tuple(textwrap.dedent(x).strip() for x in (before, after))
 
 
+def test_a_large_transpose_goes_in_patches(engine):
+    function, x = lambda x: x.transpose(0, 2, 1) + 1, whole(4, 208, 320)
+    (task,) = schedule_program(graph_of(function, x), GPU).steps
+    assert schedule_sweep(task.fragment.parts[0], GPU, Variant()).turn == 208
+    assert_agrees(engine, function, x, tolerance=0)
+
+
+def test_quantised_weights_are_unpacked_as_they_are_read(engine):
+    def layer(x, weights, scales):
+        return x @ (weights.astype(x.dtype) * scales)
+
+    arguments = whole(4, 1024), whole(1024, 1024, dtype="i1"), whole(1024)
+    assert compile_graph(graph_of(layer, *arguments), "", GPU).largest < 1024**2
+    assert_agrees(engine, layer, *arguments, tolerance=0)
+
+
+def test_a_checkpoint_is_computed_again():
+    def products(wrap):
+        layer = wrap(lambda x: jnp.tanh(x @ W))
+        graph = graph_of(jax.value_and_grad(lambda x: layer(x).sum()), X)
+        return sum(
+            bool(x.contraction)
+            for y in schedule_program(graph, GPU).steps
+            for x in y.fragment.parts
+        )
+
+    assert (products(lambda f: f), products(jax.checkpoint)) == (2, 3)
+
+
 def test_simplify_joins_views_and_folds_constants():
     before = """
         (%0: float32[6]) {

@@ -19,6 +19,7 @@ from jax._src import (
     checkify,
     compilation_cache,
     compiler,
+    core,
     debugging,
     distributed,
     dtypes,
@@ -38,7 +39,7 @@ PLATFORM = "gingham"
 BELOW_CPU = -100
 CALLBACK = "xla_python_cpu_callback"
 """JAX has retired this name, but XLA's partitioner still keeps such a call on its one device."""
-LU = "LuDecomposition"
+LU = "gingham.lu"
 ON_LAPACK = (
     "eig eigh geqp3 geqrf hessenberg householder_product ormqr schur svd tridiagonal".split()
 )
@@ -64,16 +65,22 @@ def prepare_lowerings() -> None:
     primitives = [getattr(linalg, f"{name}_p", None) for name in ON_LAPACK]
     primitives += [debugging.debug_callback_p, debugging.debug_print_p, checkify.check_p]
     rules[PLATFORM].update({x: rules["cpu"][x] for x in primitives if x in rules["cpu"]})
-    on_host = rules["cpu"][linalg.lu_p].rule
-
-    def lu(context: Any, matrix: Any) -> Any:
-        if context.avals_in[0].dtype.kind == "c":
-            return on_host(context, matrix)
-        return stablehlo.CustomCallOp(_types(context.avals_out), [matrix], LU).results
-
-    mlir.register_lowering(linalg.lu_p, lu, PLATFORM)
+    _mark_lu(rules["cpu"][linalg.lu_p].rule)
     module: Any = callback
     module.emit_python_callback = functools.partial(_emit_callback, callback.emit_python_callback)
+
+
+def _mark_lu(on_cpu: Callable[..., Any]) -> None:
+    """As a composite, which the importer knows by its name. Other readers find LAPACK's call in it."""
+    plain: Any = core.Primitive("lu_on_cpu")
+    plain.multiple_results, plain.abstract_eval = True, linalg.lu_p.abstract_eval
+    mlir.register_lowering(plain, on_cpu)
+    marked = mlir.lower_fun(jax.lax.composite(lambda x: tuple(plain.bind(x)), LU))
+
+    def lower(context: Any, matrix: Any) -> Any:
+        return (on_cpu if context.avals_in[0].dtype.kind == "c" else marked)(context, matrix)
+
+    mlir.register_lowering(linalg.lu_p, lower, PLATFORM)
 
 
 def allow_compilation_cache() -> None:
@@ -126,8 +133,9 @@ def _emit_callback(
 
     callbacks[name := next(_callback_names)] = checked
     context.module_context.add_keepalive(checked)
+    types = [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in results]
     # A call without a result would lose its sharding, which says where it fires.
-    types = _types(results) or [ir.RankedTensorType.get((), ir.IntegerType.get_signless(1))]
+    types = types or [ir.RankedTensorType.get((), ir.IntegerType.get_signless(1))]
     call = stablehlo.CustomCallOp(
         types,
         operands,
@@ -138,10 +146,6 @@ def _emit_callback(
     if (sharding := options.get("sharding")) is not None:
         mlir.set_sharding(context.module_context, call, sharding)
     return list(call.results)[: len(results)], token, checked
-
-
-def _types(arrays: Sequence[Any]) -> list[Any]:
-    return [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in arrays]
 
 
 def compile_for_cpu(module: Any) -> Callable[..., Sequence[Any]]:

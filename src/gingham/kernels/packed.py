@@ -11,7 +11,7 @@ import numpy as np
 from gingham.base.dtypes import U32, DType, bits
 from gingham.graph.access import operand_positions
 from gingham.graph.index import ZERO, Index
-from gingham.graph.nodes import Gather, Node, Parameter, View
+from gingham.graph.nodes import Elementwise, Gather, Node, Parameter, View
 from gingham.kernels.builder import Value, for_all_lanes, lane, lane_of
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import encode
@@ -54,9 +54,9 @@ def packed(elements: Elements, node: Node, position: Index, count: int) -> Value
         case Gather(address, starts) if all(x.size == 1 for x in node.operands[1:]):
             (place,) = elements.moved(node.at(address, position), starts, node.operands[1:], ZERO)
             return packed(elements, node.operands[0], place, count)
-    if count == 1:
-        value = encode(elements.at(node, position), dtype)
-        return value.bitcast(U32) & (1 << bits(dtype)) - 1
+    if count == 1 or (count <= 4 and isinstance(node.op, Elementwise)):
+        codes = encode(elements.at(node, position), dtype).bitcast(U32) & (1 << bits(dtype)) - 1
+        return joined([codes.lane(n) for n in range(count)], 1, dtype)
     half = count // 2
     places = (position.substitute({lane(count): lane(half).index + x}) for x in (0, half))
     return joined([packed(elements, node, x, half) for x in places], half, dtype)

@@ -58,6 +58,8 @@ def convert(x: Value, source: DType, dtype: DType) -> Value:
         return x.ne(0)
     if source == BOOL:
         return x.choose(x.k.literal(1, register), 0)
+    if source.itemsize == 1 < dtype.itemsize and is_float(dtype) and not is_float(source):
+        return x.astype(register)  # A half holds every byte.
     if is_float(dtype) or not is_float(source):
         return narrowed(x.astype(register), dtype)
     info = np.iinfo(dtype)

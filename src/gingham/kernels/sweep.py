@@ -7,6 +7,7 @@ partial results, in registers as far as a subgroup reaches and then through loca
 item does whole rows with wide vectors.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from gingham.base.dtypes import BOOL
 from gingham.base.target import Target, ceil_div, power_of_two_above, power_of_two_below
 from gingham.graph.access import footprint
 from gingham.graph.fragment import Output, Part, in_place
-from gingham.graph.index import ZERO, Index, Var
+from gingham.graph.index import ZERO, Index, Quotient, Remainder, Var, unflatten
 from gingham.graph.nodes import Node, Reduce, Scatter
 from gingham.kernels.builder import Value, for_all_lanes, lane, lane_of
 from gingham.kernels.elements import Elements, identities
@@ -28,6 +29,7 @@ SHORT_ROW = 32
 UNROLLED_NODES, SPELLED_OUT_NODES = 800, 200
 POOLING_RADIX = 8
 CPU_TRIPS = 2048
+PATCH, LARGE_MAP = 16, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Sweep:
     """Nothing is unrolled, and spare groups keep every test of a bound from being proved needless."""
     subgroup: int = 0
     """Its size, if team mates may exchange registers within one."""
+    turn: int = 0
+    """For a map that transposes: how far apart the results lie that read neighbours. It goes in patches."""
 
     @property
     def group_size(self) -> int:
@@ -65,6 +69,15 @@ class Sweep:
         blocks = ceil_div(self.row_vectors, self.slots * self.steps) + self.generic
         return self.part.axes.split.extent * blocks
 
+    def _in_patches(self, vector: Index) -> Index:
+        """A group's square then reads whole lines of the cache, as well as writing them."""
+        if not self.turn:
+            return vector
+        across, line = PATCH // self.row_lanes, self.turn // self.row_lanes
+        shape = (self.row_vectors // line // PATCH, line // across, PATCH, across)
+        band, patch, down, right = unflatten(vector, shape)
+        return (band * PATCH + down) * line + patch * across + right
+
     def emit(self, elements: Elements, group: Index, item: Index) -> None:
         k = elements.k
         split, block = divmod(group, self.groups // self.part.axes.split.extent)
@@ -73,7 +86,7 @@ class Sweep:
             vector = (block * self.steps + step) * self.slots + slot
             if self.team == 1:
                 with k.below("row", vector, self.row_vectors) as vector:
-                    _Row(self, elements, split, vector, slot, mate, None).emit()
+                    _Row(self, elements, split, self._in_patches(vector), slot, mate, None).emit()
             else:
                 # Items beyond the last row must still reach the barriers, so they repeat it.
                 real = k.holds([self.row_vectors - 1 - vector])
@@ -145,7 +158,23 @@ def schedule_sweep(
         4 * (not spelled_out),
         spelled_out,
         subgroup=subgroup,
+        turn=0 if ops or rows < LARGE_MAP else _turn(part),
     )
+
+
+def _turn(part: Part) -> int:
+    """The step between results that read neighbours in most of the input, if patches fit it."""
+    row, steps = part.axes.row, Counter[int]()
+    if any(in_place(node) or position != row.index for node, position in part.members):
+        return 0
+    for node, address, _ in footprint(part.members).accesses:
+        # The digit of the position that moves the address by one.
+        atom = next((x for x, factor in address.terms.items() if factor == 1), None)
+        atom = atom.dividend.sole_atom if isinstance(atom, Remainder) else atom
+        steps[atom.divisor if isinstance(atom, Quotient) else 0] += node.size
+    step = max(steps, key=steps.__getitem__, default=0)
+    fits = step and step % PATCH == row.extent % (step * PATCH) == 0
+    return step if fits and 2 * steps[step] >= row.extent else 0
 
 
 def best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:

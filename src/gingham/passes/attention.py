@@ -18,7 +18,7 @@ import dataclasses
 import functools
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gingham.base.dtypes import is_float
 from gingham.base.target import Target
@@ -46,6 +46,8 @@ from gingham.passes.weights import Space, TangledError, Weights
 SHORTEST, LINES_PER_TERM = 256, 2
 """The least rows and columns of a product: outright, and for each of its terms."""
 FEWEST_ROWS = 16
+FEWEST_ARGUMENTS = 16
+"""That the device must allow a kernel. Those of the gradient read a dozen arrays."""
 LEAST_BYTES_ON_UNITS = 32 << 20
 LONG, LONG_FOR_EACH_TERM, SHARE_OF_MEMORY = 2048, 16, 1 / 32
 """Without matrix units, storing scores is twice as fast. That ends at this length, or this share for all."""
@@ -54,7 +56,7 @@ COSTLY_MASK, LARGEST_MASK = 48, 128 << 20
 
 
 def fuse_attention(graph: Graph, target: Target) -> Graph:
-    rewritten = _rewritten(graph, target)
+    rewritten = _rewritten(graph, target) if target.arguments >= FEWEST_ARGUMENTS else graph
     return graph if rewritten is graph else simplify(rewritten)
 
 
@@ -76,6 +78,9 @@ def _rewritten(graph: Graph, target: Target) -> Graph:
         elif node not in new:
             op = with_regions(node.op, lambda x: regions[id(x)])
             new[node] = node.changed(op, [new[x] for x in node.operands])
+    for family in families:
+        if own := [x for x in graph.results if x in family.products]:
+            new |= zip(own, family.recomputed(own, new), strict=True)
     return Graph(graph.parameters, [new[x] for x in graph.results])
 
 
@@ -131,7 +136,14 @@ class _Family:
             if mask in new and mask not in self.masks:
                 self.masks[mask] = mask.changed(Copy(), [new[mask]])
         fused = self._as_sum(reader, ChainMap(self.masks, new))
-        return fused or reader.changed(operands=[new[x] for x in reader.operands])
+        return fused or reader.changed(operands=self.recomputed(reader.operands, new))
+
+    def recomputed(self, nodes: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
+        """In the ordinary way, but only now, so that nothing so large is kept from the forward pass."""
+        copies = {**new, **self.masks}
+        for node in ancestors(nodes, lambda x: x not in self.products):
+            copies[node] = node.changed(operands=[copies[x] for x in node.operands])
+        return [copies[x] for x in nodes]
 
     @functools.cached_property
     def _costly_masks(self) -> list[Node]:

@@ -11,8 +11,9 @@ what it costs. In `exp(x) / sum(exp(x))`, the exponential is read twice and is s
 
 from collections import Counter, defaultdict
 
+from gingham.base.dtypes import is_integer
 from gingham.base.target import Target
-from gingham.graph.access import is_lazy, only_moves, weight_nodes
+from gingham.graph.access import elementwise_cone, is_lazy, only_moves, weight_nodes
 from gingham.graph.nodes import (
     Attention,
     Contract,
@@ -41,7 +42,7 @@ BULK, CHEAP_IN_BULK = 4 << 20, 20
 """A GPU repeats more on so many bytes, if it then loads no more. Its gradients would keep both arrays."""
 FREE_IN_A_LOOP = 1 << 16
 """Instructions that each unit of a GPU may repeat, since storing a node may take another launch."""
-MOST_INPUTS = 16
+MOST_INPUTS, FEW_LINES = 16, 16
 LARGEST_EXPRESSION = 400
 
 
@@ -56,7 +57,7 @@ def cost(node: Node) -> int:
 
 def choose_stored(graph: Graph, target: Target, in_loop: bool = False) -> set[Node]:
     users = graph.users()
-    required = _required(graph, users)
+    required = _required(graph, users, target)
     free = FREE_IN_A_LOOP * target.units if in_loop and target.gpu else 0
     weights = {
         x for node in graph.nodes if isinstance(node.op, Attention) for x in weight_nodes(node)
@@ -94,7 +95,7 @@ def _keep_within_bindings(graph: Graph, stored: set[Node], target: Target) -> No
                 inputs.update(dict.fromkeys(views, frozenset(views[-1:])))
 
 
-def _required(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
+def _required(graph: Graph, users: dict[Node, list[Node]], target: Target) -> set[Node]:
     stored = set(graph.results)
     for node in graph.nodes:
         if isinstance(node.op, Copy) or not (is_lazy(node) or node.is_literal):
@@ -104,8 +105,31 @@ def _required(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
         for operand in overwritten(node):
             stored.update([operand, *users[operand]])
         if isinstance(node.op, Contract | Scores):
-            stored.update(*map(_behind_loader, node.operands[isinstance(node.op, Attention) :]))
+            stored.update(*map(_behind_loader, _read_repeatedly(node, node.op, target)))
     return stored | {node for node in graph.nodes if _rounds_a_sum(node, users)}
+
+
+def _read_repeatedly(node: Node, op: Contract | Scores, target: Target) -> list[Node]:
+    """A large operand that meets only a few lines is read once, as quantised weights are in generation."""
+    if isinstance(op, Attention):
+        return [node.operands[1]]
+    others = zip(node.operands, (op.columns, op.rows), strict=True)
+    return [
+        x
+        for x, lines in others
+        if not (target.gpu and lines <= FEW_LINES and x.nbytes >= BULK and _is_unpacked(x))
+    ]
+
+
+def _is_unpacked(node: Node) -> bool:
+    """It is a little arithmetic on integers."""
+    while node.plain_address is not None:
+        node = node.operands[0]
+    work = elementwise_cone(node, lambda _: False)
+    reads = {x for y in work for x in y.operands} - set(work)
+    return sum(map(cost, work)) <= CHEAP and any(
+        is_integer(x.dtype) and x.size == node.size for x in reads
+    )
 
 
 def _rounds_a_sum(node: Node, users: dict[Node, list[Node]]) -> bool:

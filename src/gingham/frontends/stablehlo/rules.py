@@ -145,6 +145,7 @@ RULES: dict[str, Rule] = {
     "dot": lambda op, a, b: contractions.dot_general(a, b, ([], []), ([a.rank - 1], [0]), op.dtype),
     "sdy.manual_computation": lambda op, *operands: op.regions[0](*operands),
     **dict.fromkeys(("send", "recv", "infeed", "outfeed"), _refuse_transfer),
+    LU: lambda _, x: pivoting.lu(x),
     "chlo.top_k": lambda op, x: sorting.top_k(x, op.shape[-1]),
     "optimization_barrier": lambda _, *operands: list(map(control.barrier, operands)),
     "sdy.sharding_constraint": _unchanged,
@@ -348,8 +349,6 @@ def custom_call(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
     target = op["call_target_name"].value
     if target == "ApproxTopK" and op.regions:
         return _top_k(op, _halves(operands)[0])
-    if target == LU:
-        return pivoting.lu(*operands)
     if target not in ANNOTATIONS:
         raise NotOnDeviceError
     return operands

@@ -88,7 +88,9 @@ def _transform(x: Tensor, kept: int) -> Tensor:
     turns = np.outer(np.arange(radix), np.arange(rest)) / length
     if rest <= LARGEST_DIRECT // 2 and lines >= MANY_LINES:
         # A table for each of the first results has the twiddle factors in it, which saves a pass.
-        tables = _matrices(turns[..., None] + np.outer(np.arange(rest), np.arange(wanted)) / rest, first)
+        tables = _matrices(
+            turns[..., None] + np.outer(np.arange(rest), np.arange(wanted)) / rest, first
+        )
         second = dot_general(first, tables, ([1], [0]), ([3, 2], [2, 1]), x.dtype).move_axis(0, 1)
     else:
         twiddled = _complex(first) * _table(np.exp(-2j * np.pi * turns), _complex(x))

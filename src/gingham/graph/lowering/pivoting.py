@@ -28,11 +28,10 @@ def lu(a: Tensor) -> list[Tensor]:
         return [a, full((*batch, steps), 0, I32), iota((*batch, height), -1)]
     x = a.astype(widened(a.dtype)).reshape(count, height, width)
     if width <= 2 * PANEL:
-        x, pivots, order = _factor_panel(x, scalar(0, I32), steps)
+        x, pivots, order = _factor_panel(x, scalar(0, I32), steps, height)
     else:
-        # Rows of zeros come last, and are never chosen before the others.
         x = x.pad(0, [(0, 0, 0), (0, -height % PANEL, 0), (0, -width % PANEL, 0)])
-        x, pivots, order = _factor_in_panels(x, min(x.shape[1:]))
+        x, pivots, order = _factor_in_panels(x, min(x.shape[1:]), height)
     return [
         x.slice(range(count), range(height), range(width)).astype(a.dtype).reshape(*a.shape),
         pivots.slice_axis(1, range(steps)).reshape(*batch, steps),
@@ -44,15 +43,17 @@ def _rows_at(x: Tensor, rows: Tensor) -> Tensor:
     return take_along(x, rows.broadcast((*rows.shape, x.shape[2]), [0, 1]), 1)
 
 
-def _factor_panel(panel: Tensor, first: Tensor, steps: int) -> list[Tensor]:
-    """Its first pivot belongs in the row `first`."""
+def _factor_panel(panel: Tensor, first: Tensor, steps: int, real: int) -> list[Tensor]:
+    """Its first pivot belongs in the row `first`. Rows from `real` on are padding, and stay in place."""
     count, height, width = panel.shape
 
     def step(number: Tensor, x: Tensor, pivots: Tensor, order: Tensor) -> list[Tensor]:
         places, rows, columns = iota(order.shape, 1), iota(x.shape, 1), iota(x.shape, 2)
         top = first + number
         sizes = abs(block_of(x, 2, 1, number)).reshape(count, height)
-        chosen = argmax(where(places >= top, sizes, -1)).reshape(count, 1)
+        chosen = argmax(
+            where(places.eq(top) | ((places > top) & (places < real)), sizes, -1)
+        ).reshape(count, 1)
         sources = where(places.eq(top), chosen, where(places.eq(chosen), top, places))
 
         # Each is a gather of the panel's own shape, so none is stored, and a step is two launches.
@@ -83,7 +84,7 @@ def _factor_panel(panel: Tensor, first: Tensor, steps: int) -> list[Tensor]:
     return state
 
 
-def _factor_in_panels(a: Tensor, steps: int) -> list[Tensor]:
+def _factor_in_panels(a: Tensor, steps: int, real: int) -> list[Tensor]:
     count, height, width = a.shape
 
     def tiled(x: Tensor, axis: int, extent: int) -> Tensor:
@@ -94,7 +95,9 @@ def _factor_in_panels(a: Tensor, steps: int) -> list[Tensor]:
 
     def step(number: Tensor, x: Tensor, pivots: Tensor, order: Tensor) -> list[Tensor]:
         first, rows, columns = number * PANEL, iota(a.shape, 1), iota(a.shape, 2)
-        panel, own_pivots, sources = _factor_panel(block_of(x, 2, PANEL, number), first, PANEL)
+        panel, own_pivots, sources = _factor_panel(
+            block_of(x, 2, PANEL, number), first, PANEL, real
+        )
         swapped, top = _rows_at(x, sources), _rows_at(x, block_of(sources, 1, PANEL, number))
         upper = solve(block_of(panel, 1, PANEL, number), top, True, True, True)
         assert isinstance(upper, Tensor)

@@ -15,13 +15,13 @@ To select, every block is sorted and keeps its first few, until one block is lef
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gingham.base.dtypes import BOOL, I32, U32, bits, is_float, is_signed_integer, unsigned
+from gingham.base.dtypes import BOOL, I32, I64, U32, bits, is_float, is_signed_integer, unsigned
 from gingham.base.target import ceil_div
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.numerics import total_order_key
 from gingham.graph.lowering.reductions import monoid, running_totals, trace_combiner
 from gingham.graph.nodes import Node, Scatter, Sort
-from gingham.graph.tensor import Tensor, full, iota, scalar, where
+from gingham.graph.tensor import Tensor, coordinates, from_index, full, iota, scalar, where
 
 PLACE_BITS = 11
 BLOCK = 1 << PLACE_BITS
@@ -106,11 +106,15 @@ def _by_digits(key: Key) -> Tensor:
     order = iota((count, blocks * BLOCK), 1).reshape(*values.shape)
     passes = ceil_div(key.bits, DIGIT_BITS if values.size < MANY_KEYS else SHORT_DIGIT_BITS)
     width = ceil_div(key.bits, passes)
+    row, _, place = coordinates(values.shape)
+    start, dtype = row * (blocks * BLOCK) + place, I32 if values.size < 2**31 else I64
     for shift in range(0, key.bits, width):
         digits = values >> shift & (1 << width) - 1
         ranked = _sorted(digits << PLACE_BITS | iota(values.shape, 2, U32)).astype(I32)
         shifts = _shifts(_starts(ranked, 1 << width))
-        places = take_along(shifts, ranked >> PLACE_BITS, 2) + iota(values.shape, 2)
+        places = take_along(shifts, ranked >> PLACE_BITS, 2).astype(dtype) + from_index(
+            values.shape, start, dtype
+        )
         values, order = (
             _moved(take_along(x, ranked & BLOCK - 1, 2), places) for x in (values, order)
         )
@@ -127,13 +131,13 @@ def _starts(ranked: Tensor, radix: int) -> Tensor:
 
 
 def _shifts(starts: Tensor) -> Tensor:
-    """For each block and each digit, from a place in the sorted block to that in the whole array."""
+    """For each block and each digit, from a place in the sorted block to that in the whole row."""
     count, blocks, radix = starts.shape
     ends = starts.pad_axis(2, -1, 1, BLOCK)
     sizes = (ends - starts).transpose(0, 2, 1).reshape(count, radix * blocks)
     (totals,) = running_totals([sizes], [scalar(0, I32)], monoid("add"))
     totals = totals.reshape(count, radix, blocks).transpose(0, 2, 1)
-    return totals - ends + iota(starts.shape, 0) * (blocks * BLOCK)
+    return totals - ends
 
 
 def _moved(x: Tensor, places: Tensor) -> Tensor:
