@@ -224,6 +224,6 @@ def test_a_learned_bias_stores_one_layer_at_a_time():
 
 def test_short_attention_and_classifiers_keep_their_scores():
     short = program_for(attend, *[jax.ShapeDtypeStruct((8, 512, 8, 64), F32)] * 3)
-    shapes = (jax.ShapeDtypeStruct((n, 128), BF16) for n in (8192, 32000))
+    shapes = (jax.ShapeDtypeStruct((n, 128), BF16) for n in (32768, 32000))
     classifier = program_for(lambda x, w: jax.nn.log_softmax(x @ w.T), *shapes)
     assert not any(x.scores for x in parts_of(short) + parts_of(classifier))

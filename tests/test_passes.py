@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from cases import adam_step, attention, batch_norm, lstm, with_gradients
-from harness import assert_agrees, normal, whole
+from harness import assert_agrees, normal, using_engine, whole
 from jax import lax
 
 from gingham.base.dtypes import F16, F32, I32
@@ -41,6 +41,19 @@ def test_a_large_transpose_goes_in_patches(engine):
     (task,) = schedule_program(graph_of(function, x), GPU).steps
     assert schedule_sweep(task.fragment.parts[0], GPU, Variant()).turn == 208
     assert_agrees(engine, function, x, tolerance=0)
+
+
+def test_a_shader_spells_out_a_sum_whose_last_chunk_is_short():
+    function, x = lambda x: (x.sum(0), x.T.max()), whole(9001, 8)
+    with using_engine({"device": "vulkan", "emulated_barriers": False, "units": 2}) as engine:
+        target = engine.device.info.target
+        parts = [
+            y
+            for z in schedule_program(graph_of(function, x), target).steps
+            for y in z.fragment.parts
+        ]
+        assert any(schedule_sweep(part, target, Variant()).spelled_out for part in parts)
+        assert_agrees(engine, function, x, tolerance=0)
 
 
 def test_quantised_weights_are_unpacked_as_they_are_read(engine):

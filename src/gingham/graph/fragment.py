@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gingham.base.dtypes import DType
 from gingham.base.files import digest
 from gingham.graph.access import elementwise_cone, footprint, weight_nodes, weights_of
-from gingham.graph.index import Index, Var
+from gingham.graph.index import Index, Var, flatten
 from gingham.graph.location import Location
 from gingham.graph.nodes import (
     Attention,
@@ -142,18 +142,13 @@ class Part:
     @property
     def reach(self) -> int:
         """The largest number in its index arithmetic, which may exceed every array's size."""
-        nodes: list[Node] = self.nodes
-        indices: list[Index] = []
+        nodes, indices = set(self.nodes), list[Index]()
         if self.scores:  # No weight's own position is ever computed.
-            first, term = self.members[0].node, self.axes.term
-            shape = next(iter(self.scores.values()))
-            line = Var("batch", shape.batch).index * shape.rows + Var("row", shape.rows).index
-            indices = footprint(
-                (x, line * term.extent + term.index) for x in weights_of(first)
-            ).indices
-            nodes = [
-                x for x in nodes if x not in weight_nodes(first) or isinstance(x.op, Parameter)
-            ]
+            first, op = self.members[0].node, next(iter(self.scores.values()))
+            shape = op.batch, op.rows, op.columns
+            position = flatten([Var(f"axis{n}", x).index for n, x in enumerate(shape)], shape)
+            indices = footprint((x, position) for x in weights_of(first)).indices
+            nodes -= {x for x in weight_nodes(first) if not isinstance(x.op, Parameter)}
         indices += (index for node in nodes for index in node.indices)
         return max([*(x.reach for x in indices), *(node.size for node in nodes)])
 

@@ -192,12 +192,12 @@ BAND_STEP = 64
 
 @dataclass(frozen=True)
 class ContractScores(Attention, Contract):
-    pass
+    """The weights are the left operand."""
 
 
 @dataclass(frozen=True)
 class ReduceScores(Attention, Reduce):
-    pass
+    """Its rows are those of all the scores' batches."""
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from gingham.graph.fragment import Part
 from gingham.graph.index import Index
 from gingham.graph.nodes import Scatter
 from gingham.kernels.builder import Value, lane
+from gingham.kernels.coalescing import best_lanes
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import decode
-from gingham.kernels.sweep import best_lanes
 from gingham.kernels.variant import Variant
 
 GROUP, AHEAD = 128, 4

@@ -7,17 +7,16 @@ partial results, in registers as far as a subgroup reaches and then through loca
 item does whole rows with wide vectors.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gingham.base.dtypes import BOOL
 from gingham.base.target import Target, ceil_div, power_of_two_above, power_of_two_below
-from gingham.graph.access import footprint
 from gingham.graph.fragment import Output, Part, in_place
-from gingham.graph.index import ZERO, Index, Quotient, Remainder, Var, unflatten
-from gingham.graph.nodes import Node, Reduce, Scatter
-from gingham.kernels.builder import Value, for_all_lanes, lane, lane_of
+from gingham.graph.index import ZERO, Index, unflatten
+from gingham.graph.nodes import Node, Reduce
+from gingham.kernels.builder import Value, lane
+from gingham.kernels.coalescing import PATCH, best_lanes, turn_of
 from gingham.kernels.elements import Elements, identities
 from gingham.kernels.formats import decode, encode
 from gingham.kernels.variant import Variant, Workaround
@@ -29,7 +28,7 @@ SHORT_ROW = 32
 UNROLLED_NODES, SPELLED_OUT_NODES = 800, 200
 POOLING_RADIX = 8
 CPU_TRIPS = 2048
-PATCH, LARGE_MAP = 16, 1 << 18
+LARGE_MAP = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Sweep:
     unroll: int = 0
     """Terms in flight at once. A CPU gains nothing, and PoCL may then compile for a minute."""
     spelled_out: int = 0
-    """The same, for a compiler that unrolls only the loops whose trips it can count."""
+    """The same, for a shader's compiler, which unrolls only the loops whose trips it can count."""
     generic: bool = False
     """Nothing is unrolled, and spare groups keep every test of a bound from being proved needless."""
     subgroup: int = 0
@@ -139,71 +138,15 @@ def schedule_sweep(
     size = target.dialect.subgroup
     exchanges = size and lengthwise and widest <= 4 and team * slots % size == 0
     subgroup = size if exchanges and Workaround.OTHER_SCHEDULE not in variant else 0
-    at_once = min(
-        power_of_two_below(SPELLED_OUT_NODES // len(part.nodes)),
-        power_of_two_below(terms // team),
-        8,
+    sweep = Sweep(
+        part, row_lanes, term_lanes, team, slots, lengthwise=lengthwise, subgroup=subgroup
     )
-    spelled_out = (
-        at_once if at_once > 1 and not (target.dialect.ieee or target.emulated_barriers) else 0
-    )
-    return Sweep(
-        part,
-        row_lanes,
-        term_lanes,
-        team,
-        slots,
-        1,
-        lengthwise,
-        4 * (not spelled_out),
-        spelled_out,
-        subgroup=subgroup,
-        turn=0 if ops or rows < LARGE_MAP else _turn(part),
-    )
-
-
-def _turn(part: Part) -> int:
-    """The step between results that read neighbours in most of the input, if patches fit it."""
-    row, steps = part.axes.row, Counter[int]()
-    if any(in_place(node) or position != row.index for node, position in part.members):
-        return 0
-    for node, address, _ in footprint(part.members).accesses:
-        # The digit of the position that moves the address by one.
-        atom = next((x for x, factor in address.terms.items() if factor == 1), None)
-        atom = atom.dividend.sole_atom if isinstance(atom, Remainder) else atom
-        steps[atom.divisor if isinstance(atom, Quotient) else 0] += node.size
-    step = max(steps, key=steps.__getitem__, default=0)
-    fits = step and step % PATCH == row.extent % (step * PATCH) == 0
-    return step if fits and 2 * steps[step] >= row.extent else 0
-
-
-def best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
-    """The widest vectors along `axis` that take no branch by lane and mostly load in one piece."""
-    _, _, row, _, term = part.axes
-    reads = []
-    for node, position in part.members:
-        if isinstance(node.op, Reduce):
-            reads += [(x, x.aligned(row.index * term.extent + term.index)) for x in node.operands]
-        elif isinstance(node.op, Scatter):
-            reads.append((node.operands[2], position))
-            lanes = min(lanes, node.op.width & -node.op.width)
-        else:
-            reads.append((node.operands[1] if in_place(node) else node, position))
-    found = footprint(reads)
-    while lanes > 1:
-        if axis.extent % lanes == 0:
-            vector = {axis: Var("vector", axis.extent // lanes).index * lanes + lane(lanes).index}
-            tests = (for_all_lanes(x.substitute(vector)) for x in found.conditions)
-            branches = any(map(lane_of, tests)) or any(
-                lane_of(x.substitute(vector)) for x in found.starts
-            )
-            sizes = [0, 0]
-            for node, address, _ in found.accesses:
-                sizes[address.substitute(vector).stride(lane(lanes)) in (0, 1)] += node.size
-            if not branches and (sizes[True] >= sizes[False] or not target.gpu):
-                break
-        lanes //= 2
-    return lanes
+    if not ops:
+        return replace(sweep, turn=turn_of(part) if rows >= LARGE_MAP else 0)
+    at_once = power_of_two_below(min(SPELLED_OUT_NODES // len(part.nodes), terms // team, 8))
+    if at_once == 1 or target.dialect.ieee or target.emulated_barriers:
+        return replace(sweep, unroll=4)
+    return replace(sweep, spelled_out=at_once)
 
 
 class _Row:
@@ -291,7 +234,6 @@ class _Row:
         lanes, length = sweep.term_lanes, part.axes.term.extent
         vectors, chunk = length // lanes, part.chunk // lanes
         short = vectors <= SHORT_ROW and vectors * len(part.nodes) <= UNROLLED_NODES
-
         k, start = self.k, self.split * chunk
         if (
             short

@@ -46,11 +46,13 @@ from gingham.passes.weights import Space, TangledError, Weights
 SHORTEST, LINES_PER_TERM = 256, 2
 """The least rows and columns of a product: outright, and for each of its terms."""
 FEWEST_ROWS = 16
+MOVES = Elementwise("convert"), Elementwise("select")
 FEWEST_ARGUMENTS = 16
 """That the device must allow a kernel. Those of the gradient read a dozen arrays."""
 LEAST_BYTES_ON_UNITS = 32 << 20
 LONG, LONG_FOR_EACH_TERM, SHARE_OF_MEMORY = 2048, 16, 1 / 32
 """Without matrix units, storing scores is twice as fast. That ends at this length, or this share for all."""
+TOO_MUCH_MEMORY = 1 / 4
 COSTLY_MASK, LARGEST_MASK = 48, 128 << 20
 """A mask that takes so many instructions, as dropout's does, is stored while it is no larger."""
 
@@ -62,12 +64,11 @@ def fuse_attention(graph: Graph, target: Target) -> Graph:
 
 def _rewritten(graph: Graph, target: Target) -> Graph:
     inner = [x for node in graph.nodes for x in node.regions]
-    regions = {
-        id(x): _rewritten(x, target) for x in inner
-    }  # Equal ones may differ in their parameters.
+    # By identity, since equal graphs may differ in their parameters.
+    regions = {id(x): _rewritten(x, target) for x in inner}
     families = [x for x in _families(graph) if any(map(_sums_exponentials, x.readers))]
     is_crowded = sum(x.first.nbytes for x in families) >= target.memory_bytes * SHARE_OF_MEMORY
-    families = [x for x in families if (is_crowded or x.is_large(target)) and x.can_vanish(graph)]
+    families = [x for x in families if x.is_large(target, is_crowded) and x.can_vanish(graph)]
     if not families and all(regions[id(x)] is x for x in inner):
         return graph
     family_of = {reader: family for family in families for reader in family.readers}
@@ -98,13 +99,9 @@ class _Family:
     @functools.cached_property
     def compares_scores(self) -> bool:
         """As the gradient of a maximum does. Every kernel must then get the very same scores."""
-        tests = (
-            x for x in self.products if isinstance(x.op, Elementwise) and x.op.name in COMPARISONS
-        )
-        return any(
-            not any(x.is_literal for x in node.operands) and len(set(node.operands)) > 1
-            for node in tests
-        )
+        tests = list(map(Elementwise, COMPARISONS))
+        compared = (set(x.operands) for x in self.products if x.op in tests)
+        return any(len(pair) == 2 and not any(x.is_literal for x in pair) for pair in compared)
 
     @functools.cached_property
     def must_widen(self) -> bool:
@@ -112,20 +109,23 @@ class _Family:
         products = [x for x in (*self.products, *self.readers) if isinstance(x.op, Contract)]
         return self.compares_scores and len({x.operands[0].dtype for x in products}) > 1
 
-    def is_large(self, target: Target) -> bool:
-        """A classifier's softmax, whose one product has two gradients, gains too little."""
+    def is_large(self, target: Target, is_crowded: bool) -> bool:
+        """Whether the memory saved is worth the products that are repeated."""
         node = self.first
         assert isinstance(node.op, Contract)
+        if node.nbytes >= target.memory_bytes * TOO_MUCH_MEMORY:
+            return True
         gradients = sum(isinstance(x.op, Contract) for x in self.readers)
         if gradients > 1 and len(frozenset().union(*self.products.values())) == 1:
-            return False
-        on_units = target.dialect.unit_for(node.operands[0].dtype.name) and not self.must_widen
-        if on_units and node.op.length <= DEEPEST_SCORES:
-            return node.nbytes >= LEAST_BYTES_ON_UNITS
+            return False  # It is a classifier's softmax.
+        if node.op.length <= DEEPEST_SCORES:
+            on_units = target.dialect.unit_for(node.operands[0].dtype.name) and not self.must_widen
+            if is_crowded or (on_units and node.nbytes >= LEAST_BYTES_ON_UNITS):
+                return True
         return min(node.op.rows, node.op.columns) >= max(LONG, LONG_FOR_EACH_TERM * node.op.length)
 
     def can_vanish(self, graph: Graph) -> bool:
-        """Only gradients, which are made from two products, are needed in any other way than as a sum."""
+        """Sums are all that need it, or else gradients, which are made from two products."""
         needed = [x for x in graph.results if x in self.products]
         needed += (x for y in self.readers if not self._as_sum(y, {}) for x in y.operands)
         stored = [self.products[x] for x in needed if x in self.products]
@@ -174,9 +174,8 @@ class _Family:
         elif isinstance(op, Reduce) and not op.ordered:
             fused = node.changed(ReduceScores(op.length, op.combiner, op.which))
             for rows in self._possible_rows(node.size):
-                if result := self._copied(
-                    fused, count, Space.of(node.size // rows, rows, op.length), new
-                ):
+                space = Space.of(node.size // rows, rows, op.length)
+                if result := self._copied(fused, count, space, new):
                     return result
         return None
 
@@ -202,10 +201,8 @@ class _Family:
             weights = [copier.at(x, space.position) for x in fused.operands[:count]]
         except TangledError:
             return None
-        return banded(
-            fused.changed(operands=[*weights, *(new.get(x, x) for x in fused.operands[count:])]),
-            space,
-        )
+        others = (new.get(x, x) for x in fused.operands[count:])
+        return banded(fused.changed(operands=[*weights, *others]), space)
 
 
 def _families(graph: Graph) -> list[_Family]:
@@ -239,13 +236,7 @@ def _could_be_scores(node: Node) -> bool:
 
 def _sums_exponentials(node: Node) -> bool:
     """Masking may come in between."""
-
-    def computes(x: Node) -> bool:
-        return x.plain_address is None and x.op not in (
-            Elementwise("convert"),
-            Elementwise("select"),
-        )
-
-    moves = ancestors(node.operands[:1], computes) if isinstance(node.op, Reduce) else []
-    terms = [x for y in (node, *moves) for x in y.operands]
-    return isinstance(node.op, Reduce) and any(x.op == Elementwise("exponential") for x in terms)
+    if not isinstance(node.op, Reduce):
+        return False
+    moves = ancestors(node.operands[:1], lambda x: x.plain_address is None and x.op not in MOVES)
+    return any(x.op == Elementwise("exponential") for y in (node, *moves) for x in y.operands)

@@ -16,7 +16,7 @@ import operator
 from gingham.base.dtypes import is_float
 from gingham.base.target import ceil_div
 from gingham.graph.access import footprint, weight_nodes
-from gingham.graph.index import Index, Var
+from gingham.graph.index import Index, Var, flatten
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.nodes import BAND_STEP, Attention, Elementwise, Node, Reduce, Scores, ancestors
 from gingham.graph.tensor import Tensor, apply, coordinates, iota, where
@@ -107,30 +107,23 @@ class _Masked:
         found = footprint([(value, value.aligned(position or self.space.position))])
         return {variable for index in found.indices for variable in index.variables}
 
-    def _sample(self, node: Node, smaller: Space, position: Index) -> Tensor:
-        copier = Weights(
-            smaller, lambda x, _: x.size == self.mask.size and isinstance(x.op, Elementwise), {}
-        )
-        copy = copier.at(self.values[node], position)
-        return (
-            Tensor(copy, smaller.shape)
-            if copy.size > 1
-            else Tensor(copy, ()).broadcast(smaller.shape)
-        )
+    def _sample(self, node: Node, smaller: Space, heads: int = 1) -> Tensor:
+        """At the first of each so many batches, and at the first row or term if only one is wanted."""
+
+        def is_inlined(x: Node, _: Index) -> bool:
+            return x.size == self.mask.size and isinstance(x.op, Elementwise)
+
+        batch, row, term = (axis.index for axis in smaller)
+        position = flatten([batch * heads, row, term], self.space.shape)
+        copy = Weights(smaller, is_inlined, {}).at(self.values[node], position)
+        return Tensor(copy, smaller.shape if copy.size > 1 else ()).broadcast(smaller.shape)
 
     def zero_tests(self, node: Node) -> list[Tensor] | None:
         """Truths for each batch, which together say that it is zero. None if there are no such."""
-        if node in self.values and not {self.space.row, self.space.term} <= (
-            used := self.variables(node)
-        ):
-            batches, rows, terms = self.space.shape
-            smaller = (
-                Space.of(batches, 1, terms)
-                if self.space.term in used
-                else Space.of(batches, rows, 1)
-            )
-            position = (smaller.batch.index * rows + smaller.row.index) * terms + smaller.term.index
-            return [reduce_with("and", self._sample(node, smaller, position).eq(0), [1, 2])]
+        batch, row, term = self.space
+        if node in self.values and not {row, term} <= (used := self.variables(node)):
+            smaller = Space.of(batch.extent, *(x.extent if x in used else 1 for x in (row, term)))
+            return [reduce_with("and", self._sample(node, smaller).eq(0), [1, 2])]
         if branch := self._branch(node):
             return self.zero_tests(branch)
         if not isinstance(node.op, Elementwise) or node.op.name not in ZERO_WITH:
@@ -155,20 +148,19 @@ class _Masked:
         batches, rows, terms = self.space.shape
         heads = next(n for n in range(batches, 0, -1) if batches % n == 0 and self._is_shared_by(n))
         smaller = Space.of(batches // heads, rows, terms)
-        position = (
-            smaller.batch.index * heads * rows + smaller.row.index
-        ) * terms + smaller.term.index
-        shows = self._sample(self.mask, smaller, position).ne(self.hides)
-        places, blocks, bounds = iota(smaller.shape, 2), ceil_div(rows, BAND_STEP), []
-        for name, value, nothing in (("minimum", places, terms), ("maximum", places + 1, 0)):
-            each = reduce_with(name, where(shows, value, nothing), [2]).pad_axis(
-                1, 0, -rows % BAND_STEP, nothing
-            )
-            bounds.append(reduce_with(name, each.reshape(batches // heads, blocks, BAND_STEP), [2]))
-        first, stop = (
-            x.broadcast((batches // heads, heads, blocks), [0, 2]).reshape(batches, blocks)
-            for x in bounds
+        shows, places = (
+            self._sample(self.mask, smaller, heads).ne(self.hides),
+            iota(smaller.shape, 2),
         )
+        masks, blocks = batches // heads, ceil_div(rows, BAND_STEP)
+
+        def bound(name: str, value: Tensor, nothing: int) -> Tensor:
+            by_row = reduce_with(name, where(shows, value, nothing), [2])
+            padded = by_row.pad_axis(1, 0, -rows % BAND_STEP, nothing)
+            by_block = reduce_with(name, padded.reshape(masks, blocks, BAND_STEP), [2])
+            return by_block.broadcast((masks, heads, blocks), [0, 2]).reshape(batches, blocks)
+
+        first, stop = bound("minimum", places, terms), bound("maximum", places + 1, 0)
         return apply("minimum", first, stop), stop
 
     def _is_shared_by(self, heads: int) -> bool:

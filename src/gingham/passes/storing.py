@@ -39,10 +39,11 @@ SLOW_OPERATIONS = dict.fromkeys(
 CHEAP = 8
 """The most work worth repeating to save a store and a load."""
 BULK, CHEAP_IN_BULK = 4 << 20, 20
-"""A GPU repeats more on so many bytes, if it then loads no more. Its gradients would keep both arrays."""
+"""A GPU repeats more work on so many bytes, if it then loads no more, as for a sigmoid in a gradient."""
 FREE_IN_A_LOOP = 1 << 16
 """Instructions that each unit of a GPU may repeat, since storing a node may take another launch."""
-MOST_INPUTS, FEW_LINES = 16, 16
+FEW_LINES = 16
+MOST_INPUTS = 16
 LARGEST_EXPRESSION = 400
 
 
@@ -59,12 +60,7 @@ def choose_stored(graph: Graph, target: Target, in_loop: bool = False) -> set[No
     users = graph.users()
     required = _required(graph, users, target)
     free = FREE_IN_A_LOOP * target.units if in_loop and target.gpu else 0
-    weights = {
-        x for node in graph.nodes if isinstance(node.op, Attention) for x in weight_nodes(node)
-    }
-    optional = _worth_keeping(
-        graph, required, free, {x for x in weights if x.size > 1}, CHEAP_IN_BULK * target.gpu
-    )
+    optional = _worth_keeping(graph, required, free, CHEAP_IN_BULK * target.gpu)
     stored = required | _needed_in_several_places(graph, users, required, optional)
     _keep_within_bindings(graph, stored, target)
     return stored
@@ -168,14 +164,11 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
     return total, most
 
 
-def _worth_keeping(
-    graph: Graph, required: set[Node], free: int, fleeting: set[Node], cheap_in_bulk: int
-) -> set[Node]:
-    """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`.
-
-    The `fleeting` ones are too large to keep.
-    """
+def _worth_keeping(graph: Graph, required: set[Node], free: int, cheap_in_bulk: int) -> set[Node]:
+    """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`."""
     total, most = _demand(graph, required)
+    sums = (node for node in graph.nodes if isinstance(node.op, Attention))
+    too_large = {x for node in sums for x in weight_nodes(node) if x.size > 1}
     work: dict[Node, int] = {}
     inputs: dict[Node, frozenset[Node]] = {}
     kept: set[Node] = set()
@@ -195,7 +188,8 @@ def _worth_keeping(
             keep(widest)
         work[node] = cost(node) + sum(work[x] for x in operands)
         loaded = sum(min(x.size, node.size) * x.dtype.itemsize for x in inputs[node])
-        if node in fleeting and node not in required:
+        is_bulk = node.nbytes >= BULK and node.dtype.itemsize >= 4 and loaded < 1.1 * node.nbytes
+        if node in too_large and node not in required:
             continue
         if node in required or work[node] > LARGEST_EXPRESSION:
             keep(node)
@@ -203,12 +197,7 @@ def _worth_keeping(
             continue
         elif total[node] * node.size * work[node] < free and most[node] < 2:
             continue
-        elif (
-            work[node] <= cheap_in_bulk
-            and most[node] < 2
-            and BULK <= node.nbytes >= 4 * node.size
-            and loaded < 1.1 * node.nbytes
-        ):
+        elif is_bulk and work[node] <= cheap_in_bulk and most[node] < 2:
             continue
         elif work[node] > CHEAP or (node.size > 1 and inputs[node] and most[node] >= 2):
             keep(node)

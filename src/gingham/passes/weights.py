@@ -57,7 +57,10 @@ class Weights:
         new: Mapping[Node, Node],
         widens: bool = False,
     ) -> None:
-        """`is_inlined` picks the elementwise nodes and the products to copy. Others are read from `new`."""
+        """`is_inlined` picks the elementwise nodes and the products to copy. Others are read from `new`.
+
+        If it `widens` their factors, the products keep off matrix units.
+        """
         self.space, self.is_inlined, self.new, self.widens = space, is_inlined, new, widens
         self._copies: dict[tuple[Node, Index], Node] = {}
 
@@ -91,27 +94,18 @@ class Weights:
     def _scores(self, node: Node, op: Contract, position: Index) -> Node:
         space, depth = self.space, Var("depth", op.length)
         batch, row, column = unflatten(position, (op.batch, op.rows, op.columns))
-        sides = list(
-            zip(node.operands, (batch * op.rows + row, batch * op.columns + column), strict=True)
+        lines = batch * op.rows + row, batch * op.columns + column
+        sides = sorted(
+            zip(node.operands, lines, strict=True), key=lambda x: space.term in x[1].variables
         )
-        sides.sort(key=lambda side: space.term in side[1].variables)
         if space.term in sides[0][1].variables or space.row in sides[1][1].variables:
             raise TangledError
-        operands = [
-            view(
-                self.new.get(x, x),
-                *space.address(line * op.length + depth.index, space.batch, axis, depth),
-                x.location,
-            )
-            for (x, line), axis in zip(sides, (space.row, space.term), strict=True)
-        ]
-        if self.widens and operands[0].dtype != node.dtype:
-            convert = Elementwise("convert")
-            operands = [Node(convert, [x], node.dtype, x.size, x.location) for x in operands]
-        return Node(
-            Scores(op.length, *space.shape),
-            operands,
-            node.dtype,
-            math.prod(space.shape),
-            node.location,
-        )
+        operands = []
+        for (old, line), axis in zip(sides, (space.row, space.term), strict=True):
+            address, size = space.address(line * op.length + depth.index, space.batch, axis, depth)
+            new = view(self.new.get(old, old), address, size, old.location)
+            if self.widens and new.dtype != node.dtype:
+                new = Node(Elementwise("convert"), [new], node.dtype, size, old.location)
+            operands.append(new)
+        scores = Scores(op.length, *space.shape)
+        return Node(scores, operands, node.dtype, math.prod(space.shape), node.location)

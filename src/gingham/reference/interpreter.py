@@ -70,7 +70,9 @@ def elements_touched(part: Part, counts: Sequence[int]) -> int:
     splits, batches, rows, columns = counts
     if part.contraction:
         return splits * batches * ((rows + columns) * part.chunk + rows * columns)
-    return splits * rows * part.chunk * (part.chunk // 8 + 1 if part.kind == "solve" else 1)
+    if part.kind == "solve":  # Each row has a copy of its matrix, and takes it a line at a time.
+        return rows * part.chunk * (part.chunk // 8 + 1)
+    return splits * rows * part.chunk
 
 
 def blocks(part: Part, grid: Grid) -> Iterator[Grid]:
@@ -257,12 +259,8 @@ class Interpreter:
             rows = _doubted(rows, sum(doubts) if doubts else None)
         else:
             assert isinstance(op, Solve | Cholesky)
-            seen = self.actual.get(node)
-            seen = (
-                None
-                if seen is None
-                else seen.reshape(-1, op.length)[starts[0].ravel() // op.length]
-            )
+            if (seen := self.actual.get(node)) is not None:
+                seen = seen.reshape(-1, op.length)[starts[0].ravel() // op.length]
             step = recurrences.Steps(node.dtype, self.tolerance.ulps, seen)
             rows = step.solve(*operands) if isinstance(op, Solve) else step.cholesky(*operands)
         return rows.map(lambda x: x.reshape(*starts[0].shape[:-1], -1))

@@ -51,18 +51,14 @@ def _factor_panel(panel: Tensor, first: Tensor, steps: int, real: int) -> list[T
         places, rows, columns = iota(order.shape, 1), iota(x.shape, 1), iota(x.shape, 2)
         top = first + number
         sizes = abs(block_of(x, 2, 1, number)).reshape(count, height)
-        chosen = argmax(
-            where(places.eq(top) | ((places > top) & (places < real)), sizes, -1)
-        ).reshape(count, 1)
+        may_lead = places.eq(top) | ((places > top) & (places < real))
+        chosen = argmax(where(may_lead, sizes, -1)).reshape(count, 1)
         sources = where(places.eq(top), chosen, where(places.eq(chosen), top, places))
 
         # Each is a gather of the panel's own shape, so none is stored, and a step is two launches.
         def element(row: Tensor, column: Tensor) -> Tensor:
-            return take_along(
-                x.reshape(count, height * width),
-                (row * width + column).reshape(count, height * width),
-                1,
-            ).reshape(*x.shape)
+            flat, addresses = (y.reshape(count, height * width) for y in (x, row * width + column))
+            return take_along(flat, addresses, 1).reshape(*x.shape)
 
         best = chosen.broadcast(x.shape, [0, 1])
         source = where(rows.eq(top), best, where(rows.eq(best), top, rows))
@@ -95,17 +91,16 @@ def _factor_in_panels(a: Tensor, steps: int, real: int) -> list[Tensor]:
 
     def step(number: Tensor, x: Tensor, pivots: Tensor, order: Tensor) -> list[Tensor]:
         first, rows, columns = number * PANEL, iota(a.shape, 1), iota(a.shape, 2)
-        panel, own_pivots, sources = _factor_panel(
-            block_of(x, 2, PANEL, number), first, PANEL, real
-        )
+        panel = block_of(x, 2, PANEL, number)
+        panel, own_pivots, sources = _factor_panel(panel, first, PANEL, real)
         swapped, top = _rows_at(x, sources), _rows_at(x, block_of(sources, 1, PANEL, number))
         upper = solve(block_of(panel, 1, PANEL, number), top, True, True, True)
         assert isinstance(upper, Tensor)
         rest = swapped - contract(panel, upper.transpose(0, 2, 1), x.dtype)
-        right = where(rows < first + PANEL, tiled(upper, 1, height), rest)
         right = where(
-            columns < first + PANEL, tiled(panel, 2, width), where(rows < first, swapped, right)
+            rows < first, swapped, where(rows < first + PANEL, tiled(upper, 1, height), rest)
         )
+        right = where(columns < first + PANEL, tiled(panel, 2, width), right)
         return [
             where(columns < first, swapped, right),
             where(iota(pivots.shape, 1) < first, pivots, tiled(own_pivots, 1, steps)),

@@ -76,9 +76,8 @@ def scatter(
     if len(operands) == 1 and _is_one_to_a_line(operand, indexing, shape, width):
         return [_by_comparing(operand, rows, tables[0], function)]
     if not unique:
-        order = order_by(
-            [Key((rows + 1).bitcast(unsigned(rows.dtype)), (operand.size // width).bit_length())]
-        )
+        key = Key((rows + 1).bitcast(unsigned(rows.dtype)), (operand.size // width).bit_length())
+        order = order_by([key])
         rows, tables = take_along(rows, order, 0), [_take_rows(x, order) for x in tables]
     functions = separated(function, [x.dtype for x in operands])
     if functions is None:
@@ -106,11 +105,9 @@ def _is_one_to_a_line(operand: Tensor, indexing: Indexing, shape: Shape, width: 
 def _by_comparing(operand: Tensor, rows: Tensor, table: Tensor, function: Function) -> Tensor:
     """Elementwise, so the result need never be stored."""
     base = operand.reshape(rows.size, operand.shape[-1])
-    is_hit = from_index(base.shape, element(base.size).index, rows.dtype).eq(
-        rows.reshape(rows.size, 1)
-    )
+    here = from_index(base.shape, element(base.size).index, rows.dtype)
     (combined,) = function(base.slice_axis(1, range(1)), table)
-    return where(is_hit, combined, base).reshape(*operand.shape)
+    return where(here.eq(rows.reshape(rows.size, 1)), combined, base).reshape(*operand.shape)
 
 
 def _node(

@@ -7,13 +7,15 @@ for the product with the values. The next tile's keys and values are fetched mea
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gingham.base.dtypes import U32, bits
 from gingham.base.target import MatrixUnit, Target, ceil_div
 from gingham.graph.fragment import Part
-from gingham.graph.index import ZERO, Index
-from gingham.graph.nodes import BAND_STEP, Contract, Node
+from gingham.graph.index import ZERO, Index, unflatten
+from gingham.graph.nodes import BAND_STEP, Contract, Node, Scores
 from gingham.kernels import ir
 from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
 from gingham.kernels.builder import Value, lane
@@ -28,6 +30,16 @@ from gingham.passes.matrix_tiles import DEEPEST_SCORES, PADDING, MatrixTile, fac
 TERMS, WIDEST = 32, 128
 RUN = 8
 """Weights that are stored at once."""
+
+
+class _Layout(NamedTuple):
+    """Where each tile starts in local memory, in words. The lists have one for each product."""
+
+    queries: list[int]
+    keys: list[int]
+    values: int
+    scores: list[int]
+    size: int
 
 
 @dataclass(frozen=True)
@@ -52,63 +64,67 @@ class OnUnits(Tiling):
     def _depth(self, scores: Node) -> int:
         return ceil_div(self.part.scores[scores].length, self.unit.depth) * self.unit.depth
 
-    def _layout(self) -> tuple[list[int], list[int], list[int], int]:
-        """The words at which each product's queries, right operand and scores start, and the end."""
-        depths = list(map(self._depth, self.part.scores))
-        queries = [factor_bytes(self.rows, x, self.unit) // 4 for x in depths]
-        shapes = [(self.terms, x) for x in depths] + [(self.columns, self.terms)] * bool(
-            self.part.contraction
-        )
-        sizes = [factor_bytes(*x, self.unit) // 4 for x in shapes] + [
-            self.rows * self._pitch
-        ] * len(depths)
-        starts = list(itertools.accumulate(sizes + queries * self.keeps_queries, initial=0))
-        first = starts[len(sizes) : -1] if self.keeps_queries else [0] * len(depths)
-        results = self._results.result_bytes(self.unit) // 4 * bool(self.part.contraction)
-        return (
-            first,
-            starts[: len(shapes)],
-            starts[len(shapes) : len(sizes)],
-            max(starts[-1], *queries, results),
-        )
+    @property
+    def _layout(self) -> _Layout:
+        """Queries and results are there only before and after the loop, so they may overlap the rest."""
+        depths, end = list(map(self._depth, self.part.scores)), 0
+
+        def place(sizes: Iterable[int]) -> list[int]:
+            nonlocal end
+            *starts, end = itertools.accumulate(sizes, initial=end)
+            return starts
+
+        def words(lines: int, depth: int) -> int:
+            return factor_bytes(lines, depth, self.unit) // 4
+
+        multiplies, queries = bool(self.part.contraction), [words(self.rows, x) for x in depths]
+        keys = place(words(self.terms, x) for x in depths)
+        (values,) = place([words(self.columns, self.terms) * multiplies])
+        scores = place(self.rows * self._pitch for _ in depths)
+        starts = place(queries) if self.keeps_queries else [0] * len(depths)
+        results = self._results.result_bytes(self.unit) // 4 * multiplies
+        return _Layout(starts, keys, values, scores, max(end, *queries, results))
 
     @property
     def local_bytes(self) -> int:
-        return 4 * self._layout()[-1] + pooled_bytes(
-            self.part, self.rows, self.terms // self._share
-        )
+        mates = self.terms // self._share
+        return 4 * self._layout.size + pooled_bytes(self.part, self.rows, mates)
 
     def emit(self, elements: Elements, group: Index, item: Index) -> None:
-        k, unit, op = elements.k, self.unit, self.node.op
-        queries_at, rights_at, scores_at, size = self._layout()
-        shared = k.local(U32, size)
-        subgroup, within = divmod(item, unit.items)
-        mate, own = divmod(within, unit.rows)
+        k, unit, op, layout = elements.k, self.unit, self.node.op, self._layout
+        shared = k.local(U32, layout.size)
+        subgroup, mate, own = unflatten(
+            item, (self.rows // unit.rows, unit.items // unit.rows, unit.rows)
+        )
         top = subgroup * unit.rows
         rows = Rows(self, elements, group, [top + own])
+        leftmost, scores = (
+            rows.tile_column * self.columns,
+            [top * self._pitch + x for x in layout.scores],
+        )
 
-        def loader(operand: Operand, role: ir.Role, lines: int, depth: int) -> MatrixLoader:
+        def loader(node: Node, role: ir.Role, lines: int, depth: int) -> MatrixLoader:
+            shape = self.part.scores.get(node, op)
+            assert isinstance(shape, Contract | Scores)
+            operand = Operand(node.operands[role], shape)
             return MatrixLoader(elements, operand, unit, role, (lines, depth), shared, item)
 
-        queries, keys, values, totals = [], [], None, []
-        for (node, shape), start in zip(self.part.scores.items(), queries_at, strict=True):
-            left, right = (Operand(x, shape) for x in node.operands)
-            (staged := loader(left, ir.Role.LEFT, self.rows, self._depth(node))).fetch(
-                rows.batch, rows.top, ZERO
-            )
+        queries, keys, values = [], [], None
+        for node, start in zip(self.part.scores, layout.queries, strict=True):
+            depth = self._depth(node)
+            staged = loader(node, ir.Role.LEFT, self.rows, depth)
+            staged.fetch(rows.batch, rows.top, ZERO)
             staged.publish(ZERO + start)
             k.keyword("barrier")
-            depths = range(0, self._depth(node), unit.depth)
-            queries.append([staged.read(ZERO + start, top, ZERO + n) for n in depths])
-            k.keyword("barrier")
-            keys.append(loader(right, ir.Role.RIGHT, self.terms, self._depth(node)))
-        if isinstance(op, Contract):
-            values = loader(
-                Operand(self.node.operands[1], op), ir.Role.RIGHT, self.columns, self.terms
+            queries.append(
+                [staged.read(ZERO + start, top, ZERO + n) for n in range(0, depth, unit.depth)]
             )
+            k.keyword("barrier")
+            keys.append(loader(node, ir.Role.RIGHT, self.terms, depth))
+        if isinstance(op, Contract):
+            values = loader(self.node, ir.Role.RIGHT, self.columns, self.terms)
             totals = [self._cleared(elements) for _ in range(0, self.columns, unit.columns)]
         count, first, stop = rows.steps()
-        leftmost = rows.tile_column * self.columns
 
         def fetch(step: Index) -> None:
             start = k.at_most("ahead", step, count - 1) * self.terms
@@ -119,28 +135,26 @@ class OnUnits(Tiling):
 
         fetch(first)
         with k.loop("step", count, first, stop) as step:
-            for each, start in zip([*keys, *filter(None, [values])], rights_at, strict=True):
+            for each, start in zip(keys, layout.keys, strict=True):
                 each.publish(ZERO + start)
+            if values:
+                values.publish(ZERO + layout.values)
             k.keyword("barrier")
             fetch(step + 1)
-            for lefts, each, source, start in zip(
-                queries, keys, rights_at, scores_at, strict=False
-            ):
-                self._multiply(lefts, each, source, top * self._pitch + start)
+            for product in zip(queries, keys, layout.keys, scores, strict=True):
+                self._multiply(*product)
             k.keyword("barrier")
-            place = (top + own) * self._pitch + mate * self._share
-            self._weigh(
-                rows, shared, [place + x for x in scores_at], step * self.terms + mate * self._share
-            )
+            run = mate * self._share
+            places = [x + own * self._pitch + run for x in scores]
+            self._weigh(rows, shared, places, step * self.terms + run)
             if values:
                 k.keyword("barrier")
-                self._add_values(totals, values, rights_at[-1], top * self._pitch + scores_at[0])
+                self._add_values(totals, values, layout.values, scores[0])
                 k.keyword("barrier")
         if isinstance(op, Contract):
             corner = rows.split, rows.batch, rows.top + top, leftmost
-            Cooperative(self.part, op, unit, self._results, 1).write(
-                elements, shared, [totals], ZERO, corner, item
-            )
+            epilogue = Cooperative(self.part, op, unit, self._results, 1)
+            epilogue.write(elements, shared, [totals], ZERO, corner, item)
         else:
             rows.pool(mate, item)
 
@@ -162,19 +176,14 @@ class OnUnits(Tiling):
     def _weigh(self, rows: Rows, shared: ir.Buffer, places: list[Index], first: Index) -> None:
         k, dtype, lanes = rows.k, self.node.operands[0].dtype, self.lanes
         # All loads come first, since a compiler cannot move one past a store.
-        vectors = [
-            [k.load(shared, x + start + lane(4).index) for start in range(0, self._share, 4)]
-            for x in places
-        ]
+        scores = {}
+        for node, place in zip(self.part.scores, places, strict=True):
+            vectors = (k.load(shared, place + x + lane(4).index) for x in range(0, self._share, 4))
+            scores[node] = [x.lane(n).bitcast(node.dtype) for x in vectors for n in range(4)]
         codes: list[Value] = []
         for start in range(0, self._share, lanes):
-            scores = {
-                node: k.pack(
-                    [own[n // 4].lane(n % 4) for n in range(start, start + lanes)]
-                ).bitcast(node.dtype)
-                for node, own in zip(self.part.scores, vectors, strict=True)
-            }
-            weights = rows.weigh(0, (first + start) // lanes, scores)
+            own = {node: k.pack(x[start : start + lanes]) for node, x in scores.items()}
+            weights = rows.weigh(0, (first + start) // lanes, own)
             if self.part.contraction:
                 words = encode(weights, dtype).bitcast(U32) & (1 << bits(dtype)) - 1
                 codes += [words.lane(n) for n in range(lanes)]
@@ -188,10 +197,8 @@ class OnUnits(Tiling):
         k, unit = values.elements.k, self.unit
         with k.loop("term", self.terms // unit.depth, unroll=self.terms // unit.depth) as nth:
             mate, within = divmod(nth * unit.depth, self._share)
-            left, start = (
-                k.matrix(unit, ir.Role.LEFT),
-                k.named(weights + mate * self._share + within // 2),
-            )
+            start = k.named(weights + mate * self._share + within // 2)
+            left = k.matrix(unit, ir.Role.LEFT)
             k.emit(ir.LoadMatrix(left, values.shared, start, self._pitch, True))
             for number, total in enumerate(totals):
                 right = values.read(ZERO + source, ZERO + number * unit.columns, nth * unit.depth)
@@ -209,10 +216,8 @@ def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits |
     ):
         return None
     terms = max(TERMS, unit.depth * unit.items // unit.rows)
-    lanes, wanted = (
-        math.gcd(4, part.axes.term.extent),
-        ceil_div(part.axes.column.extent, unit.columns),
-    )
+    lanes = math.gcd(4, part.axes.term.extent)
+    wanted = ceil_div(part.axes.column.extent, unit.columns)
     heights = (BAND_STEP, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
     rough = rough_operations(target, variant)
     for rows, widest in itertools.product(heights, (WIDEST, 64, 32)):
