@@ -130,14 +130,14 @@ def quantised(dtype):
     return calling(run, normal(1, 4096, dtype=jnp.bfloat16), jax.device_put(layers), scales)
 
 
-def long_attention():
-    """The gradient of causal attention over 16,384 tokens, with 8 heads of 64."""
+def long_attention(tokens=16_384):
+    """The gradient of causal attention with 8 heads of 64."""
 
     def loss(q, k, v):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True).astype(jnp.float32).sum()
 
     return calling(
-        jax.grad(loss, (0, 1, 2)), *(normal(1, 16384, 8, 64, dtype=jnp.bfloat16) for _ in "qkv")
+        jax.grad(loss, (0, 1, 2)), *(normal(1, tokens, 8, 64, dtype=jnp.bfloat16) for _ in "qkv")
     )
 
 

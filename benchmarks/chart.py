@@ -1,0 +1,26 @@
+"""Draws what `side_by_side.py --save` wrote, as gingham's time over its peer's.
+
+python benchmarks/chart.py benchmarks/everyday.json docs/everyday.svg
+"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+
+if __name__ == "__main__":
+    peer, ours = json.loads(Path(sys.argv[1]).read_text()).values()
+    ratios = dict(sorted(((x, ours[x]["ms"] / peer[x]["ms"]) for x in ours), key=lambda x: -x[1]))
+    mean, device = statistics.geometric_mean(ratios.values()), next(iter(ours.values()))["device"]
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 4.4), layout="constrained", facecolor="white")
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=1, zorder=0)
+    axes.set(
+        title=f"{device}, checks on: geometric mean {mean:.2f}",
+        xlabel="gingham's time over JAX CUDA's (lower is better)",
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(sys.argv[2], metadata={"Date": None})
