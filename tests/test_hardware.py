@@ -20,6 +20,7 @@ from gingham.base.errors import DeviceFullError, DeviceLostError
 from gingham.checks import scrubber, twins
 from gingham.checks.budget import Budget
 from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
+from gingham.checks.supervisor import FIRST_TWIN
 from gingham.devices import waiting
 from gingham.devices.driver import BuildError
 from gingham.devices.opencl_errors import cl
@@ -206,6 +207,17 @@ def test_a_large_programs_twin_takes_no_scratch_and_a_scrub_covers_that(start, m
     train(lambda x: step(x).block_until_ready(), 60)
     assert OTHER_MEMORY in repairs_of(engine)
     assert np.array_equal(train(step, 10), train(mix, 10))
+
+
+def test_a_twin_with_large_results_borrows_them_from_the_call_before(start, monkeypatch):
+    monkeypatch.setattr(twins, "SMALL_PROGRAM", 0)
+    monkeypatch.setattr(twins, "LARGE_BATCH", 0)
+    engine, step = start(), jax.jit(mix)
+    x = train(step, FIRST_TWIN)
+    (buffer,) = (y.buffer for y in engine.dispatcher._twins.of(program_of(engine)).buffers)
+    assert np.array_equal(step(x), train(mix, FIRST_TWIN + 1)) and engine.report.verified
+    in_use = (y.buffer for y in engine.device.pool._scratch[twins.Lane.TWIN])
+    assert not any(y is buffer for y in in_use)
 
 
 def test_each_sweep_tests_scratch_once(start, monkeypatch):

@@ -115,6 +115,9 @@ class Supervisor(Dispatcher[PendingReading]):
     def make_room(self) -> None:
         if self._patrol.under_way:
             self._follow_up(wait=False)
+        if self._twins.borrowers:
+            self.settle()
+            self._twins.give_back()
         while self._in_flight.is_full:  # Going through `super` would slow eager code by 2%.
             self._retire_oldest()
 
@@ -143,7 +146,8 @@ class Supervisor(Dispatcher[PendingReading]):
         check = self._check_for(executable, history, number)
         stands_alone = self._interrupted or self._expects_peak or history.explained_peak
         waits = executable.program.reads_back or self.device.sync or not executable.is_whole
-        if stands_alone or waits or check not in (None, self._accompany, self._scrub):
+        borrows = self._needs_twin(call, check, number) and self._twins.borrows(executable)
+        if stands_alone or waits or borrows or check not in (None, self._accompany, self._scrub):
             self.settle()
             check = self._check_for(executable, history, number)
         call.number = number
@@ -153,7 +157,7 @@ class Supervisor(Dispatcher[PendingReading]):
             self._routine[id(executable)] = history
         self._interrupted = True
         execution = self._contained(check, call) if check else None
-        if self._needs_twin(call, check):
+        if self._needs_twin(call, check, number):
             execution = self._contained(self._run_twice, call)
         execution = execution or self._recovery.complete(call, self._run_freely)
         history.calls = number  # Only now, since a call that found no room is submitted again.
@@ -161,10 +165,10 @@ class Supervisor(Dispatcher[PendingReading]):
         self._interrupted = False
         self._expects_peak = bool(history.explained_peak or execution.peak)
 
-    def _needs_twin(self, call: Call, check: Check | None) -> bool:
+    def _needs_twin(self, call: Call, check: Check | None, number: int) -> bool:
         if self._reliability.twice:  # A patrol from copies has brought one along.
             return not (check == self._accompany and call.ran_twice)
-        return not check and (self._twins.countdown <= 0 or call.number == FIRST_TWIN)
+        return not check and (self._twins.countdown <= 0 or number == FIRST_TWIN)
 
     def _run_twice(self, call: Call) -> Execution:
         # A callback must have fired when the call returns, so a difference is settled at once.

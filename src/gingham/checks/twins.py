@@ -6,7 +6,8 @@ scratch, for a stuck bit would repeat in the same buffer. Nothing waits: the com
 in the status words, which are read before anyone sees the call's results.
 
 Under `twice` every call gets a twin. Otherwise calls are picked at random, so that no rhythm of the
-program hides any.
+program hides any. Such a rare twin does not keep large results for itself. It waits for the call before
+it to end, and borrows the buffers which that one frees.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from gingham.kernels.scans import ScanKind
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Call, Executable
 from gingham.runtime.executor import Execution, queue_call
-from gingham.runtime.in_flight import spare_memory
+from gingham.runtime.in_flight import LARGE_BATCH, spare_memory
 from gingham.runtime.memory import Lane
 from gingham.runtime.scan import Scan
 from gingham.runtime.status import Status
@@ -105,6 +106,8 @@ class Twins:
         self._random, self._next_pause, self._paused = random.Random(0), FIRST_PAUSE, 0
         self.countdown = self._gap()
         """Calls until the next that is picked."""
+        self.borrowers: list[Executable] = []
+        """Those whose twins must give their buffers back before the next call."""
 
     def _gap(self) -> int:
         return self._random.randrange(1, 2 * CALLS_PER_TWIN)
@@ -112,6 +115,15 @@ class Twins:
     def forget(self) -> None:
         """Gives up all twins' buffers. The queue must be idle."""
         self._twins.clear()
+        self.borrowers.clear()
+
+    def borrows(self, executable: Executable) -> bool:
+        return not self.reliability.twice and sum(executable.program.fresh) > LARGE_BATCH
+
+    def give_back(self) -> None:
+        """The queue must be idle."""
+        while self.borrowers:
+            self._twins.pop(self.borrowers.pop(), None)
 
     def yield_memory(self) -> None:
         if self._twins and not self._is_demanded:
@@ -139,6 +151,7 @@ class Twins:
         for own_scratch in self._layouts(executable):
             try:
                 self._twins[executable] = twin = Twin(executable, own_scratch, twice)
+                self.borrowers += [executable] * self.borrows(executable)
                 return twin
             except MemoryError:
                 if self._is_demanded:

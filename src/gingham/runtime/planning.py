@@ -217,7 +217,7 @@ class _Planner:
                 buffer = heapq.heappop(busy)[1]
                 bisect.insort(free, (capacities[buffer], buffer))
             place = bisect.bisect_left(free, (life.capacity, 0))
-            if place < len(free) and free[place][0] <= 4 * life.capacity:
+            if place < len(free) and free[place][0] <= 2 * life.capacity:
                 buffer = free.pop(place)[1]
             elif place and 2 * free[place - 1][0] >= life.capacity:
                 buffer = free.pop(place - 1)[1]
