@@ -5,7 +5,7 @@ SYNC := .tools/bin/uv sync --locked --inexact --python .tools/bin/python
 # The tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all programs lint setup
+.PHONY: demo test test-all test-windows test-vendors wheels programs lint setup
 
 demo: setup
 	$(BIN)/gingham demo
@@ -17,6 +17,19 @@ test: export POCL_EXTRA_BUILD_FLAGS := -cl-opt-disable
 test test-all: setup
 	$(MAKE) -j 2 lint programs
 	$(BIN)/pytest -q -n 3 --dist worksteal $(CHOICE)
+
+WHEELS := manylinux_2_17_x86_64 manylinux_2_17_aarch64 win_amd64 macosx_11_0_arm64
+wheels: $(WHEELS:%=wheel-%)
+
+# Each is built from a fresh source archive, which also goes into dist.
+wheel-%: .tools/bin/uv
+	WHEEL_PLATFORM=$* .tools/bin/uv build --quiet --python .tools/bin/python
+
+test-windows: setup wheel-win_amd64
+	$(BIN)/python scripts/windows.py
+
+test-vendors: setup wheel-manylinux_2_17_x86_64
+	$(BIN)/python scripts/vendors.py
 
 programs: setup
 	$(BIN)/python scripts/provide_driver.py --tests
@@ -30,7 +43,7 @@ lint: setup
 setup: .venv/.synced
 	$(BIN)/python scripts/provide_driver.py
 
-.venv/.synced: .tools/bin/uv pyproject.toml uv.lock $(wildcard src/gingham/*/*.[ch] src/gingham/*/*/*.[ch])
+.venv/.synced: .tools/bin/uv pyproject.toml setup.py uv.lock $(wildcard src/gingham/*/*.[ch] src/gingham/*/*/*.[ch])
 	$(SYNC) --no-dev --reinstall-package gingham
 	touch $@
 

@@ -1,11 +1,14 @@
 /* Queues stretches of OpenCL launches outside the GIL, at once or on a thread. Python supplies OpenCL's
  * functions, so this needs neither its headers nor its library to build. Whatever returns an int here
  * returns the status of the first of them that fails. opencl_launcher.py explains the thread. */
-#include <pythread.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdlib.h>
 
+#include "launch_loop.h"
+
 Functions cl;
+PythonFunctions py;
 
 /* After a failure, the job can be run again, and goes on where it stopped. */
 static int run_stretch(uintptr_t queue, Job *job) {
@@ -40,18 +43,19 @@ int replay(uintptr_t queue, const Stretch *stretch, uintptr_t *table, size_t tim
   return run_stretch(queue, &(Job){stretch, table, times});
 }
 
-static void lock(PyThread_type_lock which) { PyThread_acquire_lock(which, WAIT_LOCK); }
+static void lock(Lock which) { py.PyThread_acquire_lock_timed(which, -1, 0); }
+static void unlock(Lock which) { py.PyThread_release_lock(which); }
 
-static PyThread_type_lock new_locked(void) {
-  PyThread_type_lock made = PyThread_allocate_lock();
+static Lock new_locked(void) {
+  Lock made = py.PyThread_allocate_lock();
   return lock(made), made;
 }
 
 /* What a thread sleeps on. */
-typedef struct { PyThread_type_lock bell; atomic_bool rung, closed; } Alarm;
+typedef struct { Lock bell; atomic_bool rung, closed; } Alarm;
 
 static void ring(Alarm *alarm) {
-  if (!atomic_exchange(&alarm->rung, 1)) PyThread_release_lock(alarm->bell);
+  if (!atomic_exchange(&alarm->rung, 1)) unlock(alarm->bell);
 }
 
 /* Returns whether to go on. */
@@ -65,7 +69,7 @@ struct Launcher {
   uintptr_t queue;
   Job *first, *last;
   atomic_size_t posted, done;
-  PyThread_type_lock list, working, turnstile;
+  Lock list, working, turnstile;
   Alarm alarm;
 };
 
@@ -74,7 +78,7 @@ void post(Launcher *launcher, Job *job) {
   *(launcher->first ? &launcher->last->next : &launcher->first) = job;
   launcher->last = job;
   job->ticket = ++launcher->posted;
-  PyThread_release_lock(launcher->list);
+  unlock(launcher->list);
   ring(&launcher->alarm);
 }
 
@@ -91,15 +95,15 @@ static int work_until(Launcher *launcher, size_t count) {
   while (!status && launcher->done < count) {
     lock(launcher->turnstile);
     lock(launcher->working);
-    PyThread_release_lock(launcher->turnstile);
+    unlock(launcher->turnstile);
     Job *job = launcher->done < count ? launcher->first : NULL;
     if (job && !(status = (job->stretch ? run_stretch : run_fence)(launcher->queue, job))) {
       lock(launcher->list);
       launcher->first = job->next;
       launcher->done++;
-      PyThread_release_lock(launcher->list);
+      unlock(launcher->list);
     }
-    PyThread_release_lock(launcher->working);
+    unlock(launcher->working);
   }
   return status;
 }
@@ -112,9 +116,9 @@ static void serve(void *argument) {
 
 Launcher *new_launcher(uintptr_t queue) {
   Launcher *launcher = malloc(sizeof(Launcher));
-  *launcher = (Launcher){queue, .list = PyThread_allocate_lock(), .working = PyThread_allocate_lock(),
-                         .turnstile = PyThread_allocate_lock(), .alarm = {new_locked()}};
-  PyThread_start_new_thread(serve, launcher); /* If none starts, those who wait do all the work. */
+  *launcher = (Launcher){queue, .list = py.PyThread_allocate_lock(), .working = py.PyThread_allocate_lock(),
+                         .turnstile = py.PyThread_allocate_lock(), .alarm = {new_locked()}};
+  py.PyThread_start_new_thread(serve, launcher); /* If none starts, those who wait do all the work. */
   return launcher;
 }
 
@@ -123,7 +127,7 @@ void close_launcher(Launcher *launcher) {
   lock(launcher->working);
   launcher->done = launcher->posted;
   launcher->alarm.closed = 1;
-  PyThread_release_lock(launcher->working);
+  unlock(launcher->working);
   ring(&launcher->alarm);
 }
 
@@ -147,7 +151,7 @@ struct Watcher {
   Launcher *launcher;
   const Job *job;
   Outcome *outcome;
-  PyThread_type_lock end;
+  Lock end;
   atomic_bool over;
   Alarm alarm;
 };
@@ -156,14 +160,14 @@ static void keep_watch(void *argument) {
   Watcher *watcher = argument;
   while (sleep_on(&watcher->alarm)) {
     wait_for(watcher->launcher, watcher->job, watcher->outcome);
-    PyThread_release_lock(watcher->end);
+    unlock(watcher->end);
   }
 }
 
 Watcher *new_watcher(Launcher *launcher) {
   Watcher *watcher = malloc(sizeof(Watcher));
   *watcher = (Watcher){launcher, .end = new_locked(), .alarm = {new_locked()}};
-  return (long)PyThread_start_new_thread(keep_watch, watcher) == -1 ? NULL : watcher;
+  return (long)py.PyThread_start_new_thread(keep_watch, watcher) == -1 ? NULL : watcher;
 }
 
 /* As with a launcher, its few bytes stay. */
@@ -177,6 +181,6 @@ void watch(Watcher *watcher, const Job *job, Outcome *outcome) {
 /* It spins at first, since being woken takes as long as several small kernels. */
 int is_over(Watcher *watcher, size_t spins, long long microseconds) {
   for (size_t n = 0; n <= spins && !watcher->over; n++)
-    if (PyThread_acquire_lock_timed(watcher->end, n < spins ? 0 : microseconds, 0) == PY_LOCK_ACQUIRED) watcher->over = 1;
+    if (py.PyThread_acquire_lock_timed(watcher->end, n < spins ? 0 : microseconds, 0) == 1) watcher->over = 1;
   return watcher->over;
 }

@@ -40,6 +40,15 @@ typedef struct {
 } Functions;
 extern Functions cl;
 
+typedef void *Lock;
+typedef struct {
+  Lock (*PyThread_allocate_lock)(void);
+  int (*PyThread_acquire_lock_timed)(Lock lock, long long microseconds, int interruptible); /* 1 if it did. */
+  void (*PyThread_release_lock)(Lock lock);
+  unsigned long (*PyThread_start_new_thread)(void (*function)(void *), void *argument);
+} PythonFunctions;
+extern PythonFunctions py;
+
 int replay(uintptr_t queue, const Stretch *stretch, uintptr_t *table, size_t times);
 int run_fence(uintptr_t queue, Job *job);
 Launcher *new_launcher(uintptr_t queue);

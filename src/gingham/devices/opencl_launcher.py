@@ -15,17 +15,20 @@ No caller waits in the driver. A watcher, which is another thread in C, does tha
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gingham.base.forks import is_forked
+from gingham.base.native import supply
 from gingham.devices.driver import Buffer, Fence
-from gingham.devices.native import ffi, lib, supply
+from gingham.devices.native import ffi, lib
 from gingham.devices.opencl_errors import cl, failed
 from gingham.devices.waiting import SLICE, Waiter
 
@@ -37,8 +40,17 @@ POSTED_FROM = 8
 SPINS = 100_000
 """About a millisecond."""
 
-# They must be those of the loader that pyopencl uses, which may be a copy of its own.
-supply(lib.cl, "OpenCL" if sys.platform == "win32" else cl._cl.__file__)
+
+def _loader() -> ctypes.CDLL:
+    """The one that pyopencl uses, which its wheels bring along. Only Windows does not find a
+    library's functions through one that links to it."""
+    module = Path(cl._cl.__file__)
+    if sys.platform != "win32":
+        return ctypes.CDLL(str(module))
+    return ctypes.CDLL(str(next(module.parents[1].glob("pyopencl.libs/opencl*.dll"), "OpenCL")))
+
+
+supply(ffi, lib.cl, _loader())
 _release_kernel = ffi.cast("int (*)(void *)", lib.cl.clReleaseKernel)
 _ALL_JOBS = ffi.new("Job *", {"ticket": sys.maxsize})
 _watched: dict[Any, Any] = {}

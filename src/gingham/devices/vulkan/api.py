@@ -1,5 +1,6 @@
 """Vulkan's functions and structures, through cffi."""
 
+import ctypes
 import functools
 import importlib
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
+from gingham.base.native import supply
 from gingham.devices import native
 
 LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(
@@ -66,7 +68,7 @@ _pointees: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 @functools.cache
 def loader() -> Any:
     """Raises OSError where no driver has installed it."""
-    native.supply(native.lib.vk, LOADER)
+    supply(native.ffi, native.lib.vk, ctypes.CDLL(LOADER))
     return ffi.dlopen(LOADER)
 
 

@@ -1,4 +1,8 @@
 /* Records the four commands of a Vulkan launch. Eager code pays for each call that Python makes. */
+#include <stddef.h>
+#include <stdint.h>
+
+#include "dispatch.h"
 
 VulkanFunctions vk;
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from gingham.base import native
 from gingham.base.errors import (
     DeviceFullError,
     GinghamError,
@@ -21,8 +22,7 @@ from gingham.base.interruptions import is_interruption
 from gingham.frontends import jax_private
 from gingham.frontends.pjrt.functions import MAJOR, MINOR, NAMES
 
-_native = importlib.import_module("gingham.frontends.pjrt._native")
-ffi, lib = _native.ffi, _native.lib
+ffi, lib = native.load("gingham.frontends.pjrt._pjrt")
 
 CANCELLED, INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 1, 3, 8, 12, 13
 CODES = {

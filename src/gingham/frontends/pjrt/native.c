@@ -1,9 +1,15 @@
 /* The PJRT functions that must not enter Python. JAX destroys buffers while an exception is pending
  * and while the interpreter exits, and it asks each buffer and executable for its shape on every call. */
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
+#define HEAD size_t struct_size; void *extension;
+#include "pjrt.h"
+
+PythonFunctions py;
 Api api;
 char ready_event; /* Python waits before it hands out an event, so any other is just an Error. */
 Error *(*python_entry)(int function, void *arguments);
@@ -137,22 +143,23 @@ NATIVE_FUNCTIONS(DEFINE)
 
 /* An interruption cannot be raised through JAX's C++. Python hands it over, and the interpreter
  * raises it in the first Python code that runs once this call has returned. */
-static _Thread_local PyObject *interruption;
+static _Thread_local void *interruption;
 
 void raise_later(void *exception) { interruption = exception; }
 
 static int raise_now(void *exception) {
-  PyErr_SetObject((PyObject *)Py_TYPE((PyObject *)exception), exception);
-  Py_DecRef(exception);
+  void *type = py.PyObject_Type(exception);
+  py.PyErr_SetObject(type, exception);
+  py.Py_DecRef(type), py.Py_DecRef(exception);
   return -1;
 }
 
 static Error *enter_python(int function, void *arguments) {
   Error *error = python_entry(function, arguments);
   if (interruption) {
-    PyGILState_STATE state = PyGILState_Ensure();
-    Py_AddPendingCall(raise_now, interruption);
-    PyGILState_Release(state);
+    int state = py.PyGILState_Ensure();
+    py.Py_AddPendingCall(raise_now, interruption);
+    py.PyGILState_Release(state);
     interruption = NULL;
   }
   return error;

@@ -59,6 +59,16 @@ typedef struct { HEAD Buffer *self; Layout *layout; void *destination; size_t si
 typedef struct { HEAD int major; int minor; } Version;
 typedef struct { HEAD Version version; void *functions[160]; } Api;
 
+typedef struct {
+  int (*PyGILState_Ensure)(void);
+  void (*PyGILState_Release)(int state);
+  int (*Py_AddPendingCall)(int (*function)(void *), void *argument);
+  void *(*PyObject_Type)(void *object);
+  void (*PyErr_SetObject)(void *type, void *exception);
+  void (*Py_DecRef)(void *object);
+} PythonFunctions;
+extern PythonFunctions py;
+
 extern Api api;
 extern char ready_event;
 extern Error *(*python_entry)(int function, void *arguments);
