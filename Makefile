@@ -21,14 +21,16 @@ test test-all: setup
 WHEELS := manylinux_2_17_x86_64 manylinux_2_17_aarch64 win_amd64 macosx_11_0_arm64
 wheels: $(WHEELS:%=wheel-%)
 
-# Each is built from a fresh source archive, which also goes into dist.
+# Each is built from a fresh source archive, which also goes into dist. Zig stays in one place, since it
+# would otherwise spend two minutes on Windows's C library each time.
 wheel-%: .tools/bin/uv
-	WHEEL_PLATFORM=$* .tools/bin/uv build --quiet --python .tools/bin/python
+	.tools/bin/uv pip install --quiet --python .tools/bin/python --group build
+	WHEEL_PLATFORM=$* .tools/bin/uv build --quiet --no-build-isolation --python .tools/bin/python
 
 test-windows: setup wheel-win_amd64
 	$(BIN)/python scripts/windows.py
 
-test-vendors: setup wheel-manylinux_2_17_x86_64
+test-vendors: setup
 	$(BIN)/python scripts/vendors.py
 
 programs: setup

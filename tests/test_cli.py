@@ -3,7 +3,7 @@ import os
 import re
 
 import pytest
-from harness import OPTIMISED, gingham
+from harness import OPTIMISED, gingham, run_python
 
 from gingham.cli.advice import advice
 
@@ -38,6 +38,19 @@ def test_a_script_keeps_its_arguments_imports_and_exit_code_and_is_profiled(tmp_
     assert any(event["name"] == "dot_general" and event["dur"] > 0 for event in events)
 
 
+def test_a_module_runs_as_python_runs_it(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/neighbour.py").touch()
+    (tmp_path / "package/__main__.py").write_text(
+        "import sys; from . import neighbour\n"
+        "print(sys.argv, sys.path[0], __name__, __spec__.name, sys.modules['__main__'].__file__)"
+    )
+    arguments = "-m", "package", "-m", "--help"
+    assert (
+        gingham(tmp_path, "run", *arguments).stdout == run_python(tmp_path, *arguments).stdout != ""
+    )
+
+
 def test_a_script_keeps_its_traceback(tmp_path):
     (tmp_path / "script.py").write_text("1 / 0")
     outcome = gingham(tmp_path, "run", "script.py")
@@ -49,6 +62,7 @@ def test_a_script_keeps_its_traceback(tmp_path):
     ("arguments", "variables", "cause"),
     [
         ("run missing.py", {}, "missing.py"),
+        ("run -m missing.train", {}, "No module named"),
         ("compare .", {}, "no script"),
         ("demo", {"GINGHAM_HOST": "maybe"}, "GINGHAM_HOST"),
         ("run script.py", {"GINGHAM_DEVICE": "voodoo"}, "'voodoo' matches no device"),

@@ -62,6 +62,15 @@ def test_the_doctor_passes_a_healthy_device(monkeypatch, areas):
     assert bool(result["speed"]) == (doctor.SPEED in areas)
 
 
+def test_the_doctor_ends_with_a_block_that_names_no_path(monkeypatch, tmp_path):
+    found = doctor.Diagnosis(repairs=["own sqrt"])
+    found.problems["compiler"].append(f"cannot open {tmp_path}/kernel.cl")
+    monkeypatch.setattr("gingham.cli.devices.diagnose", lambda *_: found)
+    before, block, after = CliRunner().invoke(app, ["doctor"]).stdout.split("```")
+    assert str(tmp_path) in before and str(tmp_path) not in block and not after.strip()
+    assert all(x in block for x in (f"jax {jax.__version__}", "FAULTS compiler", "own sqrt"))
+
+
 def test_every_area_has_a_test_whose_answer_is_finite():
     assert {*EXERCISES, *REPRODUCERS, doctor.SPEED, doctor.LOAD, doctor.MEMORY} == set(
         doctor.EXAMINED

@@ -11,13 +11,13 @@ from gingham.base.target import Target
 from gingham.graph.nodes import Contract
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant
-from gingham.passes.tiles import EFFICIENCY, ranked_tiles
+from gingham.passes.tiles import TILES, ranked_tiles
 from gingham.runtime.planning import compile_graph
 
 LARGE_GPU = Target(units=132, local_bytes=48 << 10)
 
 
-@pytest.mark.parametrize("tile", [x if x.slices > 1 else slow(x) for x in EFFICIENCY], ids=str)
+@pytest.mark.parametrize("tile", [x if x.slices > 1 else slow(x) for x in TILES], ids=str)
 def test_a_tile_multiplies_ragged_and_transposed_matrices(tile, monkeypatch):
     def products(a, b, c, d):
         return jnp.maximum(a @ b.T, 0), c.T @ d

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -29,6 +30,7 @@ class Settings:
     build_timeout: float = 60.0
     tune: float = 0.0
     profile: Path | None = None
+    memory: int = 0
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -58,6 +60,12 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
             raise _bad(name, given[name], "Give a number of seconds, such as 60.")
         return value
 
+    def size(name: str) -> int:
+        found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([mg])(?:i?b)?", given.get(name, "0m").lower())
+        if not found:
+            raise _bad(name, given[name], "Give a size, such as 2GiB or 1500MiB.")
+        return int(float(found[1]) * {"m": 1 << 20, "g": 1 << 30}[found[2]])
+
     if (load := path("load")) and not load.is_dir():
         raise _bad("load", given["load"], "Name a folder of kernels that GINGHAM_DUMP wrote.")
     return Settings(
@@ -72,6 +80,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         build_timeout=seconds("build_timeout", defaults.build_timeout) or math.inf,
         tune=seconds("tune", defaults.tune),
         profile=path("profile"),
+        memory=size("memory"),
     )
 
 

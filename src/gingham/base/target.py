@@ -20,6 +20,23 @@ class MatrixUnit(NamedTuple):
     """In the subgroup."""
 
 
+class ComputeUnit(NamedTuple):
+    """What the groups that run side by side on one compute unit have between them."""
+
+    lanes: int = 128
+    """Products of float32 in a cycle."""
+    registers: int = 65_536
+    item_registers: int = 256
+    """With more, an item spills some to memory, or crowds out too many others."""
+    local_bytes: int = UNKNOWN_MEMORY
+    busy_items: int = 384
+    """So many keep its lanes busy."""
+    least_items: int = 0
+    """A tile that leaves room for fewer is not used."""
+    matrix_products: int = 2048
+    """Of its matrix units in a cycle."""
+
+
 @dataclass(frozen=True)
 class Dialect:
     """What kernels may rely on. By default that is all of OpenCL C; `legalise` makes up for less."""
@@ -71,6 +88,11 @@ class Target:
     buffer_bytes: int = 1 << 30
     memory_bytes: int = 4 << 30
     dialect: Dialect = field(default=Dialect(), repr=False)  # The repr names stored tunings.
+    unit: ComputeUnit = field(default=ComputeUnit(), repr=False)
+
+    @property
+    def key(self) -> str:
+        return f"{self} {self.dialect.key} {tuple(self.unit)}"
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

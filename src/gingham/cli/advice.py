@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gingham.devices.discovery import CLOVER
 from gingham.devices.driver import DeviceInfo, Kind
+from gingham.devices.families import AMD, INTEL, NVIDIA
 
-AMD, INTEL, NVIDIA = 0x1002, 0x8086, 0x10DE
 MAKERS = {AMD: "AMD", INTEL: "Intel", NVIDIA: "NVIDIA"}
 NO_GPU = 0
 # By distribution: how to install, and then what for each maker, or for a machine without a GPU.
@@ -51,10 +52,10 @@ def _for_linux(devices: Sequence[DeviceInfo], root: Path) -> Iterator[str]:
             f"You may not use {closed[0]}. Run `sudo usermod -aG {group} $USER`, and log in again."
         )
         return
-    missing = _makers(root) - {x.vendor for x in devices if x.kind > Kind.CPU}
+    missing = _makers(root) - {x.vendor for x in devices if x.kind and x.route != CLOVER}
     for maker in sorted(missing):
         if nodes:
-            yield f"There is a GPU by {MAKERS[maker]} without a driver. {_install(maker)}"
+            yield f"There is a GPU by {MAKERS[maker]} without a usable driver. {_install(maker)}"
         else:
             yield (
                 f"There is a GPU by {MAKERS[maker]}, but /dev has no file for it. Load its kernel "

@@ -12,12 +12,13 @@ from gingham.base.errors import OutOfMemoryError, SettingError
 from gingham.base.messages import amount, say
 from gingham.base.settings import Settings
 from gingham.base.target import UNKNOWN_MEMORY
-from gingham.cli import output
+from gingham.cli import bug_report, output
 from gingham.cli.advice import advice
 from gingham.devices import discovery, saved_choice
 from gingham.devices.driver import DeviceInfo
 from gingham.devices.host import HOST
 from gingham.diagnosis.doctor import LOAD, MEMORY, Tell, diagnose
+from gingham.engine import routes
 from gingham.runtime.repairs import Repairs
 
 KINDS = ("CPU", "integrated GPU", "GPU")
@@ -56,6 +57,11 @@ def show(settings: Settings, use: str | None, forget: bool, as_json: bool) -> in
         settings.device and chosen
     )
     notes += advice(devices)
+    faults = {x: fault for x in devices if (fault := routes.known_fault(x, settings))}
+    notes += [f"{x.label} {fault}, so it is used only if named." for x, fault in faults.items()]
+    chosen = [
+        routes.working_route(x, settings, n) if x in faults else x for n, x in enumerate(chosen)
+    ]
     cards = discovery.same_cards(devices)
     rows = [
         _described(x, settings)
@@ -107,6 +113,8 @@ def doctor(
 ) -> int:
     chosen = discovery.chosen(dataclasses.replace(settings, device=device or settings.device))
     if HOST in chosen:
+        if not as_json:
+            bug_report.show([])
         raise SettingError(f"There is no device to examine. {discovery.INSTALL_A_DRIVER}.")
     results: list[dict[str, Any]] = []
     for info in dict.fromkeys(chosen):
@@ -127,6 +135,8 @@ def doctor(
     healthy = _verdict(x["healthy"] for x in results)
     if as_json:
         output.as_json({"healthy": healthy, "results": results})
+    else:
+        bug_report.show(results)
     if healthy is None:
         raise OutOfMemoryError(
             "No fault was found, but too little memory was free to examine everything. Close other "

@@ -37,6 +37,9 @@ AsJSON = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 def run(
     script: Script,
     arguments: Arguments = None,
+    module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is the name of a module, as in `python -m`.")
+    ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Time each kernel, and write gingham-trace.json.")
     ] = False,
@@ -51,15 +54,15 @@ def run(
         os.environ.setdefault("GINGHAM_PROFILE", "gingham-trace.json")
     if tune:
         os.environ["GINGHAM_TUNE"] = str(tune)
-    _prepare(script, tf1, keras2)
+    _prepare(str(script) if module else script, tf1, keras2)
     if report := read_settings().report:  # So that even a script that computes nothing leaves one.
         from gingham.runtime.report import Report
 
         Report(report).write()
-    _outside_typer(_run, script, arguments or [])
+    _outside_typer(_run, str(script) if module else script, arguments or [])
 
 
-def _run(path: Path, arguments: list[str]) -> None:
+def _run(path: Path | str, arguments: list[str]) -> None:
     from gingham.cli import script
     from gingham.engine import local
 
@@ -213,8 +216,8 @@ def cache(
     show(read_settings().cache_dir, parts if clear else [], as_json)
 
 
-def _prepare(script: Path | None = None, tf1: bool = False, keras2: bool = False) -> None:
-    if script and not (script.is_file() or (script / "__main__.py").is_file()):
+def _prepare(script: Path | str | None = None, tf1: bool = False, keras2: bool = False) -> None:
+    if isinstance(script, Path) and not (script.is_file() or (script / "__main__.py").is_file()):
         raise GinghamError(f"There is no script {script}. Check the path.")
     read_settings()
     gingham.use()

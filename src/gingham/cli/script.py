@@ -17,18 +17,26 @@ from gingham.frontends.tensorflow import version1
 from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
 
 
-def run(script: Path, arguments: Sequence[str]) -> BaseException | None:
-    """Returns what ended it early."""
+def run(script: Path | str, arguments: Sequence[str]) -> BaseException | None:
+    """A string names a module. Returns what ended it early."""
     sys.argv = [str(script), *arguments]
-    sys.path[0] = str(script.resolve().parent)
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        if isinstance(script, Path):
+            sys.path[0] = str(script.resolve().parent)
+            runpy.run_path(str(script), run_name="__main__")
+        else:
+            sys.path[0] = str(Path.cwd())
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):
             sys.last_value = error  # So that the summary does not wait for a device that hangs.
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             trace = trace.tb_next
+        if isinstance(error, ImportError) and not trace:
+            raise GinghamError(
+                f"{error}. Check the name, and the folder that you are in."
+            ) from None
         return error.with_traceback(trace)
     return None
 
@@ -37,17 +45,18 @@ def failed(ending: BaseException | None) -> bool:
     return bool(ending.code) if isinstance(ending, SystemExit) else ending is not None
 
 
-def end_as(ending: BaseException | None, script: Path) -> None:
+def end_as(ending: BaseException | None, script: Path | str) -> None:
     """With the script's own exit code and traceback."""
     if isinstance(ending, Exception):
         if "GINGHAM_DEVICE" in str(ending):
             chosen(read_settings())  # Raises the cause, without JAX's traceback around it.
         sys.last_value = ending  # As Python leaves it, for whatever runs at exit.
         sys.excepthook(type(ending), ending, ending.__traceback__)
+        named = script if isinstance(script, Path) else f"-m {script}"
         if version1.would_help(ending):
-            say(f"this looks like a script for TensorFlow 1. Try `gingham run --tf1 {script}`.")
+            say(f"this looks like a script for TensorFlow 1. Try `gingham run --tf1 {named}`.")
         elif keras2.would_help(ending):
-            say(f"this looks like a script for Keras 2. Try `gingham run --keras2 {script}`.")
+            say(f"this looks like a script for Keras 2. Try `gingham run --keras2 {named}`.")
         sys.exit(1)
     if ending:
         raise ending

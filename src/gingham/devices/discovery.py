@@ -13,10 +13,13 @@ from gingham.base.messages import say_once
 from gingham.base.settings import Settings
 from gingham.devices import saved_choice
 from gingham.devices.driver import DeviceInfo, Driver, Kind
+from gingham.devices.families import with_family
 from gingham.devices.host import HOST, HostDriver
 
 DRIVERS = {"opencl": "OpenCL", "webgpu": "WebGPU", "vulkan": "Vulkan"}
 """By module. Importing one loads the system's drivers, which importing gingham must not."""
+CLOVER = "Clover"
+"""Mesa's old OpenCL 1.1, which builds nothing for newer cards and little for the others."""
 INSTALL_A_DRIVER = "Run `gingham devices` to see what to install"
 
 
@@ -29,7 +32,7 @@ def list_devices(apis: Sequence[str] = tuple(DRIVERS)) -> list[DeviceInfo]:
         # On Windows the loader comes with a driver, and without it the binding cannot be imported.
         with contextlib.suppress(*[ImportError] * (sys.platform == "win32")):
             devices += importlib.import_module(f"gingham.devices.{api}").list_devices()
-    return devices
+    return list(map(with_family, devices))
 
 
 def open_driver(info: DeviceInfo, timed: bool = False) -> Driver:
@@ -65,16 +68,36 @@ def chosen(settings: Settings, turn: int = 0) -> list[DeviceInfo]:
         return saved_choice.find(saved, devices) or [choose(list_devices(apis), "")] * len(saved)
     favourite = "opencl" if left_out else "vulkan"  # Nothing beats a card that it lists.
     devices = [] if sys.platform == "darwin" else list_devices([favourite])
-    if turn or not any(device.kind == Kind.DISCRETE for device in devices):
+    if turn or not any(x.kind == Kind.DISCRETE and x.route != CLOVER for x in devices):
         devices = list_devices(apis)
     best = [x for x in distinct_cards(devices) if x.kind == max(y.kind for y in devices)]
     return [best[turn % len(best)] if turn and best else choose(devices, "")]
+
+
+def is_pinned(settings: Settings, device: DeviceInfo, number: int) -> bool:
+    """Whether the user has asked for this very route, as the `number`th device, and not just for a card."""
+    wanted = _folded(settings.device.split(",")[number]) if settings.device else ""
+    is_named = wanted in (device.label, device.api) or wanted not in _folded(device.name)
+    return device == HOST or is_named or bool(not wanted and saved_choice.read())
+
+
+def next_routes(settings: Settings, first: DeviceInfo, same_card: bool = False) -> list[DeviceInfo]:
+    """The other ways to its card, and then other devices unless that card was asked for. Best first."""
+    devices = list_devices(
+        [x for x in DRIVERS if x != "vulkan" or not (settings.dump or settings.load)]
+    )
+    cards = same_cards(devices)
+    others = [x for x in cards if (x.api, x.number) != (first.api, first.number)]
+    card = next((cards[x] for x in cards if x not in others), None)
+    own = [x for x in others if cards[x] == card or x.kind == first.kind == Kind.CPU]
+    return own if same_card or settings.device else list(dict.fromkeys(own + others))
 
 
 def preference(device: DeviceInfo) -> tuple[float, ...]:
     """Any GPU beats a CPU. Vulkan is the fastest way to one, and then OpenCL, except on macOS."""
     return (
         device.kind > Kind.CPU,
+        device.route != CLOVER,
         device.route == "Metal",
         device.kind,
         device.api == "vulkan" and device.kind > Kind.CPU,

@@ -6,7 +6,7 @@ import abc
 import enum
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gingham.base.target import Target
@@ -59,6 +59,14 @@ class DeviceInfo:
     vendor: int = 0
     route: str = ""
     """The OpenCL platform, Vulkan's driver, or the API below WebGPU."""
+    narrowest_subgroup: int = 0
+    has_budget: bool = False
+    """The driver says how much memory is left at any time."""
+    stated: Target | None = None
+    """The target as the API gave it, once gingham has refined that."""
+
+    def refined(self, target: Target) -> DeviceInfo:
+        return replace(self, target=target, stated=self.stated or self.target)
 
     @property
     def label(self) -> str:
@@ -67,7 +75,7 @@ class DeviceInfo:
     @property
     def identity(self) -> str:
         """Changes whenever binaries, tuning and repairs may no longer apply."""
-        return f"{self.api} {self.name} {self.driver} {self.target}"
+        return f"{self.api} {self.name} {self.driver} {self.stated or self.target}"
 
 
 class Driver(abc.ABC):
@@ -81,6 +89,9 @@ class Driver(abc.ABC):
     def waiter(self) -> Waiter:
         """Every wait for queued work goes through it."""
         return Waiter()
+
+    def guard(self) -> None:  # noqa: B027
+        """Sees to it that the user is told if the driver ends the process."""
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Buffer:
@@ -152,6 +163,10 @@ class KernelDriver(Driver):
     ) -> Start:
         """Both mappings are by argument number: `moving` gives places in the table. `work` is in
         arithmetic operations."""
+
+    def can_split(self, source: str) -> bool:
+        """Whether this kernel, which a user may have edited, can be launched a part at a time."""
+        return True
 
     def prepare(
         self,

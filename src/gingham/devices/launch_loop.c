@@ -21,8 +21,10 @@ static int run_stretch(uintptr_t queue, Job *job) {
       const Launch *x = stretch->launches + job->launched;
       for (const Pair *end = move + x->moves; move < end && !status; move++)
         status = cl.clSetKernelArg(x->kernel, move->first, sizeof *table, &table[move->second]);
-      if (status || (status = cl.clEnqueueNDRangeKernel(queue, x->kernel, 1, NULL, &x->items, &x->group_size, 0, NULL, NULL)))
+      if (status || (status = cl.clEnqueueNDRangeKernel(queue, x->kernel, 1, &x->offset, &x->items, &x->group_size, 0, NULL, NULL)))
         return status;
+      /* If this fails, so does the next fence. */
+      if ((job->unflushed += x->share) >= 1) cl.clFlush(queue), job->unflushed = 0;
     }
     for (const Pair *swap = stretch->swaps; swap < stretch->swaps + stretch->swap_count; swap++) {
       uintptr_t first = table[swap->first];

@@ -1,6 +1,7 @@
 /* Both cffi and launch_loop.c read this. OpenCL's handles are kept as integers. */
 
-typedef struct { uintptr_t kernel; size_t items, group_size, moves; } Launch;
+/* `share` is its part of the work that may be submitted at once. */
+typedef struct { uintptr_t kernel; size_t offset, items, group_size, moves; float share; } Launch;
 typedef struct { uint32_t first, second; } Pair;
 typedef struct {
   size_t launch_count, swap_count;
@@ -20,6 +21,7 @@ typedef struct Job {
   uintptr_t event;
   size_t ticket; /* How many jobs must be done for this one to be. */
   struct Job *next;
+  float unflushed;
 } Job;
 typedef struct Launcher Launcher;
 typedef struct Watcher Watcher;

@@ -15,6 +15,7 @@ import numpy as np
 from gingham.base.errors import DeviceError
 from gingham.base.target import Target
 from gingham.base.threads import in_shares
+from gingham.devices import watchdog
 from gingham.devices.driver import (
     Buffer,
     BuildError,
@@ -25,6 +26,7 @@ from gingham.devices.driver import (
     Replay,
     Start,
 )
+from gingham.devices.families import APPLE
 from gingham.devices.opencl_errors import cl, translated
 from gingham.devices.opencl_launcher import BoundKernel, Launcher, Stretch
 
@@ -34,9 +36,9 @@ if TYPE_CHECKING:
 
 # Kernels state their group size, so PoCL would only compile each one twice.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# Mesa's Rusticl lists no card unless it is asked to.
+os.environ.setdefault("RUSTICL_ENABLE", "radeonsi")
 
-APPLE = 0
-"""The vendor's number as Metal gives it. Apple's OpenCL has another."""
 STAGED_FROM, STAGING_BYTES = 2 << 20, 32 << 20
 FILL_WINDOW = 1 << 30
 """NVIDIA's driver faults on a fill that reaches 2 GiB into a buffer."""
@@ -235,9 +237,13 @@ class OpenCL(KernelDriver):
         moving: Mapping[int, int],
         work: float = 0,
     ) -> Start:
-        return _Start(
-            self, BoundKernel(program, name, groups * group_size, group_size, fixed, moving)
-        )
+        has_watchdog = self.info.kind != Kind.CPU
+        share = work / watchdog.most_work(self.info, counted_units=True) * has_watchdog
+        dispatches = watchdog.dispatches(groups, share, 1, groups)
+        return _Start(self, BoundKernel(program, name, dispatches, group_size, fixed, moving))
+
+    def can_split(self, source: str) -> bool:
+        return "get_global_offset" in source
 
     def prepare(
         self,
@@ -250,7 +256,7 @@ class OpenCL(KernelDriver):
 
     @translated
     def interval(self, started: Any) -> tuple[float, float]:
-        return started.profile.start * 1e-9, started.profile.end * 1e-9
+        return started[0].profile.start * 1e-9, started[-1].profile.end * 1e-9
 
 
 class _Start:
@@ -282,6 +288,10 @@ class _Start:
             return driver.launcher.replay(self._alone, table, 1)
         driver.launcher.drain()
         bound.set_arguments({number: table[place] for number, place in bound.moving.items()})
-        return cl.enqueue_nd_range_kernel(
-            driver.queue, self._kernel, [bound.items], [bound.group_size]
-        )
+        size = bound.group_size
+        return [
+            cl.enqueue_nd_range_kernel(
+                driver.queue, self._kernel, [n * size], [size], [first * size]
+            )
+            for first, n, _ in bound.dispatches
+        ]

@@ -71,12 +71,14 @@ def render(kernel: ir.Kernel, name: str) -> str:
     ]
     arguments += ["global uint *status"] * kernel.status
     index = _type(kernel.index_dtype)
+    first_group = f"get_global_offset(0) / {kernel.item.extent}"
     body = [
         *(
             f"  local {_type(x.dtype)} {x.name}[{x.size}] __attribute__((aligned(32)));"
             for x in kernel.locals
         ),
-        f"  const {index} {kernel.group.name} = get_group_id(0), {kernel.item.name} = get_local_id(0);",
+        f"  const {index} {kernel.group.name} = get_group_id(0) + {first_group};",
+        f"  const {index} {kernel.item.name} = get_local_id(0);",
         *_Renderer(kernel.index_dtype).block(kernel.body, 1),
     ]
     fusable = any(

@@ -15,13 +15,15 @@ from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
 cl: Any = pyopencl
 P = ParamSpec("P")
 T = TypeVar("T")
-SHORTAGES = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_RESOURCES)
+NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+"""Intel's driver gives the second for the device's memory too."""
+SHORTAGES = (*NO_MEMORY, cl.status_code.OUT_OF_RESOURCES)
 WAITS = ("clFinish", "clWaitForEvents", "clEnqueueReadBuffer", "clEnqueueMapBuffer")
 
 
 def failed(action: str, status: int) -> Exception:
     text = f"{action} failed: {cl.status_code.to_string(status, '<status %d>')}"
-    if action in WAITS and status != cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE:
+    if action in WAITS and status not in NO_MEMORY:
         return DeviceLostError.of("The OpenCL device", text)
     if status in SHORTAGES:
         return DeviceFullError(text)

@@ -31,6 +31,7 @@ from gingham.devices.driver import Buffer, Fence
 from gingham.devices.native import ffi, lib
 from gingham.devices.opencl_errors import cl, failed
 from gingham.devices.waiting import SLICE, Waiter
+from gingham.devices.watchdog import Dispatch
 
 if TYPE_CHECKING:
     from gingham.base.dtypes import Array
@@ -65,12 +66,13 @@ class BoundKernel:
         self,
         program: Any,
         name: str,
-        items: int,
+        dispatches: Sequence[Dispatch],
         group_size: int,
         fixed: Mapping[int, Buffer],
         moving: Mapping[int, int],
     ) -> None:
-        self.items, self.group_size, self.moving = items, group_size, moving
+        """The work of each dispatch is its share of what may be submitted at once."""
+        self.dispatches, self.group_size, self.moving = dispatches, group_size, moving
         self._alive, status = (program, fixed), ffi.new("int *")
         handle = lib.cl.clCreateKernel(program.int_ptr, name.encode(), status)
         if status[0]:
@@ -102,7 +104,11 @@ class Stretch:
         self.places = list(dict.fromkeys(place for places in used for place in places))
         own = {place: number for number, place in enumerate(self.places)}
         moves = [(n, own[place]) for x in launches for n, place in x.moving.items()]
-        rows = [(x.handle, x.items, x.group_size, len(x.moving)) for x in launches]
+        rows = [
+            (x.handle, first * size, groups * size, size, 0 if first else len(x.moving), share)
+            for x, size in ((x, x.group_size) for x in launches)
+            for first, groups, share in x.dispatches
+        ]
         pairs = [(own[first], own[second]) for first, second in swaps]
         arrays = ffi.new("Launch[]", rows), ffi.new("Pair[]", moves), ffi.new("Pair[]", pairs)
         self.native, self.length = ffi.new("Stretch *", (len(rows), len(pairs), *arrays)), len(rows)

@@ -56,6 +56,8 @@ WIDE_SPELLINGS = {  # Vulkan counts bits only in words.
         f"countLeadingZeros({_LOW}))"
     ),
 }
+LOGICAL = {"and": " && ", "or": " || "}
+"""Direct3D's compiler, FXC, drops one side of `(0 <= a) & (0 <= -b)`."""
 LACKING = frozenset(own_math.OWN.keys() - SPELLINGS.keys())
 """WGSL has some of these, but allows them thousands of ulps, or any result outside a small range."""
 ULPS = {name: x.ulps for name, x in SPELLINGS.items()} | dict.fromkeys(LACKING, own_math.ULPS)
@@ -141,6 +143,9 @@ def _expression(let: ir.Let) -> str:
             return f"{_type(dtype, lanes)}({', '.join(map(_operand, operands))})"
     name = "ne" if let.op == "xor" and dtype == BOOL else let.op
     spelling = (dtype.itemsize == 8 and WIDE_SPELLINGS.get(name)) or SPELLINGS[name]
+    if dtype == BOOL and name in LOGICAL:
+        pairs = ([_lane(x, n) for x in let.operands] for n in range(lanes))
+        return f"{_type(dtype, lanes)}({', '.join(LOGICAL[name].join(x) for x in pairs)})"
     operands = let.operands
     if name.startswith("shift") and isinstance(operands[1], Literal):
         operands = operands[0], Literal(operands[1].value, U32)  # wgpu cannot narrow a literal.

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 import numpy as np
 
 from gingham.base.dtypes import Array, DType
-from gingham.base.errors import DeviceError, GinghamError
+from gingham.base.errors import DeviceError, GinghamError, OutOfMemoryError
 from gingham.base.forks import claim_drivers, is_forked
 from gingham.base.messages import say
 from gingham.base.settings import Settings
@@ -23,10 +23,12 @@ from gingham.checks.repairer import Repairer
 from gingham.checks.supervisor import Supervisor
 from gingham.checks.transfers import CheckedCopier
 from gingham.devices import discovery
+from gingham.devices.capacity import with_limit
 from gingham.devices.driver import DeviceInfo, Driver, KernelDriver
 from gingham.devices.host import HOST
 from gingham.engine.observer import Observer
 from gingham.graph.nodes import Graph
+from gingham.runtime.batch_size import batch_advice
 from gingham.runtime.device import Copier, Device
 from gingham.runtime.dispatcher import Dispatcher
 from gingham.runtime.executable import Call, Executable, HostResults
@@ -104,7 +106,12 @@ class Engine:
     def load(self, program: Program) -> Executable:
         """One program serves every device that has the target which it was compiled for."""
         constants = sum(values.nbytes for values in program.constants.values())
-        executable = self._with_room(constants, Executable, program, self.device)
+        try:
+            executable = self._with_room(constants, Executable, program, self.device)
+        except OutOfMemoryError as error:
+            raise self._with_advice(
+                error, program, sum(x.nbytes for x in program.parameters)
+            ) from None
         self._executables.add(executable)
         self.repairer.avoid_crashes(program)
         equip = functools.partial(self._equip, executable)
@@ -135,6 +142,8 @@ class Engine:
                 results = self._with_room(
                     executable.bytes_needed, self._submit, executable, arguments, {}
                 )
+            except OutOfMemoryError as error:
+                raise self._with_advice(error, executable.program) from None
             finally:
                 self._calling = False
             self.observer.called(self, executable, arguments, results)
@@ -230,8 +239,18 @@ class Engine:
                 self.device.pool.release_idle()  # Work that is already queued may lack room too.
                 self.release_scratch()
                 self.device.pool.release_idle()
+                if self.device.kernel_cache:  # A build process holds some too.
+                    self.device.kernel_cache.builds.close()
         doubled = self.device.settings.check == "twice"
         raise self.device.pool.shortage(needed, " GINGHAM_CHECK=twice needs it twice." * doubled)
+
+    def _with_advice(
+        self, error: OutOfMemoryError, program: Program, arguments: int = 0
+    ) -> OutOfMemoryError:
+        """`arguments` are the bytes that a call will bring along."""
+        pool, copies = self.device.pool, 1 + (self.device.settings.check == "twice")
+        room = (pool.ceiling - max(pool.reserved - pool.idle, arguments)) // copies
+        return OutOfMemoryError(f"{error}{batch_advice(program, room, pool.target.buffer_bytes)}")
 
     def _close_at_exit(self) -> None:
         if not is_forked():  # The workers, the journal and the report are the parent's.
@@ -261,7 +280,10 @@ def open_driver(info: DeviceInfo, settings: Settings) -> Driver:
         say(
             f"there is no device, so everything runs on the host, slowly. {discovery.INSTALL_A_DRIVER}."
         )
-    return discovery.open_driver(info, timed=bool(settings.profile or settings.tune))
+    info = info if info == HOST else with_limit(info, settings)
+    driver = discovery.open_driver(info, timed=bool(settings.profile or settings.tune))
+    driver.guard()
+    return driver
 
 
 def _require_trusted(allocations: Sequence[Allocation]) -> None:

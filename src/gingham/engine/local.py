@@ -39,16 +39,19 @@ def engine_of(device: int) -> Engine:
 
 def engine(number: int = 0) -> Engine:
     if number not in opened:
+        from gingham.engine import routes
         from gingham.engine.engine import Engine, open_driver
 
         with _opening:
             if number not in opened:
                 settings, devices, shared = _choice()
-                info = devices[number]
+                info = routes.working_route(devices[number], settings, number)
                 name = job.name_of(info) if len(job.owners) > 1 else ""
-                opened[number] = Engine(
-                    settings, open_driver(info, settings), shared.seen_by(name), observer
+                made = Engine(settings, open_driver(info, settings), shared.seen_by(name), observer)
+                made.loader.on_host = functools.partial(
+                    routes.note_host_share, info, settings, number
                 )
+                opened[number] = made
     return opened[number]
 
 

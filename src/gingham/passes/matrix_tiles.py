@@ -15,14 +15,19 @@ import numpy as np
 
 from gingham.base.target import MatrixUnit, Target, ceil_div
 from gingham.graph.nodes import Contract
-from gingham.passes.tiles import LOAD_LATENCY, cycles_for_splitting, possible_splits
+from gingham.passes.tiles import (
+    LOAD_LATENCY,
+    cycles_for_splitting,
+    groups_per_unit,
+    possible_splits,
+)
 
 PADDING = 16
 """Extra bytes in each row of local memory, which spread a matrix's rows over its banks."""
-PRODUCTS_PER_CYCLE, LOCAL_BYTES_PER_CYCLE, CACHE_BYTES_PER_CYCLE = 2048, 128, 40
+LOCAL_BYTES_PER_CYCLE, CACHE_BYTES_PER_CYCLE = 128, 40
 RESULTS_PER_CYCLE = 4
-REGISTERS, OTHER_REGISTERS, MOST_TOTALS = 65536, 64, 128
-"""Those of a compute unit, and an item's: beside its totals and the next step's factors, and for its totals."""
+OTHER_REGISTERS = 64
+"""An item's, beside its totals and the next step's factors."""
 DEEPEST_SCORES = 256
 """Attention keeps its queries in registers, which hold no more terms than this."""
 MOST_MATRICES_ON_A_CPU = 4
@@ -84,7 +89,8 @@ def factor_bytes(lines: int, depth: int, unit: MatrixUnit) -> int:
 
 def fitting_tiles(op: Contract, unit: MatrixUnit, target: Target) -> list[MatrixTile]:
     on_a_cpu = MOST_MATRICES_ON_A_CPU * unit.rows * unit.columns
-    largest_share = on_a_cpu if target.emulated_barriers else MOST_TOTALS * unit.items
+    most_totals = target.unit.item_registers // 2 * unit.items
+    largest_share = on_a_cpu if target.emulated_barriers else most_totals
     return [
         tile
         for tile in TILES
@@ -98,17 +104,16 @@ def fitting_tiles(op: Contract, unit: MatrixUnit, target: Target) -> list[Matrix
 
 
 def estimated_cycles(op: Contract, tile: MatrixTile, unit: MatrixUnit, target: Target) -> float:
-    tiles = ceil_div(op.rows, tile.rows) * ceil_div(op.columns, tile.columns)
-    per_unit, area = ceil_div(op.splits * op.batch * tiles, target.units), tile.rows * tile.columns
+    per_unit, area = groups_per_unit(op, tile, target), tile.rows * tile.columns
     line = tile.depth * _itemsize(unit)
     copied = (tile.rows + tile.columns) * line
     read = tile.subgroups * (tile.share_rows + tile.share_columns) * line
     registers = area + copied // 4 + OTHER_REGISTERS * tile.subgroups * unit.items
-    resident = max(
-        min(per_unit, REGISTERS // registers, 2 * target.local_bytes // tile.step_bytes(unit)), 1
-    )
+    local_bytes = min(2 * target.local_bytes, target.unit.local_bytes)
+    room = min(target.unit.registers // registers, local_bytes // tile.step_bytes(unit))
+    resident = max(min(per_unit, room), 1)
     step = max(
-        area * line / 2 / PRODUCTS_PER_CYCLE / min(resident * tile.subgroups / 4, 1),
+        area * line / 2 / target.unit.matrix_products / min(resident * tile.subgroups / 4, 1),
         (copied + read) / LOCAL_BYTES_PER_CYCLE,
         copied / CACHE_BYTES_PER_CYCLE,
     )

@@ -11,10 +11,11 @@ a small product deep tiles, and so few steps to wait for, without another launch
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gingham.base.dtypes import DType
-from gingham.base.target import Target, ceil_div
+from gingham.base.dtypes import F32, DType
+from gingham.base.target import ComputeUnit, Target, ceil_div
 from gingham.graph.nodes import Contract, chunk_length
 
 PADDING = 4
@@ -44,6 +45,16 @@ class Tile(NamedTuple):
         results = self.slices * self.rows * self.columns * (self.slices > 1)
         return max(left, results) * dtype.itemsize, right * dtype.itemsize
 
+    def registers(self, dtype: DType) -> int:
+        """Those of one item, roughly."""
+        results = self.item_rows * self.item_columns
+        return 2 * results * max(dtype.itemsize // 4, 1) + 32 * (results < 64)
+
+    def most_resident(self, dtype: DType, unit: ComputeUnit) -> int:
+        """The groups that a compute unit has room for."""
+        by_registers = unit.registers // (self.registers(dtype) * self.group_size)
+        return min(by_registers, unit.local_bytes // sum(self.local_bytes(dtype)))
+
 
 # The share of a compute unit's peak that each tile reaches when enough groups are resident.
 EFFICIENCY = {
@@ -68,7 +79,21 @@ EFFICIENCY = {
     Tile(8, 8, 8, 2, 2): 0.05,
     Tile(4, 4, 4, 4, 4): 0.01,
 }
-LANES_PER_UNIT = 128
+# Where groups need more company, shallower tiles and smaller shares leave room for it. These are estimates.
+LEAN = {
+    Tile(128, 64, 8, 8, 4): 0.56,
+    Tile(64, 128, 8, 4, 8): 0.56,
+    Tile(64, 64, 8, 4, 4): 0.45,
+    Tile(128, 32, 8, 4, 4): 0.42,
+    Tile(32, 128, 8, 4, 4): 0.42,
+    Tile(64, 32, 8, 4, 4): 0.39,
+    Tile(32, 64, 8, 4, 4): 0.39,
+    Tile(32, 32, 16, 2, 2): 0.21,
+    Tile(64, 16, 16, 2, 2): 0.19,
+    Tile(16, 64, 16, 2, 2): 0.19,
+    Tile(16, 16, 8, 2, 2): 0.15,
+}
+TILES = EFFICIENCY | LEAN
 LOAD_LATENCY = 700
 """Cycles that one step of a tile takes at the least, however little it computes."""
 EPILOGUE_TERMS = 24
@@ -78,30 +103,38 @@ BYTES_PER_CYCLE = 12
 
 
 def fitting_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
-    return [
+    """Those that spill or starve are left out, if there are others."""
+    unit, possible = target.unit, TILES if target.unit.least_items else EFFICIENCY
+    tiles = [
         tile
-        for tile in EFFICIENCY
+        for tile in possible
         if tile.group_size <= target.group_size
         and sum(tile.local_bytes(dtype)) <= target.local_bytes
         and tile.item_rows * tile.item_columns * dtype.itemsize <= 256
         and (op.splits == 1 or op.chunk % tile.depth == 0)
     ]
 
+    def suits(tile: Tile) -> bool:
+        wanted = min(ceil_div(unit.least_items, tile.group_size), groups_per_unit(op, tile, target))
+        has_room = tile.most_resident(dtype, unit) >= wanted
+        return has_room and tile.registers(dtype) <= unit.item_registers
+
+    return list(filter(suits, tiles)) or tiles
+
+
+def groups_per_unit(op: Contract, tile: Sequence[int], target: Target) -> int:
+    tiles = ceil_div(op.rows, tile[0]) * ceil_div(op.columns, tile[1])
+    return ceil_div(op.splits * op.batch * tiles, target.units)
+
 
 def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
-    groups = (
-        op.splits * op.batch * ceil_div(op.rows, tile.rows) * ceil_div(op.columns, tile.columns)
-    )
-    per_unit = ceil_div(groups, target.units)
-    registers = 2 * tile.item_rows * tile.item_columns + 32 * (
-        tile.item_rows * tile.item_columns < 64
-    )
-    resident = max(min(per_unit, 65536 // (registers * tile.group_size)), 1)
-    busy = min(resident * tile.group_size / 384, 1) ** 0.5
+    per_unit = groups_per_unit(op, tile, target)
+    resident = max(min(per_unit, tile.most_resident(F32, target.unit)), 1)
+    busy = min(resident * tile.group_size / target.unit.busy_items, 1) ** 0.5
     steps = ceil_div(op.chunk, tile.depth)
     terms = steps * tile.depth + EPILOGUE_TERMS * tile.slices
-    arithmetic = tile.rows * tile.columns * terms / LANES_PER_UNIT
-    computing = per_unit * arithmetic / (EFFICIENCY[tile] * busy)
+    arithmetic = tile.rows * tile.columns * terms / target.unit.lanes
+    computing = per_unit * arithmetic / (TILES[tile] * busy)
     waiting = ceil_div(per_unit, resident) * (steps + 2) * LOAD_LATENCY
     return float(max(computing, waiting) + cycles_for_splitting(op, target))
 

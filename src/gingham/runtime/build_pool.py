@@ -4,18 +4,26 @@ Only the pool's threads talk to workers. On the main thread, Ctrl-C could come b
 answer, which the next order would then take for its own.
 """
 
+import contextlib
 import functools
 import os
 import queue
 from multiprocessing.pool import AsyncResult, ThreadPool
 
+import psutil
+
 from gingham.base.interruptions import is_interruption
 from gingham.devices.driver import DeviceInfo
-from gingham.runtime.worker import CrashError, Order, Worker
+from gingham.runtime.worker import CrashError, NoDeviceError, Order, Worker
 
 MOST_WORKERS = 8
-MEMORY_PER_WORKER = 4 << 30
-"""Each worker opens the device, which takes memory there."""
+MEMORY_PER_WORKER = 1 << 30
+"""On the host, for the driver's compiler, and on the device, which each opens."""
+
+
+def affordable_workers(info: DeviceInfo) -> int:
+    memory = min(info.target.memory_bytes, psutil.virtual_memory().available)
+    return max(min(os.cpu_count() or 1, MOST_WORKERS, round(memory / MEMORY_PER_WORKER)), 1)
 
 
 class BuildPool:
@@ -44,10 +52,15 @@ class BuildPool:
             if idle is not self._idle:  # `close` has killed it.
                 raise
             return self._build_once(order)
+        except NoDeviceError:  # A small card may have room only for those that are there.
+            while idle is self._idle and any(x.alive for x in self._workers):
+                with contextlib.suppress(queue.Empty):
+                    return self._build_once(order, idle.get(timeout=0.2))
+            raise
 
-    def _build_once(self, order: Order) -> bytes:
+    def _build_once(self, order: Order, worker: Worker | None = None) -> bytes:
         try:
-            worker = self._idle.get_nowait()
+            worker = worker or self._idle.get_nowait()
         except queue.Empty:
             self._workers.append(worker := Worker(self._info))
         try:
@@ -59,8 +72,7 @@ class BuildPool:
     @functools.cached_property
     def _threads(self) -> ThreadPool:
         """Unlike an executor, this still takes work at exit, when the last call may need a repair."""
-        affordable = self._info.target.memory_bytes // MEMORY_PER_WORKER
-        return ThreadPool(max(min(os.cpu_count() or 1, MOST_WORKERS, affordable), 1))
+        return ThreadPool(affordable_workers(self._info))
 
     def dismiss_all_but_one(self) -> None:
         while self._idle.qsize() > 1:

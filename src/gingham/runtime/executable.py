@@ -78,10 +78,9 @@ class Executable:
             fixed[len(launch.arguments)] = self._tables[words].buffer
         if kernel.entry.status:
             fixed[len(fixed) + len(moving)] = self.device.status.buffer
-        name, group_size = kernel.entry[:2]
-        return self.device.kernel_cache.driver.bind(
-            kernel.program, name, kernel.groups, group_size, fixed, moving, launch.kernel.work
-        )
+        (name, group_size), driver = kernel.entry[:2], self.device.kernel_cache.driver
+        work = launch.kernel.work * driver.can_split(kernel.source)
+        return driver.bind(kernel.program, name, kernel.groups, group_size, fixed, moving, work)
 
     def start_of(self, launch: Launch) -> Start:
         if launch.number not in self._starts:

@@ -183,8 +183,8 @@ class KernelCache:
         key, variant, _ = request
         if kernel := self._kernels.get((key, variant)):
             return kernel
-        dialect, by_hand = self.driver.info.target.dialect, self.files.in_use
-        name = digest(source_digest(), dialect.key, self._checked, key, variant) + ".source"
+        target, by_hand = self.driver.info.target, self.files.in_use
+        name = digest(source_digest(), target.key, self._checked, key, variant) + ".source"
         if not by_hand and (stored := self._cache.get(name)):
             kernel = CompiledKernel(variant, *pickle.loads(stored))
         else:

@@ -17,6 +17,8 @@ from gingham.runtime.report import Report
 from gingham.runtime.tuned_tiles import TunedTiles
 
 MOST_EAGER_LAUNCHES, MOST_EAGER_WORK = 3, 1 << 24
+MUCH = 1 / 4
+"""Of a program's kernels."""
 NO_REPAIR = "No repair on the device works. Set GINGHAM_HOST=allow to run it on the host, or update the driver."
 
 
@@ -24,6 +26,8 @@ class Loader:
     def __init__(self, device: Device, report: Report) -> None:
         self.device, self.report, self.repairs = device, report, device.repairs
         self.tiles = TunedTiles(device.settings.cache_dir, device.info)
+        self.on_host: Callable[[str], None] = lambda name: None
+        """Told of a program much of which the device's faults have sent to the host."""
 
     def variant(self, key: KernelKey) -> Variant:
         unused = set(WITHOUT.values()) - {WITHOUT[name] for name in key.built_ins}
@@ -56,6 +60,9 @@ class Loader:
         kernels = dict(zip((x.kernel for x in launches), built, strict=True))
         executable.install([kernels.get(x.kernel) for x in program.launches])
         executable.revision = self.repairs.revision
+        failed = [x for x in distinct if x not in kernels and not x.needs] if cache else []
+        if len(failed) > max(MUCH * len(distinct), 1):
+            self.on_host(program.name)
 
     def _request(self, program: Program, launch: Launch) -> Request:
         key = launch.kernel.watched if self.device.checked else launch.kernel.unwatched

@@ -72,6 +72,8 @@ class Pool:
         self._lock = threading.RLock()
         self.reserved = self.peak = 0
         """Bytes taken from the driver, idle ones included."""
+        self.ceiling = self.target.memory_bytes
+        """The most that it can expect to get. A driver that has refused has shown less."""
 
     @property
     def idle(self) -> int:
@@ -120,9 +122,13 @@ class Pool:
             self.release_idle()
         if self.reserved + capacity > self.target.memory_bytes:
             raise DeviceFullError
-        buffer = self.driver.allocate(capacity)
+        try:
+            buffer = self.driver.allocate(capacity)
+        except DeviceFullError:
+            self.ceiling = min(self.ceiling, self.reserved + capacity // 2)
+            raise
         self.reserved += capacity
-        self.peak = max(self.peak, self.reserved)
+        self.peak, self.ceiling = max(self.peak, self.reserved), max(self.ceiling, self.reserved)
         return buffer
 
     def release_idle(self) -> None:

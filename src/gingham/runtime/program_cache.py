@@ -28,8 +28,8 @@ class ProgramCache:
         """`source` must decide all that `compile_` gives: the program, and what its front end adds."""
         if len(source) > LARGEST_SOURCE:
             return compile_()
-        target, code = self._target, hashlib.sha256(source).hexdigest()
-        key, found = digest(source_digest(), target, target.dialect.key, code), None
+        code = hashlib.sha256(source).hexdigest()
+        key, found = digest(source_digest(), self._target.key, code), None
         if stored := self._cache.get(key):
             # NumPy or JAX may have changed under a pickle.
             with contextlib.suppress(pickle.UnpicklingError, ImportError, AttributeError):

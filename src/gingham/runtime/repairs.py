@@ -53,10 +53,14 @@ SYNC_REPAIRS = {
 COPY_REPAIRS = {CopyMethod.PIECES: "copies in small pieces", CopyMethod.MAPPED: "copies by mapping"}
 
 
+def folder_for(cache_dir: Path, info: DeviceInfo) -> Path:
+    return cache_dir / "repairs" / digest(info.api, info.name, info.driver, __version__)
+
+
 class Repairs:
     def __init__(self, cache_dir: Path, info: DeviceInfo) -> None:
         self.info = info
-        self.folder = cache_dir / "repairs" / digest(info.api, info.name, info.driver, __version__)
+        self.folder = folder_for(cache_dir, info)
         self.path = self.folder / "repairs.json"
         self.everywhere: set[Workaround] = set()
         self.kernels: dict[str, set[Workaround]] = {}

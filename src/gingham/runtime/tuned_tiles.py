@@ -6,12 +6,13 @@ from pathlib import Path
 
 from gingham.base.files import Cache, digest
 from gingham.devices.driver import DeviceInfo
-from gingham.passes.matrix_tiles import TILES, MatrixTile
-from gingham.passes.tiles import EFFICIENCY, Tile
+from gingham.passes import matrix_tiles, tiles
 
 FORMAT_VERSION = 1
-AnyTile = Tile | MatrixTile
-KNOWN: dict[tuple[int, ...], AnyTile] = {x: x for x in EFFICIENCY} | {x: x for x in TILES}
+AnyTile = tiles.Tile | matrix_tiles.MatrixTile
+KNOWN: dict[tuple[int, ...], AnyTile] = {x: x for x in tiles.TILES} | {
+    x: x for x in matrix_tiles.TILES
+}
 """By their numbers, of which one kind has six and the other five."""
 
 

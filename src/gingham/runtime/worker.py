@@ -1,7 +1,4 @@
-"""The driver's compiler runs in a process of its own, where a crash or a hang harms nothing.
-
-It is started with `python -m`, since `multiprocessing` would run the user's script again.
-"""
+"""The driver's compiler runs in a process of its own, where a crash or a hang harms nothing."""
 
 import contextlib
 import math
@@ -12,12 +9,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from gingham.base.errors import DeviceError
+from gingham.base.processes import own_module
 from gingham.devices.discovery import open_driver
 from gingham.devices.driver import Buffer, BuildError, DeviceInfo, KernelDriver
 from gingham.runtime.memory import capacity_for
@@ -27,6 +24,10 @@ LARGEST_TRIAL = 16 << 20
 
 class CrashError(BuildError):
     """The build process died."""
+
+
+class NoDeviceError(DeviceError):
+    """A build process could not open the device."""
 
 
 class Entry(NamedTuple):
@@ -51,14 +52,13 @@ class Order(NamedTuple):
 
 class Worker:
     def __init__(self, info: DeviceInfo) -> None:
-        home = str(Path(__file__).parents[2])
-        search = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
+        command, variables = own_module("gingham.runtime.worker")
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gingham.runtime.worker"],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": search, "OPENBLAS_NUM_THREADS": "1"},
+            env=variables,
         )
         self._ready = False
         self._send(info)
@@ -93,7 +93,7 @@ class Worker:
         except (EOFError, pickle.UnpicklingError):
             status = self.close()
             if not self._ready:
-                raise DeviceError(
+                raise NoDeviceError(
                     f"Gingham's build process could not open the device (exit status {status}). "
                     "Check that it has memory free, and lets two processes use it at once."
                 ) from None

@@ -161,8 +161,18 @@ class Card:
         )
         route = _text(about.driverName)
         driver = f"{route} {_text(about.driverInfo)}".strip()
+        extras = self.subgroup, BUDGET in self.extensions
         return DeviceInfo(
-            "vulkan", number, self.name, driver, target, units, kind, limits.vendorID, route
+            "vulkan",
+            number,
+            self.name,
+            driver,
+            target,
+            units,
+            kind,
+            limits.vendorID,
+            route,
+            *extras,
         )
 
     def _dialect(self) -> Dialect:

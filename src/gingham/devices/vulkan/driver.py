@@ -59,8 +59,7 @@ class Vulkan(KernelDriver):
         self._uploads, self._downloads = (
             Copies(timeline(context.for_copies), self._pinned, x) for x in (True, False)
         )
-        for_units = watchdog.MOST_WORK_FOR_A_UNIT * context.card.units
-        most_work = max(watchdog.MOST_WORK[info.kind], for_units)
+        most_work = watchdog.most_work(info, bool(context.card.units))
         self._stream = Stream(timeline(context.for_kernels), most_work, self._uploads.land)
         self._layout = create_layout(context)
 

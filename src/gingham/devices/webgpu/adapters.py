@@ -1,6 +1,7 @@
 """Finds WebGPU's adapters, and describes each as a target."""
 
 import functools
+import platform
 from typing import Any
 
 from wgpu.backends import wgpu_native
@@ -72,7 +73,12 @@ def _describe(number: int, adapter: Any) -> DeviceInfo:
             binding_bytes=power_of_two_below(limits.maxStorageBufferBindingSize),
         ),
     )
-    driver = f"{route} {text_of(about.description)}".strip()
-    return DeviceInfo(
-        "webgpu", number, text_of(about.device), driver, target, 0, kind, about.vendorID, route
-    )
+    name, width = text_of(about.device), about.subgroupMinSize
+    driver = driver_version(route, text_of(about.vendor), text_of(about.description))
+    return DeviceInfo("webgpu", number, name, driver, target, 0, kind, about.vendorID, route, width)
+
+
+def driver_version(route: str, vendor: str, description: str) -> str:
+    """For Direct3D, wgpu has it in the vendor's place. Metal's is that of the system."""
+    own = {"Direct3D 12": vendor, "Metal": platform.mac_ver()[0]}.get(route, "")
+    return " ".join(filter(None, [route, own, description]))

@@ -18,6 +18,7 @@ from gingham.base.errors import DeviceError
 from gingham.base.threads import THREADS
 from gingham.devices import watchdog, wgsl
 from gingham.devices.driver import BuildError, DeviceInfo, Fence, KernelDriver, Kind, Start
+from gingham.devices.webgpu.aborts import call_witness
 from gingham.devices.webgpu.adapters import ffi, lib
 from gingham.devices.webgpu.copies import Copies
 from gingham.devices.webgpu.session import (
@@ -74,6 +75,9 @@ class WebGPU(KernelDriver):
         self._uniform_layout = self._layout([lib.WGPUBufferBindingType_Uniform])
         self._first_group = functools.cache(self._uniform)
         self._work = 0.0
+
+    def guard(self) -> None:
+        call_witness(self.info.name)
 
     def allocate(self, size: int) -> Buffer:
         return self.session.buffer(size, STORAGE | COPY_FROM | COPY_TO)
@@ -204,7 +208,7 @@ class WebGPU(KernelDriver):
             pipeline = program.pipelines[name].get()
         except (BuildError, KeyError) as error:
             raise DeviceError(f"The WebGPU driver refused the kernel {name}: {error}") from None
-        session, most_work = self.session, watchdog.MOST_WORK[self.info.kind]
+        session, most_work = self.session, watchdog.most_work(self.info, counted_units=False)
         reach = self.info.target.dialect.binding_bytes
         group = _BindGroup(
             session, pipeline.layout, [x.window * reach for x in pipeline.bindings], reach

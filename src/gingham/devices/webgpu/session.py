@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import os
-import signal
-import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from gingham.base.errors import DeviceError, DeviceFullError, DeviceLostError
-from gingham.base.messages import say
 from gingham.base.threads import LastingPool
-from gingham.devices.driver import DeviceInfo
+from gingham.devices.driver import DeviceInfo, Kind
 from gingham.devices.waiting import SLICE, Waiter
+from gingham.devices.webgpu.aborts import explaining_aborts
 from gingham.devices.webgpu.adapters import adapters, ffi, lib, limits_of, text_of
 
 MAP_READ, MAP_WRITE, COPY_FROM, COPY_TO, UNIFORM, STORAGE, QUERY_RESOLVE = 1, 2, 4, 8, 64, 128, 512
 WATCHERS = 4
 """Threads that wait in the driver for others."""
+SPIN = 0.002
+"""Seconds of asking before a wait. On Metal, wgpu sleeps a millisecond at a time."""
+DEADLINE, STRIDE = 20.0, 16
+"""On Metal, the seconds that so many submissions may take. macOS has long ended a slower one, and wgpu
+does not notice."""
 
 
 class Buffer:
@@ -39,6 +40,9 @@ class Session:
         self._waiter, self._watchers = waiter, LastingPool(WATCHERS)
         weakref.finalize(self, self._watchers.close).atexit = False
         self._lost, self._errors = "", threading.local()
+        self._spin, self._may_never_end = SPIN * (info.kind != Kind.CPU), info.route == "Metal"
+        self._done = 0
+        """A submission that is known to have ended."""
         self._recording: Any = None
         self._pass: Any = None
         self._torn = False
@@ -169,7 +173,7 @@ class Session:
         commands = ffi.new("WGPUCommandBuffer[]", [lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)])
         try:
             self.check()
-            with _explaining_aborts(self.name):
+            with explaining_aborts(self.name):
                 submission = int(lib.wgpuQueueSubmitForIndex(self.queue, 1, commands))
             self.check()
             return submission
@@ -182,58 +186,37 @@ class Session:
         Returns whether the queue is empty."""
         self.check()
         awaited = ffi.NULL if submission is None else ffi.new("WGPUSubmissionIndex *", submission)
-        with _explaining_aborts(self.name):
+        with explaining_aborts(self.name):
             is_empty = bool(lib.wgpuDevicePoll(self.device, submission is not None, awaited))
         self.check()
         return is_empty
 
     def wait(self, submission: int) -> None:
-        if self.poll():
-            return
+        stop = time.perf_counter() + self._spin
+        while not self.poll():
+            if time.perf_counter() >= stop:
+                steps = (
+                    range(self._done + STRIDE, submission, STRIDE) if self._may_never_end else ()
+                )
+                for step in (*steps, submission):
+                    self._wait_in_driver(step)
+                break
+        self._done = max(self._done, submission)
+
+    def _wait_in_driver(self, submission: int) -> None:
         watch = self._watchers.apply_async(self.poll, [submission])
+        deadline = time.monotonic() + DEADLINE
 
         def is_over() -> bool:
             watch.wait(SLICE)
-            return watch.ready()
+            return watch.ready() or (self._may_never_end and time.monotonic() > deadline)
 
         self._waiter.until(is_over)
+        if not watch.ready():
+            self._lost = "its work never ended"
+            self.check()
         watch.get()
 
 
 def _one_line(text: str) -> str:
     return " ".join(text.split()).rstrip(".")
-
-
-# wgpu aborts the process if it learns of a loss while submitting or waiting. An abort is delivered
-# on the thread that called, and a handler set through Python's `signal` would run too late.
-
-_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
-_set_handler = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).signal
-_set_handler.argtypes, _set_handler.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
-_at_risk = threading.local()
-
-
-def _on_abort(number: int) -> None:
-    if name := getattr(_at_risk, "device", None):
-        say(str(DeviceLostError.of(name)))
-        sys.stdout.flush()
-        os._exit(1)
-    _set_handler(number, _usual_handler)
-    signal.raise_signal(number)
-
-
-_our_handler = _Handler(_on_abort)
-_usual_handler: int | None = None
-
-
-@contextlib.contextmanager
-def _explaining_aborts(name: str) -> Iterator[None]:
-    global _usual_handler
-    ours = ctypes.cast(_our_handler, ctypes.c_void_p).value
-    if (previous := _set_handler(signal.SIGABRT, ours)) != ours:
-        _usual_handler = previous
-    _at_risk.device = name
-    try:
-        yield
-    finally:
-        _at_risk.device = None

@@ -5,15 +5,14 @@ XLA trusts a custom call's attributes, and dies on those that were meant for ano
 
 import contextlib
 import functools
-import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 from jaxlib.mlir import ir
 
+from gingham.base.processes import own_module
 from gingham.frontends import jax_private
 from gingham.frontends.stablehlo import mlir
 
@@ -23,14 +22,9 @@ LARGEST_RUN = 1 << 24
 @functools.lru_cache(maxsize=256)
 def crashes(module: str) -> bool:
     """An error is no crash: the target may be one that only the user's process has registered."""
-    search = [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")]
-    variables = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, search))}
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=module.encode(),
-        capture_output=True,
-        env=os.environ | variables,
-    )
+    command, variables = own_module(__name__)
+    variables["JAX_PLATFORMS"] = "cpu"
+    done = subprocess.run(command, input=module.encode(), capture_output=True, env=variables)
     return done.returncode not in (0, 1, -signal.SIGINT, -signal.SIGTERM)
 
 

@@ -1,0 +1,99 @@
+"""`make test-vendors`: compiles the benchmark models' default kernels for cards that are not here.
+
+    python scripts/vendors.py [CARD ...]
+
+It fails if a kernel spills registers, or if a contraction starves an RX 580 without a reason.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+
+from compilers import Metal, Ocloc, Radv, Usage
+from debian13 import PROJECT
+
+from gingham.base.target import Target, ceil_div
+from gingham.devices.discovery import choose
+from gingham.devices.driver import Kind
+from gingham.frontends.stablehlo.importer import import_module
+from gingham.frontends.stablehlo.mlir import parse_module
+from gingham.graph.fragment import Fragment
+from gingham.kernels.generate import generate
+from gingham.kernels.ir import Kernel
+from gingham.kernels.variant import Variant
+from gingham.runtime.planning import compile_graph
+
+CARDS = {
+    "RX 580": lambda: Radv("polaris10"),
+    "RX 6800": lambda: Radv("navi21"),
+    "RX 7900 XTX": lambda: Radv("navi31"),
+    "HD 520": lambda: Ocloc("skl", 24, Kind.INTEGRATED),
+    "Iris Xe": lambda: Ocloc("tgllp", 96, Kind.INTEGRATED),
+    "Arc A770": lambda: Ocloc("dg2-g10", 512, Kind.DISCRETE),
+    "M1": Metal,
+}
+MIXED = "resnet50", "transformer"
+"""These are also compiled in mixed precision, for a card with matrix units."""
+LEAST_WAVES, WAVE, SIMDS = 4, 64, 4
+
+
+@functools.cache
+def training_steps(policy: str) -> list[bytes]:
+    os.environ["GINGHAM_DEVICE"] = "host"
+    sys.path.append(str(PROJECT / "benchmarks"))
+    from capture import training_step
+    from workloads import WORKLOADS, keras
+
+    keras.config.set_dtype_policy(policy)
+    names = WORKLOADS if policy == "float32" else MIXED
+    return [training_step(WORKLOADS[x][0](), WORKLOADS[x][1]) for x in names]
+
+
+def fragments_for(target: Target) -> Iterator[Fragment]:
+    steps = training_steps("float32")
+    steps = steps + training_steps("mixed_float16") if target.dialect.matrix_units else steps
+    for step in steps:
+        program = compile_graph(import_module(parse_module(step)).graph, "step", target)
+        yield from map(program.fragment, {x.kernel: x for x in program.launches}.values())
+
+
+def is_short_of_work(kernel: Kernel, usage: Usage, target: Target) -> bool:
+    """All its groups are resident at once, so room for more would stay empty."""
+    waves = kernel.group.extent * ceil_div(kernel.item.extent, WAVE)
+    return waves <= usage.waves * SIMDS * target.units
+
+
+def check(card: str) -> bool:
+    target = (compiler := CARDS[card]()).info.target
+    fragments = list({x.key: x for x in fragments_for(target)}.values())
+    kernels = [generate(x, target, Variant(), checked=True) for x in fragments]
+    rows = list(zip(fragments, kernels, compiler.compile(kernels), strict=True))
+    spilling = [x for x in rows if x[2].spills]
+    products = [x for x in rows if any(part.contraction for part in x[0].parts)]
+    few = [x for x in products if card == "RX 580" and x[2].waves < LEAST_WAVES]
+    starved = [x for x in few if not is_short_of_work(*x[1:], target)]
+    for fragment, kernel, usage in spilling + starved:
+        shape = f"{kernel.group.extent} groups of {kernel.item.extent}"
+        print(f"  {fragment.locations()[0]}, {shape}: {usage}")
+    on_units = sum(any(x.narrow_factors for x in fragment.parts) for fragment, *_ in rows)
+    print(
+        f"{card}: {len(rows)} kernels, {len(products)} with contractions, {on_units} on matrix units."
+        + f" {len(spilling)} spill." * (card != "M1")
+        + f" {len(few)} contractions have under {LEAST_WAVES} waves, of which "
+        f"{len(few) - len(starved)} have too few groups for more." * (card == "RX 580"),
+        flush=True,
+    )
+    return not (spilling or starved)
+
+
+def check_routes() -> bool:
+    """Debian's packages give an RX 580 three drivers, of which Clover does not work."""
+    devices = Radv("polaris10").devices("opencl", "vulkan")
+    routes = [choose(devices, x).route for x in ("", "opencl")]
+    print(f"Of {', '.join(x.route for x in devices)}, an RX 580 gets {' and then '.join(routes)}.")
+    return routes == ["radv", "rusticl"]
+
+
+if __name__ == "__main__":
+    sys.exit(not all([check_routes(), *map(check, sys.argv[1:] or CARDS)]))
