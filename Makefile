@@ -31,7 +31,7 @@ test-windows: setup wheel-win_amd64
 	$(BIN)/python scripts/windows.py
 
 test-vendors: setup
-	$(BIN)/python scripts/vendors.py
+	PYTHONPATH=benchmarks GINGHAM_DEVICE=host $(BIN)/python scripts/vendors.py $(CARDS)
 
 programs: setup
 	$(BIN)/python scripts/provide_driver.py --tests

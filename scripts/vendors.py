@@ -1,17 +1,18 @@
 """`make test-vendors`: compiles the benchmark models' default kernels for cards that are not here.
 
-    python scripts/vendors.py [CARD ...]
+    make test-vendors CARDS='"RX 580" M1'
 
 It fails if a kernel spills registers, or if a contraction starves an RX 580 without a reason.
 """
 
 import functools
-import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
+from capture import training_step
 from compilers import Metal, Ocloc, Radv, Usage
-from debian13 import PROJECT
+from workloads import WORKLOADS, keras
 
 from gingham.base.target import Target, ceil_div
 from gingham.devices.discovery import choose
@@ -40,11 +41,6 @@ LEAST_WAVES, WAVE, SIMDS = 4, 64, 4
 
 @functools.cache
 def training_steps(policy: str) -> list[bytes]:
-    os.environ["GINGHAM_DEVICE"] = "host"
-    sys.path.append(str(PROJECT / "benchmarks"))
-    from capture import training_step
-    from workloads import WORKLOADS, keras
-
     keras.config.set_dtype_policy(policy)
     names = WORKLOADS if policy == "float32" else MIXED
     return [training_step(WORKLOADS[x][0](), WORKLOADS[x][1]) for x in names]
@@ -58,10 +54,11 @@ def fragments_for(target: Target) -> Iterator[Fragment]:
         yield from map(program.fragment, {x.kernel: x for x in program.launches}.values())
 
 
-def is_short_of_work(kernel: Kernel, usage: Usage, target: Target) -> bool:
-    """All its groups are resident at once, so room for more would stay empty."""
+def reason_for_few_waves(fragment: Fragment, kernel: Kernel, usage: Usage, target: Target) -> str:
     waves = kernel.group.extent * ceil_div(kernel.item.extent, WAVE)
-    return waves <= usage.waves * SIMDS * target.units
+    if waves <= usage.waves * SIMDS * target.units:
+        return "all their groups are resident at once"
+    return "attention holds scores as well as totals" * (fragment.parts[0].kind == "attention")
 
 
 def check(card: str) -> bool:
@@ -72,16 +69,19 @@ def check(card: str) -> bool:
     spilling = [x for x in rows if x[2].spills]
     products = [x for x in rows if any(part.contraction for part in x[0].parts)]
     few = [x for x in products if card == "RX 580" and x[2].waves < LEAST_WAVES]
-    starved = [x for x in few if not is_short_of_work(*x[1:], target)]
+    reasons = [reason_for_few_waves(*x, target) for x in few]
+    starved = [x for x, reason in zip(few, reasons, strict=True) if not reason]
     for fragment, kernel, usage in spilling + starved:
         shape = f"{kernel.group.extent} groups of {kernel.item.extent}"
         print(f"  {fragment.locations()[0]}, {shape}: {usage}")
     on_units = sum(any(x.narrow_factors for x in fragment.parts) for fragment, *_ in rows)
     print(
         f"{card}: {len(rows)} kernels, {len(products)} with contractions, {on_units} on matrix units."
-        + f" {len(spilling)} spill." * (card != "M1")
-        + f" {len(few)} contractions have under {LEAST_WAVES} waves, of which "
-        f"{len(few) - len(starved)} have too few groups for more." * (card == "RX 580"),
+        + f" {len(spilling)} spill." * (card != "M1"),
+        *(
+            f"{n} have under {LEAST_WAVES} waves, since {x or '?'}."
+            for x, n in Counter(reasons).items()
+        ),
         flush=True,
     )
     return not (spilling or starved)

@@ -69,7 +69,8 @@ def newest(pattern: str) -> Path:
 if __name__ == "__main__":
     wine.set_up()
     wine.install(newest("*win_amd64.whl"), "pytest", "pip")
-    advice = run("no driver", "-m", "gingham", "devices", status=1, display=False)
+    bare = {"display": False, "WINEDLLOVERRIDES": f"{wine.OVERRIDES};vulkan-1,opencl="}
+    advice = run("no driver", "-m", "gingham", "devices", status=1, **bare)
     assert "Install the graphics driver" in advice, advice
     wine.connect_opencl()
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}

@@ -27,7 +27,7 @@ void *with_properties(void *context, void *device, long long *list, int *status)
 
 
 def python(*arguments: str | Path, display: bool = True, **variables: str) -> list[str]:
-    """A command line. Without a `display`, Wine has neither Vulkan nor Direct3D."""
+    """A command line. Without a `display`, Wine has no Direct3D."""
     wine = {"WINEPREFIX": HOME / "prefix", "WINEDEBUG": "-all", "WINEDLLOVERRIDES": OVERRIDES}
     wine |= {"WINEPATH": f"Z:{PYTHON}/Library/bin", "HOME": HOME, "LANG": "C.UTF-8"}
     screen = ["xvfb-run", "--auto-servernum"] * display

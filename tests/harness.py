@@ -18,6 +18,7 @@ from faulty_driver import editing_source
 from gingham.base.settings import read_settings
 from gingham.base.target import MatrixUnit
 from gingham.devices import discovery
+from gingham.devices.families import GCN
 from gingham.devices.spirv.assembler import assemble
 from gingham.engine import local
 from gingham.engine.engine import Engine
@@ -69,6 +70,7 @@ TARGETS["emulated units"] = {
         )
     },
 }
+TARGETS["RX 580"] = {**TARGETS["gpu"], "unit": GCN}
 SMALL_GPU = {
     **TARGETS["gpu"],
     "units": 4,

@@ -33,8 +33,15 @@ class ComputeUnit(NamedTuple):
     """So many keep its lanes busy."""
     least_items: int = 0
     """A tile that leaves room for fewer is not used."""
+    unrolled_terms: int = 128
+    """Of a product. A compiler may load the factors of them all before it multiplies any."""
     matrix_products: int = 2048
     """Of its matrix units in a cycle."""
+
+    @property
+    def is_tight(self) -> bool:
+        """Registers are too scarce to leave unrolling, or the company of other groups, to chance."""
+        return self.least_items > 0
 
 
 @dataclass(frozen=True)

@@ -13,30 +13,42 @@ from gingham.devices.driver import DeviceInfo, Kind
 AMD, APPLE, INTEL, NVIDIA = 0x1002, 0, 0x8086, 0x10DE
 """As PCI numbers them. Metal gives none for Apple."""
 GCN = ComputeUnit(
-    lanes=64, item_registers=64, local_bytes=64 << 10, busy_items=1024, least_items=1024
+    lanes=64,
+    item_registers=72,
+    local_bytes=64 << 10,
+    busy_items=1024,
+    least_items=1024,
+    unrolled_terms=2,
 )
 """AMD's, up to Vega. Each of four SIMDs needs four waves of 64 items to hide its waits."""
 RDNA = ComputeUnit(
     lanes=64,
-    item_registers=128,
+    item_registers=144,
     local_bytes=64 << 10,
     busy_items=512,
     least_items=256,
+    unrolled_terms=4,
     matrix_products=256,
 )
 SUBSLICE = ComputeUnit(
     lanes=64,
     registers=57_344,
-    item_registers=96,
+    item_registers=104,
     local_bytes=64 << 10,
     busy_items=448,
     least_items=256,
+    unrolled_terms=4,
     matrix_products=1024,
 )
 """Intel's: eight execution units that share local memory, each with seven threads of 4 KiB of registers."""
 EXECUTION_UNITS = 8
 APPLE_CORE = ComputeUnit(
-    registers=53_248, item_registers=128, local_bytes=60 << 10, busy_items=768, least_items=256
+    registers=53_248,
+    item_registers=144,
+    local_bytes=60 << 10,
+    busy_items=768,
+    least_items=256,
+    unrolled_terms=4,
 )
 APPLE_CORES = {"Pro": 16, "Max": 32, "Ultra": 64, "": 8}
 

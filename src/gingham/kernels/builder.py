@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -105,7 +106,15 @@ class Value:
 
 
 class Builder:
-    def __init__(self, index_dtype: DType, tag: str = "", converts_float16: bool = False) -> None:
+    def __init__(
+        self,
+        index_dtype: DType,
+        tag: str = "",
+        converts_float16: bool = False,
+        rolled: bool = False,
+    ) -> None:
+        self.rolled = int(rolled)
+        """A loop is unrolled only where a template asks for it."""
         self.index_dtype, self.converts_float16 = index_dtype, converts_float16
         self.codes: dict[tuple[ir.Operand, DType], Value] = {}
         """The stored bits of each decoded float, so that it need not be encoded again."""
@@ -314,10 +323,20 @@ class Builder:
             return
         stop = ZERO + extent if stop is None else self.at_most("stop", stop, extent)
         variable = Var(f"{name}{next(self._numbers)}", extent)
-        statement = ir.Loop(variable, self.named(start), self.named(stop), step, unroll)
+        statement = ir.Loop(
+            variable, self.named(start), self.named(stop), step, unroll or self.rolled
+        )
         self.emit(statement)
         with self.inside(statement.body):
             yield variable.index
+
+    @contextlib.contextmanager
+    def unrolled(self, name: str, extent: int, most: int) -> Iterator[Index]:
+        """A loop of which no more than so many trips are spelled out."""
+        inner = math.gcd(extent, most)
+        with self.loop("stretch", extent // inner, unroll=1) as stretch:
+            with self.loop(name, inner, unroll=inner) as within:
+                yield stretch * inner + within
 
     @contextlib.contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:

@@ -30,6 +30,8 @@ TERMS_IN_A_RUN = 16
 """What neighbouring items copy of one line. Their writes of more would meet in the same banks."""
 MOST_UNROLLED = 48
 """Steps of a CPU's epilogue, over all rows. More would keep its compiler busy for seconds."""
+LONG_EPILOGUE = 24
+"""Nodes. Spelled out for each row, these or an optimiser's several results take too many registers."""
 
 
 @dataclass(frozen=True)
@@ -132,11 +134,11 @@ class Block:
                             finish(self.elements, self.part, (split, batch, row, column), value)
 
     def write_in_a_loop(
-        self, split: Index, batch: Index, first_row: Index, vectors: Sequence[Index]
+        self, split: Index, batch: Index, row_of: Callable[[Index], Index], vectors: Sequence[Index]
     ) -> None:
-        """For consecutive rows. Registers have no addresses, so each trip moves the rows up by one."""
+        """Registers have no addresses, so each trip moves the rows up by one."""
         with self.elements.k.loop("row", len(self.totals)) as row:
-            self.write(split, batch, [first_row + row], vectors)
+            self.write(split, batch, [row_of(row)], vectors)
             for upper, lower in itertools.pairwise(self.totals):
                 for total, following in zip(upper, lower, strict=True):
                     total.set(following)
@@ -170,6 +172,7 @@ class Tiled(_Schedule):
     tile: Tile
     always_fetches: bool
     """The last step too, for nothing, so that no branch encloses the loads."""
+    unrolled_terms: int
 
     @property
     def group_size(self) -> int:
@@ -224,7 +227,7 @@ class Tiled(_Schedule):
                     )
                     left.fetch(ahead)
                     right.fetch(ahead)
-            with k.loop("term", tile.depth // tile.slices, unroll=tile.depth // tile.slices) as nth:
+            with k.unrolled("term", tile.depth // tile.slices, self.unrolled_terms) as nth:
                 term = nth * tile.slices + own_slice
                 vectors = [left.read(step % 2, term, row, row_lanes) for row in rows]
                 a = [vector.lane(n) for vector in vectors for n in range(row_lanes)]
@@ -239,12 +242,16 @@ class Tiled(_Schedule):
         rows = [row * row_lanes + n for row in rows for n in range(row_lanes)]
         if tile.slices > 1:
             block, rows, columns = self._add_slices(block, own_slice, rows, columns, item)
-        block.write(
-            split,
-            batch,
-            [tile_row * tile.rows + row for row in rows],
-            [tile_column * (tile.columns // block.lanes) + column for column in columns],
-        )
+        rows = [tile_row * tile.rows + row for row in rows]
+        columns = [tile_column * (tile.columns // block.lanes) + column for column in columns]
+        is_long = len(self.part.nodes) > LONG_EPILOGUE or len(self.part.outputs) > 2
+        if k.rolled and is_long and tile.slices == 1:
+            gap = tile.rows // tile.item_rows * row_lanes
+            block.write_in_a_loop(
+                split, batch, lambda n: rows[0] + n // row_lanes * gap + n % row_lanes, columns
+            )
+        else:
+            block.write(split, batch, rows, columns)
 
     def _add_slices(
         self, block: Block, own_slice: Index, rows: list[Index], columns: list[Index], item: Index
@@ -417,7 +424,7 @@ class Direct(_Schedule):
                 a = [elements.at(left.node, left.position(batch, x, term)) for x in lines]
                 block.add_products(a, b, "fusable_multiply_add" if self.cpu else "multiply_add")
         if self.cpu and block.epilogue_steps > MOST_UNROLLED:
-            block.write_in_a_loop(split, batch, rows[0], vectors)
+            block.write_in_a_loop(split, batch, rows[0].__add__, vectors)
         else:
             block.write(split, batch, rows, vectors)
 
@@ -450,7 +457,9 @@ def schedule_contraction(
         tile = variant.tile if isinstance(variant.tile, Tile) else tiles[0]
         if Workaround.OTHER_SCHEDULE in variant:
             tile = next((x for x in tiles if x.group_size <= 64 and x != tile), tile)
-        return Tiled(part, op, lanes, tile, target.dialect.sinks_branches)
+        return Tiled(
+            part, op, lanes, tile, target.dialect.sinks_branches, target.unit.unrolled_terms
+        )
     lanes = math.gcd(lanes, Operand(node.operands[1], op).extent)
     if target.gpu:
         return Direct(

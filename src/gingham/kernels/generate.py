@@ -55,7 +55,9 @@ SOLITARY: dict[str, Callable[[Part, Target, Variant], Schedule | None]] = {
 def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool) -> ir.Kernel:
     """A `checked` kernel counts its own launches, so that a lost one is noticed."""
     converts = converts_float16(fragment, target) and Workaround.NO_FLOAT16 not in variant
-    k = Builder(I64 if _is_large(fragment) else I32, converts_float16=converts)
+    k = Builder(
+        I64 if _is_large(fragment) else I32, converts_float16=converts, rolled=target.unit.is_tight
+    )
     inputs = len(fragment.arguments) - len(fragment.outputs)
     buffers = {
         node: ir.Buffer(

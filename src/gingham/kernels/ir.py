@@ -135,6 +135,7 @@ class Loop:
     stop: Index
     step: int
     unroll: int
+    """Trips to spell out. One forbids that, and zero leaves it to the compiler."""
     body: list[Statement] = field(default_factory=list)
 
 

@@ -143,9 +143,15 @@ def schedule_sweep(
     )
     if not ops:
         return replace(sweep, turn=turn_of(part) if rows >= LARGE_MAP else 0)
-    at_once = power_of_two_below(min(SPELLED_OUT_NODES // len(part.nodes), terms // team, 8))
-    if at_once == 1 or target.dialect.ieee or target.emulated_barriers:
-        return replace(sweep, unroll=4)
+    most = min(target.unit.unrolled_terms, 8)
+    at_once = power_of_two_below(min(SPELLED_OUT_NODES // len(part.nodes), terms // team, most))
+    # Asked to unroll a loop, Mesa unrolls it all, and may run out of registers.
+    if (
+        (at_once == 1 and not target.unit.is_tight)
+        or target.dialect.ieee
+        or target.emulated_barriers
+    ):
+        return replace(sweep, unroll=min(most, 4))
     return replace(sweep, spelled_out=at_once)
 
 

@@ -34,7 +34,7 @@ def pack(groups: Sequence[Group], target: Target) -> Iterator[list[Group]]:
         after = max(
             [-1, *(written.get(x, -1) for x in group.inputs), *(read.get(x, -1) for x in targets)]
         )
-        if not _is_small(group, sums_too):
+        if not _is_small(group, sums_too, target):
             if after >= 0 or isinstance(group.leader.op, Control):
                 yield from waiting
                 waiting, written, read = [], {}, {}
@@ -50,7 +50,7 @@ def pack(groups: Sequence[Group], target: Target) -> Iterator[list[Group]]:
     yield from waiting
 
 
-def _is_small(group: Group, sums_too: bool) -> bool:
+def _is_small(group: Group, sums_too: bool, target: Target) -> bool:
     size = math.prod(axis.extent for axis in group.axes[1:])
     if isinstance(group.leader.op, Attention):
         return False
@@ -58,7 +58,9 @@ def _is_small(group: Group, sums_too: bool) -> bool:
         return size <= (LARGEST_MAP if sums_too else LARGEST_MAP // 8)
     if isinstance(group.leader.op, Contract):
         is_for_units = group.leader.operands[0].dtype != group.leader.dtype
-        return sums_too and size <= LARGEST_CONTRACTION and not is_for_units
+        # A product's local memory would leave too little room for the other parts' groups.
+        starves = target.unit.is_tight
+        return sums_too and size <= LARGEST_CONTRACTION and not (is_for_units or starves)
     return sums_too and bool(group.reductions) and size <= LARGEST_REDUCTION
 
 

@@ -46,7 +46,7 @@ class Tile(NamedTuple):
         return max(left, results) * dtype.itemsize, right * dtype.itemsize
 
     def registers(self, dtype: DType) -> int:
-        """Those of one item, roughly."""
+        """Those of one item, roughly, beside what it fetches for the next step."""
         results = self.item_rows * self.item_columns
         return 2 * results * max(dtype.itemsize // 4, 1) + 32 * (results < 64)
 
@@ -104,7 +104,7 @@ BYTES_PER_CYCLE = 12
 
 def fitting_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
     """Those that spill or starve are left out, if there are others."""
-    unit, possible = target.unit, TILES if target.unit.least_items else EFFICIENCY
+    unit, possible = target.unit, TILES if target.unit.is_tight else EFFICIENCY
     tiles = [
         tile
         for tile in possible
@@ -117,7 +117,8 @@ def fitting_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
     def suits(tile: Tile) -> bool:
         wanted = min(ceil_div(unit.least_items, tile.group_size), groups_per_unit(op, tile, target))
         has_room = tile.most_resident(dtype, unit) >= wanted
-        return has_room and tile.registers(dtype) <= unit.item_registers
+        fetched = (tile.rows + tile.columns) * tile.depth // tile.group_size
+        return has_room and tile.registers(dtype) + fetched <= unit.item_registers
 
     return list(filter(suits, tiles)) or tiles
 

@@ -20,6 +20,8 @@ WORKGROUP_SCOPE = 2
 ORDERS_LOCAL_MEMORY, PUBLISHES = 0x108, 0x6000
 """Memory semantics: AcquireRelease with WorkgroupMemory, and MakeAvailable with MakeVisible."""
 
+HINTS = {0: "None", 1: "DontUnroll"}
+
 
 def render(kernel: ir.Kernel, name: str, dialect: Dialect, unroll: bool = True) -> str:
     renderer = _Renderer(kernel := ShaderIntegers(kernel).rewritten(), dialect, unroll)
@@ -123,7 +125,7 @@ class _Renderer:
         m.label(head)
         values.define(loop.variable, now := m.value("Load", kind, counter, name=name))
         goes_on = m.value("SLessThan", m.type(BOOL), now, stop)
-        m.emit("LoopMerge", end, again, "Unroll" if self.unroll and loop.unroll else "None")
+        m.emit("LoopMerge", end, again, HINTS.get(loop.unroll * self.unroll, "Unroll"))
         m.emit("BranchConditional", goes_on, body, end)
         m.label(body)
         self._loop_ends.append(end)

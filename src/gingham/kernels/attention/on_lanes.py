@@ -30,6 +30,7 @@ class OnLanes(Tiling):
     depth: int
     width: int
     """Lanes of the products' vectors."""
+    unrolled_terms: int
 
     def emit(self, elements: Elements, group: Index, item: Index) -> None:
         k, op, vectors = elements.k, self.node.op, SIDE // self.width
@@ -81,7 +82,7 @@ class OnLanes(Tiling):
         block = Block(rows.elements, self.part, SIDE, vectors, self.width, node)
         with k.loop("stretch", ceil_div(op.length, self.depth)) as stretch:
             _refill(loaders, stretch)
-            with k.loop("term", self.depth, unroll=self.depth) as term:
+            with k.unrolled("term", self.depth, self.unrolled_terms) as term:
                 left, right = (
                     [x.read(ZERO, term, own * vectors + n, self.width) for n in range(vectors)]
                     for x, own in zip(loaders, divmod(item, self.terms // SIDE), strict=True)
@@ -116,7 +117,7 @@ class OnLanes(Tiling):
                 k.store(table, (across * SIDE + nth) * pitch + place, vector)
         with k.loop("stretch", self.terms // self.depth) as stretch:
             _refill([values], step * (self.terms // self.depth) + stretch)
-            with k.loop("term", self.depth, unroll=self.depth) as term:
+            with k.unrolled("term", self.depth, self.unrolled_terms) as term:
                 left = [k.load(table, (stretch * self.depth + term) * pitch + x) for x in own]
                 block.add_products(
                     _scalars(left), [values.read(ZERO, term, x, self.width) for x in columns]
@@ -154,8 +155,9 @@ def schedule_on_lanes(part: Part, target: Target, variant: Variant) -> OnLanes |
     rough = rough_operations(target, variant)
     for rows, terms, depth in SHAPES:
         columns = min(max(power_of_two_above(part.axes.column.extent), terms), MOST_VECTORS * terms)
+        loops = depth, width, target.unit.unrolled_terms
         options.append(
-            OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, rough, depth, width)
+            OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, rough, *loops)
         )
     options = [
         x
