@@ -28,7 +28,7 @@ wheel-%: .tools/bin/uv
 	WHEEL_PLATFORM=$* .tools/bin/uv build --quiet --no-build-isolation --python .tools/bin/python
 
 test-windows: setup wheel-win_amd64
-	$(BIN)/python scripts/windows.py
+	$(BIN)/python scripts/windows.py $(ROUTES)
 
 test-vendors: setup
 	PYTHONPATH=benchmarks GINGHAM_DEVICE=host $(BIN)/python scripts/vendors.py $(CARDS)

@@ -1,4 +1,4 @@
-"""Gets a workload's training step as JAX hands it to gingham, without running it."""
+"""Gets a workload's program as JAX hands it to gingham, without running it."""
 
 import contextlib
 import os
@@ -13,21 +13,26 @@ from gingham.base.errors import GinghamError
 from gingham.frontends.pjrt import compiling
 
 
-def training_step(model, batch):
+def module_of(run, marker=b""):
+    """The first that it compiles with this in it."""
     jax.devices()
     captured, compile_module = [], compiling.compile_module
 
     def intercept(code, options):
-        if b"jit_train_step" in code:
+        if marker in code:
             captured.append(code)
             raise GinghamError("captured")
         return compile_module(code, options)
 
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    x, y = np.zeros((batch, *model.input_shape[1:]), np.float32), np.zeros(batch, np.int32)
     with (
         mock.patch.object(compiling, "compile_module", intercept),
         contextlib.suppress(jax.errors.JaxRuntimeError),
     ):
-        model.fit(x, y, batch_size=batch, verbose=0)
+        run()
     return captured[0]
+
+
+def training_step(model, batch):
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    x, y = np.zeros((batch, *model.input_shape[1:]), np.float32), np.zeros(batch, np.int32)
+    return module_of(lambda: model.fit(x, y, batch_size=batch, verbose=0), b"jit_train_step")

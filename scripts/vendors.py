@@ -1,4 +1,4 @@
-"""`make test-vendors`: compiles the benchmark models' default kernels for cards that are not here.
+"""`make test-vendors`: compiles the benchmarks' default kernels for cards that are not here.
 
     make test-vendors CARDS='"RX 580" M1'
 
@@ -10,9 +10,10 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from capture import training_step
+from capture import module_of, training_step  # isort: skip
+import everyday
 from compilers import Metal, Ocloc, Radv, Usage
-from workloads import WORKLOADS, keras
+from workloads import WORKLOADS
 
 from gingham.base.target import Target, ceil_div
 from gingham.devices.discovery import choose
@@ -21,7 +22,7 @@ from gingham.frontends.stablehlo.importer import import_module
 from gingham.frontends.stablehlo.mlir import parse_module
 from gingham.graph.fragment import Fragment
 from gingham.kernels.generate import generate
-from gingham.kernels.ir import Kernel
+from gingham.kernels.ir import Kernel, OnMatrices, walk
 from gingham.kernels.variant import Variant
 from gingham.runtime.planning import compile_graph
 
@@ -34,22 +35,20 @@ CARDS = {
     "Arc A770": lambda: Ocloc("dg2-g10", 512, Kind.DISCRETE),
     "M1": Metal,
 }
-MIXED = "resnet50", "transformer"
-"""These are also compiled in mixed precision, for a card with matrix units."""
 LEAST_WAVES, WAVE, SIMDS = 4, 64, 4
 
 
 @functools.cache
-def training_steps(policy: str) -> list[bytes]:
-    keras.config.set_dtype_policy(policy)
-    names = WORKLOADS if policy == "float32" else MIXED
-    return [training_step(WORKLOADS[x][0](), WORKLOADS[x][1]) for x in names]
+def modules() -> list[bytes]:
+    found = [training_step(build(), batch) for build, batch, _ in WORKLOADS.values()]
+    for build in everyday.WORKLOADS.values():
+        unit = build()
+        found.append(module_of(unit, b"jit_train_step" * ("fitting" in unit.__qualname__)))
+    return found
 
 
 def fragments_for(target: Target) -> Iterator[Fragment]:
-    steps = training_steps("float32")
-    steps = steps + training_steps("mixed_float16") if target.dialect.matrix_units else steps
-    for step in steps:
+    for step in modules():
         program = compile_graph(import_module(parse_module(step)).graph, "step", target)
         yield from map(program.fragment, {x.kernel: x for x in program.launches}.values())
 
@@ -74,7 +73,7 @@ def check(card: str) -> bool:
     for fragment, kernel, usage in spilling + starved:
         shape = f"{kernel.group.extent} groups of {kernel.item.extent}"
         print(f"  {fragment.locations()[0]}, {shape}: {usage}")
-    on_units = sum(any(x.narrow_factors for x in fragment.parts) for fragment, *_ in rows)
+    on_units = sum(any(isinstance(x, OnMatrices) for x in walk(y.body)) for y in kernels)
     print(
         f"{card}: {len(rows)} kernels, {len(products)} with contractions, {on_units} on matrix units."
         + f" {len(spilling)} spill." * (card != "M1"),

@@ -15,9 +15,13 @@ from pathlib import Path
 import wine
 from debian13 import PROJECT
 
-ROUTES = "vulkan", "Direct3D 12", "opencl"
 TRAINING = PROJECT / "tests/train.py", "20"
-TESTS = "tests/test_routes.py", "tests/test_systems.py", "tests/test_small_cards.py"
+RANDOM = ["tests/test_random_graphs.py", "-k", "gpu", "-m", "not slow"]
+TESTS = {
+    "vulkan": ["tests/test_routes.py", "tests/test_systems.py", "tests/test_small_cards.py"],
+    "Direct3D 12": RANDOM,
+    "opencl": ["tests/test_launcher.py", "tests/test_caches.py", "-m", "not slow"],
+}
 
 
 def run(title: str, *arguments: str | Path, status: int = 0, **options: object) -> str:
@@ -59,7 +63,8 @@ def try_route(route: str, folder: Path, expected: list[float]) -> None:
     said = gingham("demo", "demo", "--epochs", "3")
     assert float(said.split("unseen digits: ")[1].split("%")[0]) > 85, said
     assert "Z:" not in gingham("doctor", "doctor", "--timeout", "900").split("```")[1]
-    run(f"{route}: tests", "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS, **settings)
+    tests = TESTS[route] + ["-p", "no:cacheprovider", "--tb=short"]
+    run(f"{route}: tests", "-m", "pytest", "-q", *tests, **settings)
 
 
 def newest(pattern: str) -> Path:
@@ -76,7 +81,7 @@ if __name__ == "__main__":
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
     expected = json.loads(subprocess.check_output([sys.executable, *TRAINING], env=on_cpu))
     folder = Path(tempfile.mkdtemp(dir="/tmp"))
-    for route in sys.argv[1:] or ROUTES:
+    for route in sys.argv[1:] or TESTS:
         try_route(route, folder, expected)
     build_from_source(folder)
     shutil.rmtree(folder)

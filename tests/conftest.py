@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -54,6 +55,8 @@ def cpu_engine():
 
 @pytest.fixture(scope="session")
 def layer(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
     library = tmp_path_factory.mktemp("layer") / "faulty_layer.so"
     source = Path(__file__).with_name("faulty_layer.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)

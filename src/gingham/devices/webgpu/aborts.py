@@ -8,7 +8,6 @@ memory that they share.
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import signal
@@ -22,9 +21,11 @@ from gingham.base.messages import say
 
 FAIL_FAST, PAGE = 0xC0000409, 1024
 WITNESS = """
-import mmap, sys, psutil
-page, parent = mmap.mmap(-1, {size}, {tag!r}), psutil.Process({pid})
-if parent.wait() % 2**32 == {status} and page[0]:
+import _winapi, mmap, sys
+page, parent = mmap.mmap(-1, {size}, {tag!r}), _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, {pid})
+print("ready", flush=True)
+_winapi.WaitForSingleObject(parent, _winapi.INFINITE)
+if _winapi.GetExitCodeProcess(parent) == {status} and page[0]:
     print(page[1:].rstrip(bytes(1)).decode(errors="replace"), file=sys.stderr)
 """
 _at_risk: dict[int, str] = {}
@@ -33,7 +34,6 @@ _page: mmap.mmap | None = None
 """Whether any thread is, and then the message."""
 
 
-@functools.cache
 def call_witness(device: str) -> None:
     global _page
     if sys.platform == "win32" and not _page:
@@ -41,12 +41,15 @@ def call_witness(device: str) -> None:
         _page = mmap.mmap(-1, PAGE, tag)
         _page.write(f"\0gingham: {DeviceLostError.of(device)}".encode()[:PAGE])
         script = WITNESS.format(size=PAGE, tag=tag, pid=os.getpid(), status=FAIL_FAST)
-        subprocess.Popen(
-            [sys.executable, "-P", "-c", script],
+        witness = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", script],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C is not meant for it.
         )
+        assert witness.stdout
+        with witness.stdout:
+            witness.stdout.readline()
 
 
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
