@@ -30,6 +30,7 @@ def python(*arguments: str | Path, display: bool = True, **variables: str) -> li
     """A command line. Without a `display`, Wine has no Direct3D."""
     wine = {"WINEPREFIX": HOME / "prefix", "WINEDEBUG": "-all", "WINEDLLOVERRIDES": OVERRIDES}
     wine |= {"WINEPATH": f"Z:{PYTHON}/Library/bin", "HOME": HOME, "LANG": "C.UTF-8"}
+    wine["POCL_SIGFPE_HANDLER"] = "0"  # With it, LLVM takes the signal by which Wine ends threads.
     screen = ["xvfb-run", "--auto-servernum"] * display
     return inside(*screen, "wine", PYTHON / "python.exe", *arguments, **wine | variables)
 

@@ -89,7 +89,8 @@ def would_help(error: BaseException) -> bool:
     if not getattr(sys.modules.get("keras"), "__version__", "3").startswith("3"):
         return False
     if isinstance(error, ImportError):
-        return (error.name or "").partition(".")[0] == "keras"
+        package, _, within = (error.name or "").partition(".")
+        return package == "keras" and not within.startswith("src")  # Keras 2.2 had none.
     signs = "plaidml|'lr'|'nb_epoch'|_generator'|'predict_classes'|module 'keras".split("|")
     return isinstance(error, AttributeError | TypeError | ValueError) and any(
         x in str(error) for x in signs
