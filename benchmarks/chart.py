@@ -16,7 +16,8 @@ if __name__ == "__main__":
     mean, device = statistics.geometric_mean(ratios.values()), next(iter(ours.values()))["device"]
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 4.4), layout="constrained", facecolor="white")
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
+    bars = axes.barh(list(ratios), list(ratios.values()))
+    axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color="black", linewidth=1, zorder=0)
     axes.set(
         title=f"{device}, checks on: geometric mean {mean:.2f}",
