@@ -14,7 +14,7 @@ TREE = PROJECT / ".tools/debian13"
 def inside(*command: str | Path, **variables: str | Path) -> list[str]:
     """The command line that runs a command there. The project and /tmp keep their paths."""
     shared = [("--bind", x, x) for x in ("/tmp", PROJECT)]
-    shared += [("--ro-bind", x, x) for x in ("/etc/resolv.conf", "/etc/hosts", "/sys")]
+    shared += [("--ro-bind", x, x) for x in ("/etc/resolv.conf", "/etc/hosts", "/sys/devices")]
     shared += [("--setenv", *x) for x in ({"PATH": "/usr/sbin:/usr/bin"} | variables).items()]
     start = "bwrap", "--bind", TREE, "/", "--dev", "/dev", "--proc", "/proc", "--die-with-parent"
     return [str(x) for part in (start, *shared, command) for x in part]
