@@ -311,7 +311,8 @@ def test_arithmetic_on_a_small_type(engine, dtype):
             COMMON if is_float(a.dtype) else [*COMMON, lax.shift_left, lax.shift_right_logical]
         )
         return (
-            [f(a, b).astype(np.float32) for f in functions],
+            # Without the barrier, newer JAX on the CPU skips the rounding.
+            [lax.optimization_barrier(f(a, b)).astype(np.float32) for f in functions],
             lax.bitcast_convert_type(a if is_float(a.dtype) else a.reshape(-1, 2), np.uint8),
             jnp.where(a < b, np.resize(np.array([3, 1, 2], dtype), 256), np.array(2, dtype)),
         )
