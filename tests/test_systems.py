@@ -45,6 +45,17 @@ def test_conditions_are_joined_as_direct3d_needs_and_quotients_are_exact():
     assert not any(re.search(r" [&|] ", x) for x in conditions)
 
 
+def test_direct3d_gets_short_kernels(tmp_path):
+    def lines(route):
+        unit = with_family(card(NVIDIA, route=route)).target.unit
+        limits, sources = {"device": "webgpu", "unit": unit}, []
+        with using_engine(limits, noting(sources), cache_dir=tmp_path / route) as engine:
+            assert_agrees(engine, jnp.matmul, whole(257, 200), whole(200, 260))
+        return max(x.count("\n") for x in sources)
+
+    assert lines("Direct3D 12") < lines("Vulkan") / 2
+
+
 def test_a_new_direct3d_driver_is_another_driver():
     assert driver_version("Direct3D 12", "31.0.21921.1000", "") == "Direct3D 12 31.0.21921.1000"
     assert driver_version("Vulkan", "radv", "Mesa 25.0") == "Vulkan Mesa 25.0"

@@ -54,9 +54,25 @@ APPLE_CORES = {"Pro": 16, "Max": 32, "Ultra": 64, "": 8}
 
 
 def with_family(info: DeviceInfo) -> DeviceInfo:
+    unit, count = _family(info)
+    if info.route == "Direct3D 12":
+        unit = _for_fxc(unit)
+    return info.refined(replace(info.target, unit=unit, units=count))
+
+
+def _for_fxc(unit: ComputeUnit) -> ComputeUnit:
+    """Microsoft's compiler takes a minute for a kernel of 5,000 lines, which would count as a hang."""
+    return unit._replace(
+        item_registers=min(unit.item_registers, 104),
+        least_items=max(unit.least_items, 256),
+        unrolled_terms=1,
+    )
+
+
+def _family(info: DeviceInfo) -> tuple[ComputeUnit, int]:
     unit, count = ComputeUnit(), info.target.units
     if info.kind == Kind.CPU:
-        return info
+        return unit, count
     if info.vendor == AMD:
         is_rdna = info.narrowest_subgroup == 32 or re.search(r"gfx1\d{3}|navi", info.name.lower())
         unit = RDNA if is_rdna else GCN
@@ -65,4 +81,4 @@ def with_family(info: DeviceInfo) -> DeviceInfo:
     elif info.name.startswith("Apple"):
         by_name = next(cores for word, cores in APPLE_CORES.items() if word in info.name)
         unit, count = APPLE_CORE, count if info.api == "opencl" else by_name
-    return info.refined(replace(info.target, unit=unit, units=count))
+    return unit, count
