@@ -50,7 +50,7 @@ def test_direct3d_gets_short_kernels(tmp_path):
         unit = with_family(card(NVIDIA, route=route)).target.unit
         limits, sources = {"device": "webgpu", "unit": unit}, []
         with using_engine(limits, noting(sources), cache_dir=tmp_path / route) as engine:
-            assert_agrees(engine, jnp.matmul, whole(257, 200), whole(200, 260))
+            assert_agrees(engine, lambda a, b: (a @ b, a.T @ a), whole(257, 200), whole(200, 260))
         return max(x.count("\n") for x in sources)
 
     assert lines("Direct3D 12") < lines("Vulkan") / 2
