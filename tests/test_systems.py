@@ -46,14 +46,19 @@ def test_conditions_are_joined_as_direct3d_needs_and_quotients_are_exact():
 
 
 def test_direct3d_gets_short_kernels(tmp_path):
+    def energy(x, kernel):
+        layout = "NHWC", "HWIO", "NHWC"
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+        return jnp.square(y).sum()
+
     def lines(route):
         unit = with_family(card(NVIDIA, route=route)).target.unit
-        limits, sources = {"device": "webgpu", "unit": unit}, []
+        limits, sources = {"device": "webgpu", "emulated_barriers": False, "unit": unit}, []
         with using_engine(limits, noting(sources), cache_dir=tmp_path / route) as engine:
-            assert_agrees(engine, lambda a, b: (a @ b, a.T @ a), whole(257, 200), whole(200, 260))
+            assert_agrees(engine, jax.grad(energy, (0, 1)), whole(33, 9, 9, 5), whole(3, 3, 5, 7))
         return max(x.count("\n") for x in sources)
 
-    assert lines("Direct3D 12") < lines("Vulkan") / 2
+    assert lines("Direct3D 12") < 1500 < lines("Vulkan")  # FXC takes some 5 s for so many.
 
 
 def test_a_new_direct3d_driver_is_another_driver():
