@@ -21,8 +21,7 @@ test test-all: setup
 WHEELS := manylinux_2_17_x86_64 manylinux_2_17_aarch64 win_amd64 macosx_11_0_arm64
 wheels: $(WHEELS:%=wheel-%)
 
-# Each is built from a fresh source archive, which also goes into dist. Zig stays in one place, since it
-# would otherwise spend two minutes on Windows's C library each time.
+# Each is built from a fresh source archive, which also goes into dist. Zig is installed once for all.
 wheel-%: .tools/bin/uv
 	.tools/bin/uv pip install --quiet --python .tools/bin/python --group build
 	WHEEL_PLATFORM=$* .tools/bin/uv build --quiet --no-build-isolation --python .tools/bin/python

@@ -143,9 +143,10 @@ NATIVE_FUNCTIONS(DEFINE)
 
 /* An interruption cannot be raised through JAX's C++. Python hands it over, and the interpreter
  * raises it in the first Python code that runs once this call has returned. */
-static _Thread_local void *interruption;
+static _Atomic(void *) interruption;
+static atomic_ulong main_thread;
 
-void raise_later(void *exception) { interruption = exception; }
+void raise_later(void *exception) { main_thread = py.PyThread_get_thread_ident(), interruption = exception; }
 
 static int raise_now(void *exception) {
   void *type = py.PyObject_Type(exception);
@@ -156,7 +157,7 @@ static int raise_now(void *exception) {
 
 static Error *enter_python(int function, void *arguments) {
   Error *error = python_entry(function, arguments);
-  if (interruption) {
+  if (interruption && py.PyThread_get_thread_ident() == main_thread) {
     int state = py.PyGILState_Ensure();
     py.Py_AddPendingCall(raise_now, interruption);
     py.PyGILState_Release(state);

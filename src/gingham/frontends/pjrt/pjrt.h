@@ -66,6 +66,7 @@ typedef struct {
   void *(*PyObject_Type)(void *object);
   void (*PyErr_SetObject)(void *type, void *exception);
   void (*Py_DecRef)(void *object);
+  unsigned long (*PyThread_get_thread_ident)(void);
 } PythonFunctions;
 extern PythonFunctions py;
 
