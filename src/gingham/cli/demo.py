@@ -25,7 +25,8 @@ def train(epochs: int) -> None:
 
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = (digits.images[order, ..., None] / 16).astype(np.float32), digits.target[order]
+    images = (digits.images[order, ..., None] / 16).astype(np.float32)
+    labels = digits.target[order].astype(np.int32)
     keras.utils.set_random_seed(0)
     with Progress(
         TextColumn("{task.description}"), BarColumn(), console=console, transient=True
