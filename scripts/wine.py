@@ -15,7 +15,9 @@ from provide_driver import UV
 HOME = PROJECT / ".tools/windows"
 PYTHON, SITE, WHEELS = HOME / "python", HOME / "python/Lib/site-packages", HOME / "wheels"
 PACKAGES = "wine", "wine64", "xvfb", "xauth", "mesa-vulkan-drivers", "pocl-opencl-icd"
-OVERRIDES = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,d3dcompiler_47=n,b;mscoree,mshtml,winedbg.exe="
+OVERRIDES = (
+    "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,d3dcompiler_47=n,b;mscoree,mshtml,winedbg.exe="
+)
 """Microsoft's runtimes and HLSL compiler. Wine's lack functions that JAX needs, and with them JAX
 crashes after errors. Wine's debugger would hold a crashed process for ever."""
 QUEUE = """

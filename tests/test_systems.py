@@ -61,6 +61,12 @@ def test_direct3d_gets_short_kernels(tmp_path):
     assert lines("Direct3D 12") < 1500 < lines("Vulkan")  # FXC takes some 5 s for so many.
 
 
+def test_a_path_outside_the_code_page_is_shown_with_escapes(tmp_path):
+    settings = {"PYTHONIOENCODING": "cp1252", "GINGHAM_CACHE_DIR": str(tmp_path / "模型")}
+    outcome = run_python(tmp_path, "-m", "gingham", "cache", **settings)
+    assert outcome.status == 0 and r"\u6a21\u578b" in outcome.stdout
+
+
 def test_a_new_direct3d_driver_is_another_driver():
     assert driver_version("Direct3D 12", "31.0.21921.1000", "") == "Direct3D 12 31.0.21921.1000"
     assert driver_version("Vulkan", "radv", "Mesa 25.0") == "Vulkan Mesa 25.0"

@@ -22,8 +22,14 @@ def _console() -> Console:
     return console
 
 
+def _encodable(text: str) -> str:
+    """On Windows, a pipe takes only the characters of one code page."""
+    encoding = _console().encoding
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def line(text: str = "", style: str = "") -> None:
-    _console().print(Text(printable(text), style), soft_wrap=True)
+    _console().print(Text(_encodable(printable(text)), style), soft_wrap=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -32,7 +38,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         made.add_row(*(x if isinstance(x, Text) else Text(printable(str(x))) for x in row))
     with (console := _console()).capture() as captured:
         console.print(made)
-    print(*(text.rstrip() for text in captured.get().splitlines()), sep="\n")
+    print(*(text.rstrip() for text in _encodable(captured.get()).splitlines()), sep="\n")
 
 
 def as_json(result: object) -> None:
