@@ -127,6 +127,7 @@ def test_the_cache_is_shown_and_only_its_own_folders_are_cleared(tmp_path):
     assert (tmp_path / "cache/mine").exists()
 
 
+@pytest.mark.slow
 def test_bench_times_both_sides(tmp_path):
     outcome = gingham(
         tmp_path, "bench", "--json", "--seconds", "0", "MNIST_MLP", GINGHAM_DEVICE="host"

@@ -102,6 +102,7 @@ def two_processes(folder, *arguments, second=(), **variables):
 
 
 @needs("mpirun")
+@pytest.mark.slow
 def test_two_processes(tmp_path, layer):
     """One story, so that the kernels are built once."""
     single = run_python(tmp_path, HERE / "train_cnn.py", JAX_PLATFORMS="cpu").numbers

@@ -10,6 +10,7 @@ PLAIDML = "plaidml.keras.backend"
 OLD = "from keras.utils import np_utils; import keras; print(keras.__version__[0])"
 
 
+@pytest.mark.slow
 def test_spellings_and_defaults(tmp_path):
     outcome = gingham(tmp_path, "run", SCRIPT, KERAS_BACKEND=PLAIDML, GINGHAM_DEVICE="host")
     assert outcome.status == 0, outcome.stderr

@@ -64,6 +64,7 @@ def require_units():
         pytest.skip("this Vulkan driver has no cooperative matrices")
 
 
+@pytest.mark.slow
 def test_on_a_lavapipe_that_has_them(request):
     if has_units() or not VALIDATOR.exists():
         pytest.skip("no other driver is needed, or there is none")

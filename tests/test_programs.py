@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import pytest
 from cases import CASES
-from harness import SMALL_GPU, assert_agrees, normal, slow, using_engine
+from harness import SMALL_GPU, assert_agrees, normal, using_engine
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -11,7 +11,8 @@ def test_agrees_with_the_cpu(engine, name):
     assert_agrees(engine, *CASES[name])
 
 
-@pytest.mark.parametrize("share", [0, *map(slow, range(1, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(4))
 def test_the_schedules_for_scarce_registers(share):
     with using_engine("RX 580") as engine:
         for name in list(CASES)[share::4]:

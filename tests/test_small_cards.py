@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_no_alarm, normal, on, using_engine
+from harness import assert_no_alarm, normal, on, slow, using_engine
 
 from gingham.base.errors import SettingError
 from gingham.base.settings import Settings, read_settings
@@ -61,8 +61,8 @@ def step(weights, x):
     ("function", "limits"),
     [
         (step, {"memory_bytes": 12 * MIB}),
-        (step, {"buffer_bytes": 2 * MIB}),
-        (predict, {"memory_bytes": 6 * MIB}),
+        slow(step, {"buffer_bytes": 2 * MIB}),
+        slow(predict, {"memory_bytes": 6 * MIB}),
     ],
 )
 def test_the_batch_that_is_advised_fits_and_thrice_that_does_not(function, limits):
