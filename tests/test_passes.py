@@ -214,10 +214,8 @@ LAUNCHES = {
 def test_launches(name):
     """A smaller number is good news, and should be written down."""
     expected, *case = LAUNCHES[name]
-    expected += "LSTM" in name and jax.__version_info__ >= (
-        0,
-        12,
-    )  # It saves more for the gradient.
+    # Newer JAX saves more for an LSTM's gradient.
+    expected += "LSTM" in name and jax.__version_info__ >= (0, 12)
     assert len(compile_graph(graph_of(*case), name, GPU).launches) == expected
 
 

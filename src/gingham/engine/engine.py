@@ -97,9 +97,10 @@ class Engine:
                 f"{', '.join(remembered)}. {HOW_TO_FORGET}"
             )
         report.add_device(driver.info, remembered)
-        # Not at exit, when the card may be full, and Python 3.12.0 to 3.12.2 start no thread.
-        self._ceilings = self._profiler and measure_ceilings(self.repairer)
-        self.device.pool.release_idle()
+        if self._profiler:
+            # Not at exit, when the card may be full, and Python 3.12.0 to 3.12.2 start no thread.
+            self._ceilings = measure_ceilings(self.repairer)
+            self.device.pool.release_idle()
         atexit.register(self._close_at_exit)
 
     def compile(self, graph: Graph, name: str) -> Executable:
@@ -265,7 +266,7 @@ class Engine:
         with contextlib.suppress(GinghamError, MemoryError):  # It has been reported as a finding.
             if not self.device.driver.waiter.is_stuck():
                 self.dispatcher.conclude()
-                if self._profiler and self._ceilings and (path := self.device.settings.profile):
+                if self._profiler and (path := self.device.settings.profile):
                     self._profiler.finish(path, self._ceilings)
         self.repairer.journal.close()
         if self.device.kernel_cache:
