@@ -31,6 +31,7 @@ class Settings:
     tune: float = 0.0
     profile: Path | None = None
     memory: int = 0
+    torch: bool = False
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -81,6 +82,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         tune=seconds("tune", defaults.tune),
         profile=path("profile"),
         memory=size("memory"),
+        torch=choice("torch", *NO, *YES) in YES,
     )
 
 

@@ -36,6 +36,10 @@ class Baseline:
         self.results = run(*arguments)
         self._spreads = [0.0] * len(self.results)
 
+    @property
+    def takes_nan(self) -> bool:
+        return any(epsilon(x.dtype) and np.isnan(x).any() for x in self._arguments)
+
     def explains(self, number: int, distance: float) -> bool:
         """Whether rounding can move that result so far. Runs the CPU only as often as needed."""
         while distance > ROUNDING_ALLOWANCE * self._spreads[number] and self._untried:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 FRAMEWORKS = frozenset(
     "gingham jax jaxlib keras tf_keras tensorflow tensorflow_probability flax optax numpyro "
-    "equinox haiku chex optree numpy absl typer click".split()
+    "equinox haiku chex optree numpy absl typer click torch torchvision timm transformers peft "
+    "accelerate lightning pytorch_lightning lightning_fabric".split()
 )
 _QUOTED = r'"((?:[^"\\]|\\.)*)"'
 _FRAME = re.compile(rf"(?:{_QUOTED}\()?{_QUOTED}:(\d+)")

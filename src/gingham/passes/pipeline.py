@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import is_float
@@ -57,13 +57,15 @@ class Schedule:
     steps: list[Task | Nested]
 
 
-def schedule_program(graph: Graph, target: Target, watch: bool = True) -> Schedule:
-    """With `watch`, the outputs that are the program's results are marked for the sentinel."""
+def schedule_program(
+    graph: Graph, target: Target, watch: bool = True, unwatched: Container[int] = ()
+) -> Schedule:
+    """With `watch`, the program's results are marked for the sentinel, but for the `unwatched`."""
     for rewrite in PASSES.values():
         graph = rewrite(graph, target)
     watched = set()
-    for node in graph.results if watch else ():
-        while is_float(node.dtype) and node not in watched:
+    for number, node in enumerate(graph.results if watch else ()):
+        while is_float(node.dtype) and node not in watched and number not in unwatched:
             watched.add(node)
             node = node.operands[0] if in_place(node) else node
     return _schedule(graph, target, watched)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import heapq
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import Array, is_float
@@ -37,9 +37,11 @@ OPERATIONS_PER_BYTE = 16
 """About what a GPU could have computed while it moves one."""
 
 
-def compile_graph(graph: Graph, name: str, target: Target, watch: bool = True) -> Program:
-    """With `watch`, the sentinel looks at the program's results."""
-    return plan(schedule_program(graph, target, watch), name, target)
+def compile_graph(
+    graph: Graph, name: str, target: Target, watch: bool = True, unwatched: Container[int] = ()
+) -> Program:
+    """With `watch`, the sentinel looks at the program's results, but for the `unwatched`."""
+    return plan(schedule_program(graph, target, watch, unwatched), name, target)
 
 
 def plan(schedule: Schedule, name: str, target: Target) -> Program:

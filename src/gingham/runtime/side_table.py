@@ -10,7 +10,7 @@ import functools
 import io
 import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham.graph.fragment import Fragment, Part
@@ -47,6 +47,11 @@ class SideTable:
     def _decoded(self) -> list[Location | None]:
         found = self._locations
         return found if isinstance(found, list) else _unpickled(found, self.stack)
+
+    def relocated(self, change: Callable[[Location], Location]) -> SideTable:
+        other = object.__new__(SideTable)
+        vars(other).update(vars(self), _locations=[x and change(x) for x in self._decoded])
+        return other
 
     def fragment(self, key: str, launch: int) -> Fragment:
         nodes, inputs, parts = pickle.loads(zlib.decompress(self._fragments[key]))

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from gingham.base.dtypes import Array
+from gingham.checks.agreement import Verdict
 from gingham.checks.containment import contained
 from gingham.engine import local
 from gingham.frontends.tensorflow import comparison, lists, notices, private, variables
-from gingham.frontends.tensorflow.comparison import Comparison, RefusedError, Verdict, as_array
+from gingham.frontends.tensorflow.comparison import Comparison, RefusedError, as_array
 from gingham.frontends.tensorflow.export import ObstacleError, user_of
 from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Tensor, tf

@@ -10,7 +10,8 @@ from typing import Any
 from gingham.base.dtypes import Array
 from gingham.base.interruptions import is_interruption
 from gingham.frontends import jax_private
-from gingham.frontends.tensorflow import lists, notices, private, variables
+from gingham.frontends.notices import gingham_failed
+from gingham.frontends.tensorflow import lists, private, variables
 from gingham.frontends.tensorflow.flow import uses
 from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
@@ -106,9 +107,7 @@ def export(
             raise
         if concrete is None:
             last = len(replay.originals) - 1
-            raise ObstacleError(
-                _outermost(segment, replay, last), notices.gingham_failed(error)
-            ) from None
+            raise ObstacleError(_outermost(segment, replay, last), gingham_failed(error)) from None
         raise ObstacleError(
             _named_in(str(error), segment, replay), _reason_in(str(error))
         ) from None

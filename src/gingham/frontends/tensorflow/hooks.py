@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gingham.checks.containment import is_a_bug
+from gingham.frontends.notices import gingham_failed
 from gingham.frontends.tensorflow import notices, private, variables
 from gingham.frontends.tensorflow.flow import flow_of
 from gingham.frontends.tensorflow.placement import is_work
@@ -35,7 +36,7 @@ def _plan(function: Any, arguments: int) -> Function | None:
     except Exception as error:
         if not is_a_bug(error):
             raise
-        notices.stays_on_cpu(notices.title_of(graph.name), notices.gingham_failed(error))
+        notices.stays_on_cpu(notices.title_of(graph.name), gingham_failed(error))
         return None
     _functions.add(planned)
     return planned

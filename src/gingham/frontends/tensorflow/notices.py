@@ -1,11 +1,11 @@
 """Tells the user what stays on TensorFlow's CPU, in the terms of their own program."""
 
+import functools
 import re
 from collections.abc import Iterable
 
-from gingham.base.errors import UnsupportedError
 from gingham.base.messages import say_once
-from gingham.engine import local
+from gingham.frontends import notices
 from gingham.frontends.tensorflow.private import BACKWARD, FORWARD, Operation
 from gingham.graph.location import is_framework
 
@@ -37,23 +37,8 @@ def place_of(ops: Iterable[Operation]) -> str:
     return source and f" at {source}"
 
 
-def stays_on_cpu(what: str, why: str, where: str = "", allowed: bool = False) -> None:
-    """Once for each `what`. Unless it is `allowed`, GINGHAM_HOST=never makes this an error."""
-    engine = local.engine()
-    if engine.device.settings.host == "never" and not allowed:
-        raise UnsupportedError(
-            f"{what}{where} cannot run on the device: {why}. Set GINGHAM_HOST=allow to leave it on "
-            "TensorFlow's CPU."
-        )
-    if what not in engine.report.on_host:
-        engine.report.on_host.add(what)
-        say_once(f"{what}{where} stays on TensorFlow's CPU: {why}.")
+stays_on_cpu = functools.partial(notices.stays_on_cpu, "TensorFlow")
 
 
 def operation_stays_on_cpu(op: Operation, why: str, allowed: bool = False) -> None:
     stays_on_cpu(f"TensorFlow's {op.type}", why, f' "{op.name}"{place_of([op])}', allowed)
-
-
-def gingham_failed(error: Exception) -> str:
-    gist = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-    return f"gingham failed to translate it ({gist}). Please report this"

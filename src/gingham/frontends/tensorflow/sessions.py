@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gingham.checks.containment import is_a_bug
+from gingham.frontends.notices import gingham_failed
 from gingham.frontends.tensorflow import notices, private, variables
 from gingham.frontends.tensorflow.flow import (
     REF_VARIABLES,
@@ -160,7 +161,7 @@ class SessionRunner:
         except Exception as error:
             if not is_a_bug(error):
                 raise
-            why = notices.gingham_failed(error)
+            why = gingham_failed(error)
         notices.stays_on_cpu("a session's run", why)
         return None
 

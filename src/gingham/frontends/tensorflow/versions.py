@@ -21,8 +21,9 @@ from gingham.base.messages import say_once
 from gingham.checks.baseline import epsilon
 from gingham.checks.containment import is_a_bug
 from gingham.engine import local
+from gingham.frontends.notices import gingham_failed
 from gingham.frontends.stablehlo.importer import import_module
-from gingham.frontends.tensorflow import notices, variables
+from gingham.frontends.tensorflow import variables
 from gingham.frontends.tensorflow.export import Exported, ObstacleError, export
 from gingham.frontends.tensorflow.locations import TensorFlowLocation
 from gingham.frontends.tensorflow.private import Tensor, tf
@@ -129,7 +130,7 @@ class Versions:
         except Exception as error:
             if isinstance(error, ObstacleError) or not is_a_bug(error):
                 raise
-            raise ObstacleError(None, notices.gingham_failed(error)) from None
+            raise ObstacleError(None, gingham_failed(error)) from None
         self.compiled += 1
         if self.compiled == MANY:
             say_once(

@@ -15,7 +15,16 @@ from gingham.graph.lowering.reductions import (
     trace_combiner,
     with_initial,
 )  # fmt: skip
-from gingham.graph.tensor import Function, Tensor, coordinates, from_index, full, scalar, where
+from gingham.graph.tensor import (
+    Function,
+    Shape,
+    Tensor,
+    coordinates,
+    from_index,
+    full,
+    scalar,
+    where,
+)
 
 
 class Window(NamedTuple):
@@ -104,27 +113,38 @@ def select_and_scatter(
     nothing = initial if name is None else scalar(identity(name, source.dtype), source.dtype)
     if not source.size:
         return initial.broadcast(x.shape)
-    winners = _winning_taps(x, windows, select)
-
-    # An element at padded position p is tap p % stride + back * stride of window p // stride - back.
-    reaches = [math.ceil(w.size / w.stride) for w in windows]
-    shape = (*reaches, *x.shape)  # Neighbouring elements then count as neighbours in memory.
-    at = coordinates(shape)
-    covering, taps, margins = [], [], []
-    for axis, (w, reach) in enumerate(zip(windows, reaches, strict=True)):
-        latest, phase = divmod(at[x.rank + axis] + w.before, w.stride)
-        window = latest - at[axis]
-        covering.append(window - window.low)
-        taps.append(phase + at[axis] * w.stride)
-        margins.append((-window.low, window.high + 1 - source.shape[axis], 0))
-        assert taps[-1].high < reach * w.stride
-
-    def from_covering(per_window: Tensor, fill: Tensor | float) -> Tensor:
-        return per_window.pad(fill, margins).read_at(shape, covering)
-
-    mine = from_index(shape, flatten(taps, _tap_space(windows)))
-    shares = where(from_covering(winners, -1).eq(mine), from_covering(source, nothing), nothing)
+    winners, cover = _winning_taps(x, windows, select), Cover(x.shape, windows)
+    shares = where(cover.read(winners, -1).eq(cover.taps), cover.read(source, nothing), nothing)
     return reduce([shares], [initial], range(x.rank), scatter)[0]
+
+
+class Cover:
+    """The windows that may cover each element. Its first axes count them, and its last are the elements'.
+
+    An element at padded position p is tap p % stride + back * stride of window p // stride - back.
+    A tap may lie beyond its window.
+    """
+
+    def __init__(self, shape: Shape, windows: Sequence[Window]) -> None:
+        reaches = [math.ceil(w.size / w.stride) for w in windows]
+        self.shape = (*reaches, *shape)  # Neighbouring elements then count as neighbours in memory.
+        self._windows, self._covering, self.places = windows, [], []
+        """`places` has the tap along each axis."""
+        at = coordinates(self.shape)
+        for axis, w in enumerate(windows):
+            latest, phase = divmod(at[len(shape) + axis] + w.before, w.stride)
+            self._covering.append(latest - at[axis])
+            self.places.append(phase + at[axis] * w.stride)
+
+    @property
+    def taps(self) -> Tensor:
+        return from_index(self.shape, flatten(self.places, _tap_space(self._windows)))
+
+    def read(self, per_window: Tensor, fill: Tensor | float) -> Tensor:
+        pairs = zip(self._covering, per_window.shape, strict=True)
+        margins = [(-x.low, x.high + 1 - extent, 0) for x, extent in pairs]
+        padded = per_window.pad(fill, margins)
+        return padded.read_at(self.shape, [x - x.low for x in self._covering])
 
 
 def _tap_space(windows: Sequence[Window]) -> list[int]:
