@@ -9,13 +9,15 @@ __all__ = ["__version__", "use"]
 
 
 def use() -> None:
-    """Run this process's JAX and TensorFlow on gingham. Call it before the first computation."""
+    """Run this process's PyTorch, JAX and TensorFlow on gingham. Call it before the first computation."""
+    from gingham.frontends import pytorch
     from gingham.frontends.asking import show_gpu_to_jax
     from gingham.frontends.tensorflow import hook_when_imported
 
     if "KERAS_BACKEND" not in os.environ and importlib.util.find_spec("tensorflow") is None:
         os.environ["KERAS_BACKEND"] = "jax"
     hook_when_imported()
+    pytorch.hook_when_imported()
     show_gpu_to_jax()
     os.environ["JAX_PLATFORMS"] = platforms = "gingham,cpu"
     if "jax" in sys.modules:

@@ -26,7 +26,7 @@ app = typer.Typer(
 runs_a_script = app.command(
     context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
 )
-Script = Annotated[Path, typer.Argument(help="A Keras, JAX or TensorFlow program.")]
+Script = Annotated[Path, typer.Argument(help="A PyTorch, Keras, JAX or TensorFlow program.")]
 Arguments = Annotated[list[str] | None, typer.Argument(help="Passed to the script.")]
 TF1 = Annotated[bool, typer.Option("--tf1", help="The script was written for TensorFlow 1.")]
 Keras2 = Annotated[bool, typer.Option("--keras2", help="The script was written for Keras 2.2.")]

@@ -12,7 +12,7 @@ from gingham.base.messages import percentage, say
 from gingham.base.settings import read_settings
 from gingham.devices.discovery import chosen
 from gingham.engine import local
-from gingham.frontends import keras2
+from gingham.frontends import keras2, pytorch
 from gingham.frontends.tensorflow import version1
 from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
 
@@ -27,6 +27,7 @@ def run(script: Path | str, arguments: Sequence[str]) -> BaseException | None:
         else:
             sys.path[0] = str(Path.cwd())
             runpy.run_module(script, run_name="__main__", alter_sys=True)
+        pytorch.finish()
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):
             sys.last_value = error  # So that the summary does not wait for a device that hangs.
@@ -66,7 +67,7 @@ def summary() -> Iterator[str]:
     if is_forked():
         return
     if not local.opened:
-        yield "nothing ran on a device. Gingham runs JAX, and the graphs of TensorFlow and Keras."
+        yield "nothing ran on a device. Gingham runs PyTorch, JAX, and the graphs of TensorFlow and Keras."
         return
     with contextlib.suppress(GinghamError):  # It has been reported as a finding.
         local.settled_report()

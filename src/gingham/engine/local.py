@@ -72,5 +72,5 @@ def _choice() -> tuple[Settings, list[DeviceInfo], Report]:
 
 def _report_path(settings: Settings) -> Path | None:
     """Later processes of a job put their number before the suffix."""
-    path = settings.report
-    return path.with_stem(f"{path.stem}.{job.process}") if path and job.process else path
+    path, number = settings.report, job.process or job.turn
+    return path.with_stem(f"{path.stem}.{number}") if path and number else path

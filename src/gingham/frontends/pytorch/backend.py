@@ -1,0 +1,71 @@
+"""Adds the device to torch."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gingham.base.messages import say
+from gingham.frontends.pytorch import (
+    aliases,
+    attention,
+    autocast,
+    device_module,
+    dispatch,
+    distributed,
+    own_operators,
+    private,
+    recurrent,
+    serialization,
+)
+from gingham.frontends.pytorch.recorder import recorder
+
+COMPOSITES: dict[str, Callable[..., Any]] = recurrent.KERNELS | {
+    "scaled_dot_product_attention": attention.scaled_dot_product_attention,
+    # Or `Module.to` would make new parameters, and so untie shared weights.
+    private.MAY_SWAP_DATA: lambda a, b: a.layout == b.layout == torch.strided,
+}
+"""Operators that torch would take apart in a way that suits gingham badly."""
+_libraries: list[torch.library.Library] = []
+"""Their kernels last as long as they do."""
+
+
+def install() -> None:
+    if private.is_device_taken():
+        return say("another package has taken torch's place for a device, so torch is left alone.")
+    private.register_device(device_module)
+    aten, everything, c10d = (torch.library.Library(x, "IMPL") for x in ("aten", "_", "c10d"))
+    _libraries.extend([aten, everything, c10d])
+    with warnings.catch_warnings(action="ignore"):  # Of kernels that replace torch's.
+        dispatch.register(aten, everything)
+        distributed.register(c10d)
+    for name in own_operators.NAMES:
+        own_operators.library.impl(name, dispatch.kernel_for(name), private.KEY)
+    for name, kernel in COMPOSITES.items():
+        for key in (private.KEY, private.AUTOGRAD_KEY):
+            aten.impl(name, kernel, key)
+    autocast.register(aten, everything)
+    aliases.install()
+    serialization.install()
+    device_module.stand_in()
+    aliases.replace(torch, "compile", _compile)
+    # A thread of autograd's own would gain nothing, and has no stack of the user's.
+    torch.autograd.set_multithreading_enabled(False)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(lambda *_: recorder.flush())
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Only a fused optimizer is handed gradients that may have overflowed."""
+    recorder.is_scaling &= hasattr(optimizer, "found_inf")
+
+
+def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
+    """A step is one program already. The model is wrapped all the same, since its checkpoint's keys show that."""
+    torch.compiler.set_stance("force_eager")
+    return original(model, backend="eager")

@@ -1,0 +1,194 @@
+"""The device's one kernel, which torch calls for every operator.
+
+An operation takes the first of these ways that is open to it:
+
+1. A handler, written with torch's own functions. Copies, random numbers and masks have these.
+2. Its rule. It is then recorded.
+3. Other operations: its form that does not write in place, or torch's decomposition of it.
+4. Torch's CPU.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gingham.base.errors import GinghamError
+from gingham.base.interruptions import is_interruption
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.fallback import run_on_cpu
+from gingham.frontends.pytorch.handlers import HANDLERS
+from gingham.frontends.pytorch.operators import Operator, operator_named
+from gingham.frontends.pytorch.plans import Plan
+from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.programs import LATE
+from gingham.frontends.pytorch.recorder import recorder
+from gingham.frontends.pytorch.storage import Cell, is_ours, new_tensor
+from gingham.frontends.pytorch.transfers import layout_in_storage
+
+LEFT_TO_TORCH = frozenset(
+    """zeros ones full scalar_tensor empty_like zeros_like ones_like full_like new_empty new_zeros
+    new_ones new_full new_empty_strided empty_permuted rand randn randint rand_like randn_like
+    randint_like normal normal_functional stack repeat block_diag rot90 dist _euclidean_dist _trilinear
+    slice_scatter select_scatter diagonal_scatter as_strided_scatter diagonal_backward
+    masked_scatter_backward affine_grid_generator _pack_padded_sequence _unsafe_view unsafe_split
+    unsafe_split_with_sizes _reshape_copy t_ transpose_ squeeze_ unsqueeze_ detach_ as_strided_ resize_as_
+    lift is_same_size is_pinned sparse_dim dense_dim is_coalesced _linalg_check_errors _is_all_true
+    _is_any_true _has_same_storage_numel _new_zeros_with_same_feature_meta _assert_tensor_metadata
+    bartlett_window blackman_window hamming_window hann_window sparse_coo_tensor
+    sparse_compressed_tensor""".split()
+)
+"""Torch has kernels for these that only call other operators."""
+STRIDES_ONLY = (
+    "set_.source_Storage",
+    "set_.source_Storage_storage_offset",
+    "set_.source_Tensor",
+    "is_set_to",
+)
+NO_KERNEL = "gingham has no kernel for it"
+
+
+class _UnderWay(threading.local):
+    def __init__(self) -> None:
+        self.operators: set[Operator] = set()
+        """Those being taken apart. A decomposition may lead back to its own operator."""
+
+
+_under_way = _UnderWay()
+
+
+def register(aten: torch.library.Library, everything: torch.library.Library) -> None:
+    schemas = dict(private.operators())
+    views = {
+        schema.name
+        for schema in schemas.values()
+        if any(x.alias_info and not x.alias_info.is_write for x in schema.returns)
+    }
+    for name, schema in schemas.items():
+        base, short = schema.name.removeprefix("aten::"), name.removeprefix("aten::")
+        on_cpu = private.has_kernel(name, "CPU")
+        if short in STRIDES_ONLY or (schema.name in views and on_cpu):
+            aten.impl(name, private.cpu_kernel(private.overload_named(name)), private.KEY)
+        elif schema.name not in views and (
+            on_cpu or not (base in LEFT_TO_TORCH or schema.name.removesuffix("_copy") in views)
+        ):
+            aten.impl(name, kernel_for(name), private.KEY)
+    for key in (private.KEY, *private.OTHER_LAYOUT_KEYS):
+        everything.fallback(_unknown, key)
+
+
+def kernel_for(name: str) -> Callable[..., Any]:
+    short = name.partition("::")[2]
+    handler = HANDLERS.get(short) or HANDLERS.get(f"{short.partition('.')[0]}.*")
+
+    def kernel(*arguments: Any, **options: Any) -> Any:
+        operator = operator_named(name)
+        if operator.outs:
+            return _into_outs(operator, arguments, options)
+        if handler and (result := handler(*arguments, **options)) is not NotImplemented:
+            return result
+        cells: list[Cell] = []
+        numbers: list[Any] = []
+        plan = recorder.plan(operator, arguments, options, cells, numbers)
+        if plan is None or plan.obstacle:
+            return _indirectly(operator, plan, arguments, options)
+        results = recorder.record(plan, cells, numbers)
+        if not operator.returns:
+            return None
+        return arguments[0] if operator.is_in_place else plan.pack(results)
+
+    return kernel
+
+
+def _unknown(overload: Any, *arguments: Any, **options: Any) -> Any:
+    """Another library's operator, or one on sparse or quantised tensors."""
+    return run_on_cpu(operator_named(overload.name()), arguments, options, NO_KERNEL)
+
+
+def _indirectly(
+    operator: Operator, plan: Plan | None, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    if operator.name.startswith("_foreach_"):
+        return private.slow_foreach(operator.overload)(*arguments, **options)
+    if plan is None:
+        if operator.rule:
+            _require_one_device(arguments, options)
+    elif operator.is_in_place:
+        is_single = isinstance(arguments[0], Tensor) and operator.returns
+        if is_single and (found := _attempt(operator, operator.functional, arguments, options)):
+            return arguments[0].copy_(found[0])
+    elif found := _attempt(operator, private.decomposition(operator.overload), arguments, options):
+        if (results := _as_planned(plan, found[0], arguments)) is not None:
+            return plan.pack(results)
+    return run_on_cpu(operator, arguments, options, plan.obstacle if plan else NO_KERNEL)
+
+
+def _attempt(
+    operator: Operator,
+    function: Callable[..., Any] | None,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+) -> list[Any]:
+    """Its result, in a list that is empty if it fails. The CPU then has the last word."""
+    if function is None or operator in _under_way.operators:
+        return []
+    _under_way.operators.add(operator)
+    try:
+        with private.without_any_autocast():
+            return [function(*arguments, **options)]
+    except Exception as error:
+        is_late = LATE in getattr(error, "__notes__", ())
+        if (
+            is_late
+            or is_interruption(error)
+            or isinstance(error, GinghamError | torch.OutOfMemoryError)
+        ):
+            raise
+        return []
+    finally:
+        _under_way.operators.remove(operator)
+
+
+def _as_planned(plan: Plan, returned: Any, arguments: Sequence[Any]) -> list[Any] | None:
+    """A decomposition may give other strides than the operator does, or a view of an operand."""
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if len(results) != len(plan.results):
+        return None
+    taken = {x.untyped_storage().data_ptr() for x in private.tree_leaves(arguments) if is_ours(x)}
+    for number, (x, layout) in enumerate(zip(results, plan.results, strict=True)):
+        if layout is None:
+            results[number] = None
+        elif not is_ours(x) or (x.shape != layout.shape and layout.nbytes):
+            return None
+        elif x.untyped_storage().data_ptr() in taken or layout_in_storage(x) != layout:
+            results[number] = new_tensor(layout).copy_(x) if layout.nbytes else new_tensor(layout)
+    return results
+
+
+def _into_outs(operator: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    outs = [options[x] for x in operator.outs]
+    others = {key: x for key, x in options.items() if key not in operator.outs}
+    function = operator.functional
+    if operator.name in ("arange", "linspace", "eye", "randperm"):
+        function = functools.partial(
+            getattr(torch, operator.name), dtype=outs[0].dtype, device=outs[0].device
+        )
+    if all(map(is_ours, outs)) and (found := _attempt(operator, function, arguments, others)):
+        results = found[0] if isinstance(found[0], tuple) else found
+        pairs = list(zip(outs, results, strict=True))
+        if all(x is not None and x.dtype == out.dtype for out, x in pairs):
+            for out, x in pairs:
+                (out if out.shape == x.shape else out.resize_(x.shape)).copy_(x)
+            return outs[0] if len(outs) == 1 else tuple(outs)
+    return run_on_cpu(operator, arguments, options, NO_KERNEL)
+
+
+def _require_one_device(*given: Any) -> None:
+    for x in private.tree_leaves(given):
+        if isinstance(x, Tensor) and x.dim() and not is_ours(x):
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{private.NAME}:0 and {x.device}! Move them all with .to(device)."
+            )

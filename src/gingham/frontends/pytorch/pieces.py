@@ -1,0 +1,84 @@
+"""Runs traces whose shapes keep changing without compiling each one whole.
+
+Generating text makes a new trace for every token, though only the few operations on the key-value cache
+differ. Traces with the same operators count as one family. Once a family has had a few shapes, a new trace
+is cut up: runs of operations that all its traces have shared stay fused, and every other operation runs
+alone. Those small programs serve all layers, and mostly use kernels that suit any size. A shape that comes
+back often is compiled whole after all.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from gingham.frontends.pytorch.importer import Trace
+from gingham.frontends.pytorch.plans import Plan
+
+MOST_FAMILIES = 256
+FREE_SHAPES = 3
+"""A batch, the last batch of an epoch, and one to spare."""
+OFTEN, LATELY = 6, 48
+
+
+@dataclass
+class _Family:
+    shared: set[Plan]
+    whole: set[int] = field(default_factory=set)
+    recent: deque[int] = field(default_factory=lambda: deque(maxlen=LATELY))
+
+
+class ShapeHistory:
+    def __init__(self) -> None:
+        self._families: LRUCache[frozenset[object], _Family] = LRUCache(MOST_FAMILIES)
+
+    def cut(self, trace: Trace) -> list[slice] | None:
+        """For a trace without a program: its steps for each piece, or None if it should stay whole."""
+        operators, shapes = frozenset(x.operator for x in trace.plans), hash(trace.plans)
+        family = self._families.setdefault(operators, _Family(set(trace.plans)))
+        family.shared.intersection_update(trace.plans)
+        family.recent.append(shapes)
+        if len(family.whole) < FREE_SHAPES:
+            family.whole.add(shapes)
+        if shapes in family.whole or family.recent.count(shapes) >= OFTEN:
+            return None
+        shared = [x in family.shared for x in trace.plans]
+        starts = [n for n in range(len(shared)) if not (n and shared[n] and shared[n - 1])]
+        return [slice(*x) for x in itertools.pairwise([*starts, len(shared)])]
+
+
+class Piece(NamedTuple):
+    trace: Trace
+    """With slots of its own, so that equal pieces are one program."""
+    steps: slice
+    slots: list[int]
+    """For each of its slots, the whole trace's."""
+    intermediates: list[int]
+    """Its outputs that only later pieces see."""
+    last_used: list[int]
+
+
+def pieces_of(trace: Trace, runs: Sequence[slice]) -> Iterator[Piece]:
+    last = {slot: step for step, slots in enumerate(trace.slots) for slot in slots}
+    last |= dict.fromkeys(trace.outputs, len(trace.slots))
+    valued = set(trace.inputs)
+    for steps in runs:
+        plans, used = trace.plans[steps], trace.slots[steps]
+        own = {slot: n for n, slot in enumerate(dict.fromkeys(itertools.chain(*used)))}
+        written = {x for plan, slots in zip(plans, used, strict=True) for x in plan.written(slots)}
+        outputs = [x for x in own if x in written and last[x] >= steps.stop]
+        piece = Trace(
+            plans,
+            tuple(tuple(own[x] for x in slots) for slots in used),
+            tuple(n for x, n in own.items() if x in valued),
+            tuple(own[x] for x in outputs),
+            frozenset(own[x] for x in outputs if x in trace.unwatched),
+        )
+        valued.update(outputs)
+        intermediates = [own[x] for x in outputs if last[x] < len(trace.slots)]
+        yield Piece(
+            piece, steps, list(own), intermediates, [x for x in own if last[x] < steps.stop]
+        )

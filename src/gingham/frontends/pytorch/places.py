@@ -1,0 +1,149 @@
+"""Where in the user's program each recorded operation comes from.
+
+Walking Python's stack takes longer than recording an operation. So the operations of all traces form a
+trie, and the stack is walked only for a trace's first operation, and where it leaves the trie.
+
+The backward pass has no stack of the user's. Autograd numbers its nodes as the forward pass makes them,
+and that number leads back to the place of the forward operation.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from gingham.frontends.pytorch import private
+from gingham.graph.location import Argument, Frame, Location, is_framework
+
+MOST_SITES, MOST_NODES, NODES_SEARCHED = 100_000, 1 << 16, 8
+SHORTEST_LAP = 64
+"""Operations. Shorter turns of a loop are gathered, since a call costs as much as recording several."""
+
+
+class Place(NamedTuple):
+    layer: str
+    source: tuple[Frame, ...]
+    """The user's innermost line, if there is one."""
+    stack: int
+    """A hash of all the lines."""
+    node: str = ""
+    """Autograd's, in the backward pass."""
+
+    def __str__(self) -> str:
+        return "".join(f"{x.file}:{x.line}" for x in self.source)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModuleLocation(Location):
+    path: str = ""
+    node: str = ""
+
+    @property
+    def layer(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        return text.replace(self.op, f"{self.op} (for {self.node})", 1) if self.node else text
+
+
+def location_at(op: str, place: Place) -> Location:
+    return ModuleLocation(op, stack=place.source, path=place.layer, node=place.node)
+
+
+def relocated(location: Location, places: Sequence[Place]) -> Location:
+    """A compiled program knows only the number of each step, so that it serves any lines."""
+    place = places[int(str(location.raw))]
+    if not isinstance(location, Argument):
+        return location_at(location.op, place)
+    name = f"{location.name} of {location.op}" + f' in "{place.layer}"' * bool(place.layer)
+    return dataclasses.replace(location, raw="", name=name, stack=place.source)
+
+
+class Site:
+    """An operation, after a certain run of earlier ones."""
+
+    __slots__ = ("begins_lap", "depth", "following", "heads", "place")
+
+    def __init__(self, operator: object, place: Place, parent: Site | None) -> None:
+        self.place = place
+        self.following: dict[object, Site] = {}
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.heads: tuple[tuple[object, Place], ...] = parent.heads if parent else ()
+        """The trace's first operation, and its first inside a module."""
+        self.begins_lap = self.depth >= SHORTEST_LAP and (operator, place) in self.heads
+        """A loop has come round without reading a result."""
+        if not self.heads or (place.layer and not self.heads[-1][1].layer):
+            self.heads += ((operator, place),)
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._roots: dict[tuple[object, Place], Site] = {}
+        self._count = 0
+        self._forward: list[tuple[int, Place] | None] = [None] * MOST_NODES
+        self._latest = -1
+        self._names: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def after(self, parent: Site | None, operator: object) -> Site:
+        site = parent and parent.following.get(operator)
+        if site is None:
+            site = self._grow(parent, operator)
+        if (number := private.sequence_number() - 1) != self._latest:
+            self._forward[number % MOST_NODES], self._latest = (number, site.place), number
+        return site
+
+    def _grow(self, parent: Site | None, operator: object) -> Site:
+        place = self.here()
+        if parent is None and (root := self._roots.get((operator, place))):
+            return root
+        if (count := self._count + 1) > MOST_SITES:
+            self._roots, count = {}, 0
+        site, self._count = Site(operator, place, parent), count
+        if parent:
+            parent.following[operator] = site
+        else:
+            self._roots[operator, place] = site
+        return site
+
+    def here(self) -> Place:
+        if (node := private.running_backward_node()) is not None and not torch.is_grad_enabled():
+            number = private.sequence_number_of(node)
+            # A view's node has no operation of its own, and takes its neighbour's place.
+            for near in sorted(range(-NODES_SEARCHED, NODES_SEARCHED), key=abs):
+                entry = self._forward[(number + near) % MOST_NODES]
+                if entry and entry[0] == number + near:
+                    return entry[1]._replace(node=node.name())
+        lines, modules, optimizer = [], [], ""
+        source: tuple[Frame, ...] = ()
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            code = frame.f_code
+            if code is private.MODULE_CALL:
+                modules.append(frame.f_locals["self"])
+            elif not source and not is_framework(code.co_filename):
+                source = (Frame(code.co_name, code.co_filename, frame.f_lineno),)
+            elif code.co_name == "step" and "torch.optim." in frame.f_globals.get("__name__", ""):
+                optimizer = optimizer or type(frame.f_locals.get("self")).__name__
+            if "gingham" not in frame.f_globals.get("__name__", ""):
+                lines.append((id(code), frame.f_lasti))
+            frame = frame.f_back
+        return Place(self._path(modules) if modules else optimizer, source, hash(tuple(lines)))
+
+    def _path(self, modules: Sequence[torch.nn.Module]) -> str:
+        """The innermost one's name in the outermost that has it, or else its class."""
+        inner, *outer = modules
+        for root in reversed(outer):
+            if id(inner) not in self._names.get(root, ()):
+                self._names[root] = {id(x): name for name, x in root.named_modules()}
+            if name := self._names[root].get(id(inner)):
+                return name
+        return type(inner).__name__

@@ -1,0 +1,145 @@
+"""What an operation will give, worked out once for each signature.
+
+Torch itself says so, in a rehearsal. Its meta device gives shapes for free, but lets some mistakes pass.
+So a small operation is also rehearsed on the CPU, with made-up values. If a rehearsal fails there is no
+plan, and the operation runs on the CPU with its real values, where torch raises its own error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gingham.base.files import digest
+from gingham.base.interruptions import is_interruption
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.operators import Mark, Operator, Signature
+from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.storage import Layout
+
+LARGEST_ON_CPU = 1 << 16
+"""Elements in any operand or result."""
+_spare = torch.Generator()
+"""A rehearsal must not draw on the script's random numbers."""
+NARROW = {torch.float16: 65504, torch.int8: 127, torch.uint8: 255, torch.int16: 32767}
+
+
+@dataclass(eq=False)
+class Plan:
+    signature: Signature
+    operands: list[Layout]
+    scalars: list[int]
+    """Which of its numbers are not offsets."""
+    results: list[Layout | None]
+    """The new tensors. None stands for a gradient that was not asked for."""
+    pack: Callable[[list[Any]], Any]
+    """Arranges them as the operator returns them."""
+    limit: float
+    """A scalar that is larger may be an error, since a narrow type cannot hold it."""
+    writes: list[int] = field(default_factory=list)
+    """Which of its cells change."""
+    has_guards: bool = False
+    obstacle: str = ""
+    """Why it cannot be recorded."""
+
+    @property
+    def operator(self) -> Operator:
+        return self.signature[0]
+
+    def written(self, slots: Sequence[int]) -> list[int]:
+        """Of a step's slots: the operands that change, and the new tensors."""
+        return [*(slots[x] for x in self.writes), *slots[len(self.operands) :]]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same in every process."""
+        return digest(repr(self.signature), repr(self.results))
+
+
+def call_with(
+    signature: Signature,
+    numbers: Iterator[Any],
+    tensor: Callable[[Layout, int], Tensor],
+    device: str,
+) -> Any:
+    """Runs torch's own kernel. `tensor` makes an operand from its layout and its offset."""
+    operator = signature[0]
+
+    def number(kind: Any) -> Any:
+        if kind is Mark.HOST_ARRAY:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        value = next(numbers)
+        return value if isinstance(kind, type) else torch.tensor(value, dtype=kind, device="cpu")
+
+    arguments, options = operator.call_of(signature, lambda x, _: tensor(x, next(numbers)), number)
+    if operator.generator is not None:
+        arguments, options[operator.arguments[operator.generator].name] = (
+            arguments[: operator.generator],
+            _spare,
+        )
+    if "device" in options:
+        options["device"] = torch.device(device)
+    return operator.overload(*arguments, **options)
+
+
+def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
+    operands: list[Layout] = []
+    scalars: list[int] = []
+    signature[0].call_of(
+        signature,
+        lambda x, _: operands.append(x),
+        lambda _: scalars.append(len(operands) + len(scalars)),
+    )
+
+    def attempt(device: str, fill: int) -> list[Any]:
+        """Empty if it fails."""
+
+        def tensor(layout: Layout, _: int) -> Tensor:
+            x = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+            if device == "cpu":
+                x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1]).fill_(fill)
+            return x
+
+        try:
+            return [call_with(signature, iter(numbers), tensor, device)]
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            return []
+
+    with undisturbed():
+        found = attempt("meta", 0)
+        sizes = [x.numel() for x in private.tree_leaves(found) if isinstance(x, Tensor)]
+        sizes += (Layout.fitting(*x[:3]).nbytes // x.dtype.itemsize for x in operands)
+        sizes += (math.prod(x.shape) for x in operands)
+        if max(sizes, default=0) <= LARGEST_ON_CPU:
+            found = attempt("cpu", 0) or attempt("cpu", 1)
+    return _plan(signature, found[0], operands, scalars) if found else None
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    with private.without_any_autocast(), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _plan(
+    signature: Signature, returned: Any, operands: list[Layout], scalars: list[int]
+) -> Plan | None:
+    if signature[0].is_in_place or not signature[0].returns:
+        returned = ()
+    is_single = not isinstance(returned, tuple | list)
+    results = [returned] if is_single else list(returned)
+    if not all(x is None or (isinstance(x, Tensor) and x.layout == torch.strided) for x in results):
+        return None
+    layouts = [None if x is None else Layout.of(x) for x in results]
+    limit = min((NARROW.get(x.dtype, math.inf) for x in operands), default=math.inf)
+    pack = (lambda xs: xs[0]) if is_single else tuple if isinstance(returned, tuple) else list
+    return Plan(signature, operands, scalars, layouts, pack, limit)

@@ -1,0 +1,174 @@
+"""Every private name of torch's that gingham uses. A new release of torch is checked against this file."""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch._decomp
+import torch.utils._device
+import torch.utils._pytree
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+Tensor: TypeAlias = torch.Tensor
+Overload: TypeAlias = Any
+"""One signature of an operator, such as `aten.add.Tensor`."""
+
+NAME = "gingham"
+KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
+OTHER_LAYOUT_KEYS = "SparsePrivateUse1", "SparseCsrPrivateUse1", "QuantizedPrivateUse1"
+
+_C = torch._C
+_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+_SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+sequence_number = _C._autograd._get_sequence_nr
+running_backward_node = _C._current_autograd_node
+under_functorch = _C._are_functorch_transforms_active
+without_any_autocast = _C._DisableAutocast
+set_conjugate, set_negative = _C._set_conj, _C._set_neg
+tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
+DeviceContext = torch.utils._device.DeviceContext
+TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_autocast_dtype
+require = torch._assert_async
+
+
+def register_device(module: object) -> None:
+    guard = _C._acc.DeviceGuard
+    # Torch asks for the type several times in each operation, so no Python frame is spent on it.
+    answer = itertools.repeat(_C._autograd.DeviceType.PrivateUse1).__next__
+    own = type("Guard", (guard,), {"type_": staticmethod(answer)})
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=own())
+
+
+def is_device_taken() -> bool:
+    """Torch has room for one device from outside."""
+    return bool(_C._get_privateuse1_backend_name() != "privateuseone")
+
+
+# Storages
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
+    return _C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+def tensor_over(
+    storage: Any, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    tensor = _C._acc.create_empty_tensor((0,), dtype)
+    _SET(_CPU, tensor, storage, offset, shape, strides)
+    return tensor
+
+
+STORAGE_EDITS = "_byteswap", "_set_from_file", "_write_file"
+STORAGE_SHARING = "_share_fd_cpu_", "_share_filename_cpu_"
+LEGACY_LOAD, MAY_SWAP_DATA = "_legacy_load", "_has_compatible_shallow_copy_type"
+
+
+# Operators
+
+
+def operators() -> Iterator[tuple[str, Any]]:
+    """ATen's, with their schemas, but for those that torch takes apart before any device sees them."""
+    for name in _C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and not has_kernel(name, "CompositeImplicitAutograd"):
+            base, _, variant = name.partition(".")
+            yield name, _C._dispatch_find_schema_or_throw(base, variant).schema()
+
+
+def collectives() -> list[str]:
+    return [
+        x for x in _C._dispatch_get_all_op_names() if x.startswith("c10d::") and has_kernel(x, KEY)
+    ]
+
+
+def wait_for(work: Any) -> None:
+    torch.distributed.Work.unbox(work).wait()
+
+
+def functional_overloads(name: str) -> list[Overload]:
+    """Without those that only TorchScript has."""
+    packet = getattr(torch.ops.aten, name)
+    overloads = (getattr(packet, x) for x in packet.overloads())
+    return [x for x in overloads if not x._schema.is_mutable and _C._dispatch_has_kernel(x.name())]
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def overload_named(name: str) -> Overload:
+    space, _, rest = name.partition("::")
+    base, _, variant = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, space), base), variant or "default")
+
+
+def schema_of(overload: Overload) -> Any:
+    return overload._schema
+
+
+def cpu_kernel(overload: Overload) -> Callable[..., Any]:
+    """For an operator that touches only sizes and strides."""
+    return functools.partial(overload._handle.redispatch_boxed, _CPU)
+
+
+def composite_kernel(overload: Overload) -> Callable[..., Any]:
+    """Torch's own way of taking it apart, where gingham has put its own in front."""
+    return functools.partial(overload._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def slow_foreach(overload: Overload) -> Callable[..., Any]:
+    """A loop over the tensors."""
+    return functools.partial(overload._op_dk, _C.DispatchKey.CompositeExplicitAutograd)
+
+
+def decomposition(overload: Overload) -> Callable[..., Any] | None:
+    found: Callable[..., Any] | None = torch._decomp.decomposition_table.get(overload)
+    return found
+
+
+def sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_AUTOCAST)
+    return guard
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """As at the top of a script, even inside a kernel, in inference mode or in a checkpoint."""
+    included = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)
+    excluded = _AUTOCAST.add(_C.DispatchKey.AutocastCPU)
+    unchanged = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), _C._ForceDispatchKeyGuard(included, excluded), unchanged:
+        yield
+
+
+# Functions that are replaced
+
+
+def factories() -> list[str]:
+    """Torch remembers them at the first asking, which must come before any is replaced."""
+    known = torch.utils._device._device_constructors()
+    return [x.__name__ for x in known if getattr(torch, x.__name__, None) is x]
+
+
+def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """TorchScript knows built-in functions by their identity."""
+    if name := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(function, name)
+
+
+def print_from(copy: Callable[[Tensor], Tensor]) -> None:
+    """Formatting takes dozens of small operations, which belong on the host."""
+    module = sys.modules["torch._tensor_str"]
+    original = module._tensor_str
+    vars(module)["_tensor_str"] = lambda tensor, indent: original(copy(tensor), indent)

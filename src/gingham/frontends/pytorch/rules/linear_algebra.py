@@ -1,0 +1,56 @@
+"""Factorisations and solutions of linear systems. Each reports failure in `info`, as LAPACK does."""
+
+from __future__ import annotations
+
+from gingham.base.dtypes import I32
+from gingham.frontends.pytorch.rules.table import NotOnDeviceError, Operation, rule, total
+from gingham.graph.lowering import pivoting, triangular
+from gingham.graph.tensor import Tensor, coordinates, iota, where
+
+
+def _diagonal(x: Tensor) -> Tensor:
+    shape = (*x.shape[:-2], min(x.shape[-2:]))
+    return x.read_at(shape, [*coordinates(shape), coordinates(shape)[-1]])
+
+
+def _first(holds: Tensor) -> Tensor:
+    """Along the last axis, counted from 1. It is 0 if there is none."""
+    beyond = holds.shape[-1] + 1
+    first = total(where(holds, iota(holds.shape, -1) + 1, beyond), [holds.rank - 1], "minimum")
+    return where(first >= beyond, 0, first).astype(I32)
+
+
+def _solved(a: Tensor, b: Tensor, left: bool, lower: bool, is_unit: bool = False) -> Tensor:
+    x = triangular.solve(a.broadcast((*b.shape[:-2], *a.shape[-2:])), b, left, lower, is_unit)
+    assert isinstance(x, Tensor)
+    return x
+
+
+@rule()
+def linalg_solve_triangular(
+    op: Operation, a: Tensor, b: Tensor, upper: bool, left: bool, is_unit: bool
+) -> Tensor:
+    return _solved(a, b.broadcast(op.shape), left, not upper, is_unit)
+
+
+@rule()
+def cholesky_solve(op: Operation, b: Tensor, factor: Tensor, upper: bool) -> Tensor:
+    lower = factor.move_axis(-1, -2) if upper else factor
+    halfway = _solved(lower, b.broadcast(op.shape), True, True)
+    return _solved(lower.move_axis(-1, -2), halfway, True, False)
+
+
+@rule()
+def linalg_lu_factor_ex(op: Operation, a: Tensor, pivots: bool, checks: bool) -> list[Tensor]:
+    if not (pivots and a.size):
+        raise NotOnDeviceError
+    factors, swaps, _ = pivoting.lu(a)
+    info = _first(_diagonal(factors).eq(0))
+    if checks:
+        op.forbid(
+            info > 0,
+            info,
+            RuntimeError,
+            "The matrix is singular, since diagonal element {} of U is zero",
+        )
+    return [factors, swaps + 1, info]

@@ -1,0 +1,155 @@
+"""Operators that make tensors, or copy and rearrange them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gingham.base.dtypes import F32, F64, I64, U32, U64, is_float
+from gingham.frontends.pytorch.rules.table import (
+    Operation,
+    Value,
+    axes_of,
+    cast,
+    linear_rule,
+    rule,
+)
+from gingham.graph.lowering import generators
+from gingham.graph.lowering.complex import Complex
+from gingham.graph.nodes import Copy, Node
+from gingham.graph.tensor import Tensor, concatenate, iota, stack, where
+
+
+@rule("clone _to_copy", takes_complex=True)
+def unchanged(_: Operation, x: Tensor | Complex, *options: Any) -> Tensor | Complex:
+    return x
+
+
+@rule("copy fill", takes_complex=True)
+def overwritten(_: Operation, old: Tensor | Complex, new: Value, *options: Any) -> Value:
+    return new
+
+
+@rule("zero _efficientzerotensor", takes_complex=True)
+def zeros(*_: Any) -> float:
+    return 0
+
+
+@rule("arange.start_step")
+def arange(op: Operation, start: float, end: float, step: float, *options: Any) -> Tensor:
+    is_whole = start % 1 == 0 and step % 1 == 0 and max(abs(start), abs(end)) < 2**62
+    if is_whole or not is_float(op.dtype):
+        return iota(op.shape, 0, I64) * int(step) + int(start)
+    return iota(op.shape, 0, F64 if op.dtype == F64 else F32) * step + start
+
+
+@rule("arange.start")
+def arange_from(op: Operation, start: float, end: float, *options: Any) -> Tensor:
+    return arange(op, start, end, 1)
+
+
+@rule("arange")
+def arange_to(op: Operation, *options: Any) -> Tensor:
+    return iota(op.shape, 0, I64)
+
+
+@rule()
+def eye(op: Operation, *options: Any) -> Tensor:
+    return iota(op.shape, 0).eq(iota(op.shape, 1))
+
+
+@rule()
+def random_bits(op: Operation, like: Tensor, key: Value, *options: Any) -> Tensor:
+    """The key is first copied into an array of its own, so that all layers have the same kernels."""
+    state = stack([cast(key, I64).bitcast(U64), cast(0, U64)])
+    own = Tensor(Node(Copy(), [state.node], U64, 2), (2,))
+    return generators.threefry(own, (math.prod(op.shape),), op.dtype)[1]
+
+
+@rule()
+def uniform_sample(op: Operation, like: Tensor, key: Value, *options: Any) -> Tensor:
+    """In [0, 1), with as many bits as a float holds."""
+    dtype, kept = (U64, 53) if op.dtype == F64 else (U32, 24)
+    bits = random_bits(Operation([(op.shape, dtype)]), like, key)
+    return (bits >> 8 * dtype.itemsize - kept).astype(op.dtype) * 2.0**-kept
+
+
+@rule("_assert_async")
+def require(
+    op: Operation, holds: Tensor, text: str = "An assertion on the device has failed"
+) -> None:
+    op.forbid(holds.eq(0), holds, RuntimeError, text.replace("{", "{{").replace("}", "}}"))
+
+
+@linear_rule()
+def cat(op: Operation, tensors: list[Tensor], dim: int) -> Tensor:
+    parts = [x.astype(op.dtype) for x in tensors if x.size]
+    if len(op.shape) == 4 and dim % 4 == 1:  # Images keep their channels last.
+        return concatenate([x.move_axis(1, -1) for x in parts], -1).move_axis(-1, 1)
+    return concatenate(parts, dim)
+
+
+@linear_rule()
+def flip(_: Operation, x: Tensor, dims: list[int]) -> Tensor:
+    return x.reverse(axes_of(x, dims)) if dims else x
+
+
+@linear_rule()
+def roll(_: Operation, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    x = x if dims else x.reshape(x.size)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        length = x.shape[dim]
+        cut = -shift % length
+        x = concatenate([x.slice_axis(dim, range(cut, length)), x.slice_axis(dim, range(cut))], dim)
+    return x
+
+
+@rule(takes_complex=True)
+def constant_pad_nd(_: Operation, x: Tensor | Complex, amounts: list[int], value: Value) -> Any:
+    pairs = [(amounts[n], amounts[n + 1], 0) for n in reversed(range(0, len(amounts), 2))]
+    padding = [(0, 0, 0)] * (len(x.shape) - len(pairs)) + pairs
+    if isinstance(x, Complex):
+        return Complex(x.real.pad(cast(value, x.real.dtype), padding), x.imag.pad(0, padding))
+    return x.pad(cast(value, x.dtype), padding)
+
+
+@linear_rule()
+def slice_backward(
+    _: Operation, g: Tensor, shape: list[int], dim: int, start: int, end: int, step: int
+) -> Tensor:
+    dim %= g.rank
+    taken = range(shape[dim])[start:end:step]
+    after = shape[dim] - (taken[-1] + 1 if taken else taken.start)
+    return g.pad(
+        0, [(taken.start, after, step - 1) if a == dim else (0, 0, 0) for a in range(g.rank)]
+    )
+
+
+@linear_rule()
+def select_backward(op: Operation, g: Tensor, shape: list[int], dim: int, index: int) -> Tensor:
+    dim %= len(shape)
+    index %= shape[dim]
+    return slice_backward(
+        op, g.reshape(*shape[:dim], 1, *shape[dim + 1 :]), shape, dim, index, index + 1, 1
+    )
+
+
+@linear_rule()
+def tril(_: Operation, x: Tensor, diagonal: int) -> Tensor:
+    return where(iota(x.shape, -1) - iota(x.shape, -2) <= _within(diagonal, x), x, 0)
+
+
+@linear_rule()
+def triu(_: Operation, x: Tensor, diagonal: int) -> Tensor:
+    return where(iota(x.shape, -1) - iota(x.shape, -2) >= _within(diagonal, x), x, 0)
+
+
+def _within(diagonal: int, x: Tensor) -> int:
+    return min(max(diagonal, -x.shape[-2]), x.shape[-1])
+
+
+@linear_rule()
+def pixel_shuffle(_: Operation, x: Tensor, factor: int) -> Tensor:
+    *_batch, height, width = x.shape
+    count = math.prod(x.shape[:-2]) // factor**2
+    return x.reshape(count, factor, factor, height, width).transpose(0, 3, 1, 4, 2)

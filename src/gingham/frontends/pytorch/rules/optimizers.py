@@ -1,0 +1,137 @@
+"""The fused optimizers, and the loss scaler's two operators. All write their operands."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from gingham.base.dtypes import F32, widened
+from gingham.frontends.pytorch.rules.pointwise import lerp
+from gingham.frontends.pytorch.rules.table import Operation, Value, cast, rule, total, wide
+from gingham.graph.lowering.numerics import is_finite
+from gingham.graph.lowering.special import sqrt
+from gingham.graph.tensor import Tensor, apply, where
+
+Tensors = list[Tensor]
+
+
+class _Update:
+    """Of one parameter. Nothing changes in a step for which the loss scaler has found an overflow."""
+
+    def __init__(
+        self,
+        op: Operation,
+        grad: Tensor,
+        maximises: bool,
+        scale: Value | None,
+        overflow: Value | None,
+    ) -> None:
+        self.op, self.dtype = op, widened(grad.dtype)
+        self.skips = None if overflow is None else cast(overflow, F32).ne(0).reshape()
+        g = wide(grad)
+        if scale is not None:
+            g = self.write(grad, g / self.number(scale))
+        self.gradient = -g if maximises else g
+
+    def number(self, x: Value) -> Tensor:
+        return cast(x, self.dtype).reshape()
+
+    def write(self, old: Tensor, new: Tensor) -> Tensor:
+        self.op.writes.append(
+            (old, new if self.skips is None else where(self.skips, wide(old), new))
+        )
+        return new
+
+
+def _adam(is_decoupled: bool) -> Any:
+    def lower(
+        op: Operation,
+        parameters: Tensors,
+        grads: Tensors,
+        means: Tensors,
+        squares: Tensors,
+        peaks: Tensors,
+        steps: list[Value],
+        rate: Value,
+        beta1: Value,
+        beta2: float,
+        decay: Value,
+        epsilon: float,
+        amsgrad: bool,
+        maximises: bool,
+        *scaler: Tensor | None,
+    ) -> None:
+        for n, parameter in enumerate(parameters):
+            update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
+            g, (lr, b1, step, shrink) = (
+                update.gradient,
+                map(update.number, (rate, beta1, steps[n], decay)),
+            )
+            x, g = (x * (1 - lr * shrink), g) if is_decoupled else (x, g + x * shrink)
+            mean = update.write(means[n], lerp(wide(means[n]), g, 1 - b1))
+            square = update.write(squares[n], wide(squares[n]) * beta2 + g * g * (1 - beta2))
+            if amsgrad:
+                square = update.write(peaks[n], apply("maximum", wide(peaks[n]), square))
+            first = _one_minus_power(apply("log", b1), step)
+            second = _one_minus_power(apply("log_plus_one", update.number(beta2 - 1)), step)
+            update.write(parameter, x - lr / first * mean / (sqrt(square) / sqrt(second) + epsilon))
+
+    return lower
+
+
+def _one_minus_power(logarithm: Tensor, step: Tensor) -> Tensor:
+    return -apply("exponential_minus_one", logarithm * step)
+
+
+rule("_fused_adam")(_adam(is_decoupled=False))
+rule("_fused_adamw")(_adam(is_decoupled=True))
+
+
+@rule("_fused_sgd")
+def sgd(
+    op: Operation,
+    parameters: Tensors,
+    grads: Tensors,
+    velocities: Tensors,
+    decay: Value,
+    momentum: Value,
+    rate: Value,
+    dampening: Value,
+    nesterov: bool,
+    maximises: bool,
+    is_first: bool,
+    *scaler: Tensor | None,
+) -> None:
+    for n, parameter in enumerate(parameters):
+        update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
+        g, keep = update.gradient + x * update.number(decay), update.number(momentum)
+        if velocities:
+            moved = wide(velocities[n]) * keep + g * (1 - update.number(dampening))
+            velocity = update.write(velocities[n], g if is_first else moved)
+            g = g + velocity * keep if nesterov else velocity
+        update.write(parameter, x - g * update.number(rate))
+
+
+@rule("_amp_foreach_non_finite_check_and_unscale")
+def unscale(op: Operation, grads: Tensors, overflow: Tensor, inverse: Tensor) -> None:
+    op.writes += ((g, wide(g) * inverse.astype(widened(g.dtype)).reshape()) for g in grads)
+    flags = (total(~is_finite(g), range(g.rank), "or").reshape() for g in grads)
+    op.writes.append((overflow, where(functools.reduce(Tensor.__or__, flags), 1, overflow)))
+
+
+@rule("_amp_update_scale")
+def update_scale(
+    op: Operation,
+    scale: Tensor,
+    streak: Tensor,
+    overflow: Tensor,
+    growth: float,
+    backoff: float,
+    interval: int,
+) -> Tensor:
+    failed = overflow.ne(0)
+    grows = (streak + 1).eq(interval)
+    op.writes.append((streak, where(failed | grows, 0, streak + 1)))
+    return where(
+        failed, scale * backoff, where(grows & is_finite(scale * growth), scale * growth, scale)
+    )

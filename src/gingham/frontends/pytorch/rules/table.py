@@ -1,0 +1,276 @@
+"""The table of rules, and the words that they are written in.
+
+A rule takes the `Operation`, and then the operator's arguments in the order of its schema. It serves every
+overload of its name, and the forms that work in place or on lists. Its result is reshaped or broadcast,
+and converted, to what torch has said that the operator gives.
+
+A scalar argument that is annotated as a `Value` may change from call to call, and arrives as a `Number`.
+Any other is compiled in.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from gingham.base.dtypes import BOOL, F32, F64, I32, I64, DType, is_float, widened
+from gingham.frontends.pytorch.storage import DTYPES, TORCH_DTYPES
+from gingham.graph.lowering.complex import Complex, is_complex, part_type
+from gingham.graph.lowering.reductions import reduce_with
+from gingham.graph.tensor import Shape, Tensor, apply, constant, full, where
+
+F = TypeVar("F", bound=Callable[..., Any])
+IN_RANGE = -(2**63)
+"""A guard's value if no index is at fault."""
+
+
+class NotOnDeviceError(Exception):
+    """The rule does not cover this form of its operator. The text says why."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Number:
+    """A scalar, which takes the type of whatever it meets."""
+
+    kind: Any
+    """Its Python type, or its dtype if it was a tensor on the CPU."""
+    argument: Callable[[DType], Tensor] | None = None
+    known: Any = None
+
+    def as_type(self, dtype: DType) -> Tensor:
+        if self.argument is None:
+            return cast(self.known, dtype)
+        if dtype == F64:
+            return self.argument(F64)
+        is_real = self.kind is float or getattr(self.kind, "is_floating_point", False)
+        if is_float(dtype) or (is_real and dtype == BOOL):
+            return self.argument(F32).astype(dtype)
+        return self.argument(I32 if dtype == I32 else I64).astype(dtype)
+
+
+Value: TypeAlias = Tensor | Number | float
+Exponent: TypeAlias = Value
+"""Simple ones are compiled in."""
+
+
+class Complaint(NamedTuple):
+    """The error that torch's CPU raises."""
+
+    kind: type[Exception]
+    text: str
+    """With a place for the value at fault."""
+
+
+@dataclasses.dataclass
+class Operation:
+    types: list[tuple[Shape, DType] | None]
+    """Of its results."""
+    writes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+    """Operands, and their new values."""
+    guards: list[tuple[Complaint, Tensor]] = dataclasses.field(default_factory=list)
+
+    @property
+    def shape(self) -> Shape:
+        return next(filter(None, self.types))[0]
+
+    @property
+    def dtype(self) -> DType:
+        return next(filter(None, self.types))[1]
+
+    def forbid(self, is_wrong: Tensor, value: Tensor, kind: type[Exception], text: str) -> None:
+        """The error is raised when the program's results are read."""
+        if is_wrong.size:
+            faults = where(is_wrong, apply("maximum", value.astype(I64), IN_RANGE + 1), IN_RANGE)
+            worst = reduce_with("maximum", faults, range(faults.rank))
+            self.guards.append((Complaint(kind, text), worst))
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    takes_complex: bool
+    is_foreach: bool = False
+
+    def annotations(self, number: int) -> str:
+        """Of the operator's argument. A last parameter with a star stands for all the rest."""
+        parameters = list(inspect.signature(self.function).parameters.values())[1:]
+        annotation = parameters[min(number, len(parameters) - 1)].annotation if parameters else ""
+        return annotation if isinstance(annotation, str) else ""
+
+    def lower(self, op: Operation, arguments: Sequence[Any], in_place: bool) -> list[Any]:
+        if self.is_foreach:
+            count = max(len(x) for x in arguments if isinstance(x, list))
+            single, results = self._replace(is_foreach=False), []
+            for n in range(count):
+                own = [x[n] if isinstance(x, list) else x for x in arguments]
+                results += single.lower(
+                    dataclasses.replace(op, types=op.types[n : n + 1]), own, in_place
+                )
+            return results
+        operands = [y for x in arguments for y in (x if isinstance(x, list) else [x])]
+        has_complex = any(isinstance(x, Complex) for x in operands)
+        if (
+            has_complex or any(x and is_complex(x[1]) for x in op.types)
+        ) and not self.takes_complex:
+            raise NotOnDeviceError("gingham has no kernel for it in complex numbers")
+        if in_place and not isinstance(target := arguments[0], list):
+            if not isinstance(target, Tensor | Complex):
+                raise NotOnDeviceError("it writes to a tensor on the CPU")
+            op = dataclasses.replace(op, types=[(target.shape, target.dtype)])
+            if (value := self.function(op, *arguments)) is not None:
+                op.writes.append((target, value))
+            return []
+        if op.types and not any(x and math.prod(x[0]) for x in op.types):
+            return [None] * len(op.types)
+        value = self.function(op, *arguments)
+        return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str = "", takes_complex: bool = False) -> Callable[[F], F]:
+    """For the operators with these names, or with the function's own. A name may have an overload."""
+
+    def register(function: F) -> F:
+        for name in names.split() or [function.__name__.removesuffix("_")]:
+            RULES[name] = Rule(function, takes_complex)
+        return function
+
+    return register
+
+
+def linear_rule(names: str = "") -> Callable[[F], F]:
+    """As `rule`, for an operator that does the same to both parts of complex numbers."""
+
+    def register(function: F) -> F:
+        @functools.wraps(function)
+        def by_parts(op: Operation, *arguments: Any) -> Any:
+            def part(x: Any, name: str) -> Any:
+                if isinstance(x, list):
+                    return [part(y, name) for y in x]
+                if isinstance(x, Number) or (isinstance(x, Tensor) and is_float(x.dtype)):
+                    raise NotOnDeviceError("it mixes real and complex numbers")
+                return getattr(x, name) if isinstance(x, Complex) else x
+
+            operands = (y for x in arguments for y in (x if isinstance(x, list) else [x]))
+            if is_complex(op.dtype) != any(isinstance(x, Complex) for x in operands):
+                raise NotOnDeviceError("it mixes real and complex numbers")
+            if not is_complex(op.dtype):
+                return function(op, *arguments)
+            real = dataclasses.replace(op, types=[(op.shape, part_type(op.dtype))])
+            return Complex(*(function(real, *part([*arguments], x)) for x in ("real", "imag")))
+
+        rule(names or function.__name__.removesuffix("_"), takes_complex=True)(by_parts)
+        return function
+
+    return register
+
+
+def find(name: str, overload: str) -> Rule | None:
+    base = name if name.endswith("__") else name.removesuffix("_")
+    if found := RULES.get(f"{base}.{overload}") or RULES.get(base):
+        return found
+    single = RULES.get(f"each_{base[9:]}") or RULES.get(base[9:])
+    return single._replace(is_foreach=True) if single and base.startswith("_foreach_") else None
+
+
+# Types
+
+
+def cast(x: Value, dtype: DType) -> Tensor:
+    if isinstance(x, Number):
+        return x.as_type(dtype)
+    if not isinstance(x, Tensor):
+        with np.errstate(all="ignore"):
+            return constant(np.array(x).astype(dtype))
+    if is_float(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
+        return x.astype(I32).astype(dtype)  # Torch wraps where a conversion would saturate.
+    return x.astype(dtype)
+
+
+def fitted(x: Value | Complex, shape: Shape, dtype: DType) -> Tensor | Complex:
+    def fit(part: Value) -> Tensor:
+        if not math.prod(shape):
+            return full(shape, 0, part_type(dtype))
+        y = cast(part, part_type(dtype))
+        return y.reshape(*shape) if y.size == math.prod(shape) else y.broadcast(shape)
+
+    if is_complex(dtype):
+        return x.map(fit) if isinstance(x, Complex) else Complex.of(fit(x))
+    if isinstance(x, Complex):
+        return fit(x.real.ne(0) | x.imag.ne(0) if dtype == BOOL else x.real)
+    return fit(x)
+
+
+def is_value(x: object) -> bool:
+    return isinstance(x, Tensor | Number | int | float)
+
+
+def promoted(*operands: Value) -> DType:
+    """Torch's common type: arrays outrank tensors of no dimensions, and those outrank Python's numbers.
+
+    A lower rank counts only if it is of a higher kind, such as a float beside integers.
+    """
+    python = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+    ranks: list[list[torch.dtype]] = [[], [], []]
+    for x in operands:
+        if isinstance(x, Tensor):
+            ranks[not x.rank].append(TORCH_DTYPES[x.dtype])
+        else:
+            kind = x.kind if isinstance(x, Number) else type(x)
+            ranks[1 + (kind in python)].append(python.get(kind, kind))
+    common = (DTYPES[functools.reduce(torch.promote_types, x)] for x in ranks if x)
+    return max(common, key=lambda x: (is_float(x), x != BOOL))
+
+
+def working_type(dtype: DType) -> DType:
+    """Halves are computed in float32, and rounded once. Booleans are counted in integers."""
+    return widened(dtype) if is_float(dtype) else I32 if dtype == BOOL else dtype
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.astype(working_type(x.dtype))
+
+
+def require_alike(*operands: Tensor | None) -> None:
+    """For a mistake that torch's meta device lets pass. The CPU then names it."""
+    if len({x.dtype for x in operands if x is not None}) > 1:
+        raise NotOnDeviceError("its operands differ in type")
+
+
+# Axes
+
+
+def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
+    """None and no axes both mean all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(axis % x.rank for axis in listed if x.rank)
+
+
+def kept(total: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A reduction of x, with an extent of 1 on its axes."""
+    return total.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
+
+
+def total(x: Tensor, axes: Sequence[int], name: str = "add") -> Tensor:
+    return kept(reduce_with(name, x, axes), x, axes)
+
+
+def average(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(x, axes) / math.prod(x.extents(axes))
+
+
+def at_least_1d(x: Tensor) -> Tensor:
+    return x if x.rank else x.reshape(1)
+
+
+def per_axis(values: Sequence[int], rank: int) -> list[int]:
+    """One number may stand for all of an image's axes."""
+    return list(values) * (rank if len(values) == 1 else 1)

@@ -1,0 +1,107 @@
+"""Saving, loading and copying storages. Torch's own code for these would follow their addresses.
+
+A checkpoint says that its tensors are on the CPU, so that it opens anywhere. Each also has a flag in its
+metadata, which plain torch ignores, and by which gingham puts it back on the device.
+"""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gingham.base.errors import UnsupportedError
+from gingham.frontends.pytorch import private, transfers
+from gingham.frontends.pytorch.aliases import replace, resolved
+from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.storage import DEVICE, is_ours, new_storage
+
+FLAG = "gingham, version 1"
+PRIORITY = 5
+"""Before all of torch's own."""
+_honours_flag = contextvars.ContextVar("honours_flag", default=True)
+
+
+def _is_ours(storage: Any) -> bool:
+    return bool(storage.device.type == private.NAME)
+
+
+def _on_device(storage: Any) -> Any:
+    return new_storage(storage.nbytes()).copy_(storage)
+
+
+def _new(original: Callable[..., Any], kind: type, *arguments: Any, **options: Any) -> Any:
+    if resolved(options.get("device")) is not DEVICE:
+        return original(kind, *arguments, **options)
+    (given,) = arguments or [0]
+    return new_storage(given) if isinstance(given, int) else _on_device(original(kind, given))
+
+
+def _through_host(original: Callable[..., Any], storage: Any, *arguments: Any) -> Any:
+    if not _is_ours(storage):
+        return original(storage, *arguments)
+    original(copy := storage.cpu(), *arguments)
+    return storage.copy_(copy)
+
+
+def _refuse_sharing(original: Callable[..., Any], storage: Any, *arguments: Any) -> Any:
+    if _is_ours(storage):
+        raise UnsupportedError(
+            "Processes cannot share a tensor on the device. Send x.cpu() instead."
+        )
+    return original(storage, *arguments)
+
+
+def _with_flag(original: Callable[..., Any], x: Tensor) -> Any:
+    return original(x) | {FLAG: True} if is_ours(x) else original(x)
+
+
+def _obey_flag(original: Callable[..., Any], x: Tensor, metadata: dict[str, bool]) -> None:
+    if metadata.get(FLAG) and x.is_cpu and _honours_flag.get():
+        storage = x.untyped_storage()
+        if not hasattr(storage, "twin"):  # Tensors that shared a storage do so again.
+            storage.twin = _on_device(storage)
+        x.data = private.tensor_over(storage.twin, x.dtype, x.storage_offset(), x.shape, x.stride())
+    original(x, {key: value for key, value in metadata.items() if key != FLAG})
+
+
+def _honouring(honours: bool, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    token = _honours_flag.set(honours)
+    try:
+        return function(*arguments, **options)
+    finally:
+        _honours_flag.reset(token)
+
+
+def _load(
+    original: Callable[..., Any], f: Any, map_location: Any = None, *rest: Any, **options: Any
+) -> Any:
+    """A `map_location` decides by itself. One that is a table speaks of CUDA."""
+    target = map_location.get("cuda:0", DEVICE) if isinstance(map_location, dict) else map_location
+    honours = target is None or resolved(target) is DEVICE
+    return _honouring(honours, original, f, map_location, *rest, **options)
+
+
+def install() -> None:
+    torch.serialization.register_package(
+        PRIORITY,
+        lambda storage: "cpu" if _is_ours(storage) else None,
+        lambda storage, place: _on_device(storage) if resolved(place) is DEVICE else None,
+    )
+    kind = torch.UntypedStorage
+    replace(kind, "__new__", _new)
+    replace(kind, "new", lambda original, x: new_storage(0) if _is_ours(x) else original(x))
+    for name in private.STORAGE_EDITS:
+        replace(kind, name, _through_host)
+    for name in private.STORAGE_SHARING:
+        replace(kind, name, _refuse_sharing)
+    replace(private.utilities, "get_tensor_metadata", _with_flag)
+    replace(private.utilities, "set_tensor_metadata", _obey_flag)
+    replace(torch, "load", _load)
+    # The old format has its values only once every tensor has been made.
+    replace(
+        torch.serialization,
+        private.LEGACY_LOAD,
+        lambda *arguments, **options: _honouring(False, *arguments, **options),
+    )
+    private.print_from(lambda x: transfers.to_host(x) if is_ours(x) else x)

@@ -1,0 +1,108 @@
+"""What stands behind a tensor on the device.
+
+All state is on the storage, as one flat array of bytes. A tensor is only a shape, strides and an offset
+into it, which torch keeps itself. So views alias exactly as they do on the CPU.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gingham.base.dtypes import BF16, U8, Array, DType
+from gingham.base.errors import UnsupportedError
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.private import Tensor
+
+if TYPE_CHECKING:
+    from gingham.runtime.memory import Allocation
+
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+DTYPES: dict[torch.dtype, DType] = {
+    getattr(torch, name): np.dtype(name) for name in f"{_NAMES} complex64 complex128".split()
+} | {torch.bfloat16: BF16}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+DEVICE = torch.device("privateuseone", 0)
+"""It goes by gingham's name once the device has been added."""
+_addresses = itertools.count(1 << 60, 1 << 20)
+"""Libraries tell storages apart by their addresses. No memory lies at these."""
+
+
+class Cell:
+    """A storage's contents. It dies with the last tensor, and then nobody needs its value."""
+
+    __slots__ = ("__weakref__", "allocation", "loss", "nbytes", "slot", "tape")
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.allocation: Allocation | None = None
+        """None if its value has yet to be computed, or if it has never been given one."""
+        self.tape: object = None
+        self.slot = 0
+        """Its number on that tape."""
+        self.loss = ""
+        """Why it will never have a value."""
+
+
+class Layout(NamedTuple):
+    """All of a tensor that decides what an operation does with it. The offset is kept apart."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    """Of its whole storage."""
+    conjugate: bool = False
+    negative: bool = False
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Layout":
+        """For a copy of it that has a storage to itself."""
+        return cls.fitting(x.shape, x.stride(), x.dtype)
+
+    @classmethod
+    def fitting(cls, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> "Layout":
+        span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        return cls(tuple(shape), tuple(strides), dtype, 0 if 0 in shape else span * dtype.itemsize)
+
+    def over(self, data: Tensor, offset: int) -> Tensor:
+        """On the CPU, where `data` has the storage's bytes."""
+        x = torch.empty(0, dtype=self.dtype, device="cpu")
+        x.set_(data.untyped_storage(), offset, self.shape, self.strides)
+        private.set_conjugate(x, self.conjugate)
+        private.set_negative(x, self.negative)
+        return x
+
+
+def new_storage(nbytes: int) -> Any:
+    storage = private.storage_at(next(_addresses) if nbytes else 0, DEVICE, nbytes)
+    storage.cell = Cell(nbytes)
+    return storage
+
+
+def new_tensor(layout: Layout) -> Tensor:
+    shape, strides, dtype, nbytes, _, _ = layout
+    return private.tensor_over(new_storage(nbytes), dtype, 0, shape, strides)
+
+
+def is_ours(x: object) -> bool:
+    return isinstance(x, Tensor) and x.device.type == private.NAME
+
+
+def cell_of(x: Tensor) -> Cell:
+    if (cell := vars(x.untyped_storage()).get("cell")) is None:
+        raise UnsupportedError(
+            "This tensor was made from a raw address, and gingham's tensors have none. "
+            "Share it through the CPU, with .cpu()."
+        )
+    assert isinstance(cell, Cell)
+    return cell
+
+
+def bytes_of(x: Tensor) -> Array:
+    """The whole storage of a tensor on the CPU, without a copy."""
+    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(x.untyped_storage())
+    return np.from_dlpack(whole) if whole.numel() else np.empty(0, U8)

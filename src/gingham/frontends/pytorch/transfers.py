@@ -1,0 +1,104 @@
+"""Copies between the host and the device."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gingham.base.errors import OutOfMemoryError
+from gingham.engine import local
+from gingham.frontends.pytorch import private, views
+from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.recorder import recorder
+from gingham.frontends.pytorch.storage import Layout, bytes_of, cell_of, is_ours, new_tensor
+
+LARGEST_READ_WHOLE = 1 << 20
+"""Bytes. A small part of a larger storage is first cut out on the device."""
+
+
+def layout_in_storage(x: Tensor) -> Layout:
+    nbytes = x.untyped_storage().nbytes()
+    return Layout(tuple(x.shape), x.stride(), x.dtype, nbytes, x.is_conj(), x.is_neg())
+
+
+def to_host(x: Tensor) -> Tensor:
+    """With the same strides, unless it is a small part of its storage."""
+    cell = cell_of(x)
+    is_sliver = cell.nbytes > max(LARGEST_READ_WHOLE, 4 * x.nbytes)
+    if is_sliver and x.dtype in views.DTYPES:
+        cell = cell_of(x := x.detach().clone())
+    data = torch.empty(cell.nbytes, dtype=torch.uint8, device="cpu")
+    if (allocation := recorder.value_of(cell)) and cell.nbytes:
+        local.engine().download(allocation, bytes_of(data))
+    else:
+        data.zero_()
+    return layout_in_storage(x).over(data, x.storage_offset())
+
+
+def to_device(x: Tensor) -> Tensor:
+    """With the same strides, if it has no gaps."""
+    x = x.resolve_conj().resolve_neg()
+    if not views.is_whole(layout := Layout.of(x)):
+        layout = Layout.of(x := x.contiguous())
+    result, start = new_tensor(layout), x.storage_offset() * x.itemsize
+    if layout.nbytes:
+        upload = local.engine().upload
+        try:
+            cell_of(result).allocation = upload(bytes_of(x)[start : start + layout.nbytes])
+        except OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(f"gingham is out of memory. {error}") from None
+    return result
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Copies from the host. Any conversion is done there, since the device may lack the source's type."""
+    layout = layout_in_storage(target)
+    if views.is_whole(layout) and not (layout.conjugate or layout.negative):
+        if Layout.of(source) != layout:
+            like = torch.empty_strided(
+                layout.shape, layout.strides, dtype=layout.dtype, device="cpu"
+            )
+            source = like.copy_(source)
+        recorder.replace(cell_of(target), cell_of(to_device(source)).allocation)
+    elif target.dtype in views.DTYPES:
+        target.copy_(to_device(source.to(target.dtype)))
+    else:
+        edit_on_host(target, lambda x: x.copy_(source))
+
+
+def edit_on_host(target: Tensor, edit: Callable[[Tensor], Any]) -> None:
+    """Through its whole storage, which serves any type and any strides."""
+    storage = target.untyped_storage()
+    whole = private.tensor_over(storage, torch.uint8, 0, [storage.nbytes()], [1])
+    edit(layout_in_storage(target).over(data := to_host(whole), target.storage_offset()))
+    overwrite(whole, data)
+
+
+def copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(source, Tensor) or (is_ours(target) and is_ours(source)):
+        return NotImplemented
+    if is_ours(source):
+        return target.copy_(to_host(source))
+    overwrite(target, source.cpu())
+    return target
+
+
+def to_copy(x: Tensor, **options: Any) -> Any:
+    device = options.pop("device", None) or x.device
+    if is_ours(x) and device.type == private.NAME:
+        return NotImplemented
+    options = {
+        key: options[key] for key in ("dtype", "memory_format") if options.get(key) is not None
+    }
+    if is_ours(x):
+        host = to_host(x)
+        is_tight = views.is_whole(layout_in_storage(host)) and not (x.is_conj() or x.is_neg())
+        return host.to(device, copy=not is_tight, **options)
+    return to_device(x.to("cpu", **options))
+
+
+def item(x: Tensor) -> Any:
+    if math.prod(x.shape) != 1 and x.numel():
+        x = x[(0,) * x.dim()]
+    return to_host(x).item()
