@@ -26,9 +26,16 @@ from torch.utils._pytree import tree_leaves, tree_map
 from gingham.engine import local
 from gingham.frontends import notices, pytorch
 
-UNREPEATABLE = "empty rand dropout normal uniform bernoulli multinomial cauchy exponential geometric rrelu".split()
+RANDOM = """empty rand dropout normal uniform bernoulli multinomial cauchy exponential_ geometric rrelu
+    fractional lowrank""".split()
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float64: 1e-7}
-ON_DEVICE, ON_CPU, RAISED, WRONG, CRASHED = "right", "right on the CPU", "raised", "WRONG", "CRASHED"
+ON_DEVICE, ON_CPU, RAISED, WRONG, CRASHED = (
+    "right",
+    "right on the CPU",
+    "raised",
+    "WRONG",
+    "CRASHED",
+)
 
 
 def samples_of(op, options):
@@ -39,7 +46,11 @@ def samples_of(op, options):
     if not op.supports_dtype(dtype, "cpu"):
         return []
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    found = list(op.sample_inputs("cpu", dtype, has_gradient and (dtype.is_floating_point or dtype.is_complex)))
+    found = list(
+        op.sample_inputs(
+            "cpu", dtype, has_gradient and (dtype.is_floating_point or dtype.is_complex)
+        )
+    )
     random.Random(options.seed).shuffle(found)
     return found
 
@@ -66,11 +77,34 @@ def evaluate(op, sample, device):
     outputs = [x.to_dense() for x in results if getattr(x, "requires_grad", False)]
     if inputs and outputs:
         generator = torch.Generator().manual_seed(0)
-        upstream = [torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in outputs]
+        upstream = [
+            torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in outputs
+        ]
         results += torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
     results = [x.detach().cpu().to_dense() if isinstance(x, torch.Tensor) else x for x in results]
     pytorch.finish()
     return results
+
+
+def has_dropout(op, sample):
+    return sample.args[9] if "multi_head" in op.name else sample.kwargs.get("dropout_p")
+
+
+def compare(got, want, options, is_random):
+    tolerance = TOLERANCES.get(getattr(torch, options.dtype), 1e-4)
+    for ours, theirs in zip(got, want, strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or abs(ours - theirs) < tolerance, (ours, theirs)
+        elif is_random:
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        elif theirs.is_floating_point() or theirs.is_complex():
+            share = max(tolerance, TOLERANCES.get(theirs.dtype, 1e-4))
+            size = float(theirs.abs().nan_to_num(0, 0).max()) if theirs.numel() else 0
+            torch.testing.assert_close(
+                ours, theirs, rtol=share, atol=share * (size + 0.1), equal_nan=True
+            )
+        else:
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def judge(op, sample, options, fallbacks):
@@ -88,19 +122,9 @@ def judge(op, sample, options, fallbacks):
         return (ON_DEVICE, "") if is_right else (RAISED, f"{type(error).__name__}: {error}")
     if isinstance(want, Exception):
         return WRONG, f"did not raise {want}"
-    tolerance = TOLERANCES.get(getattr(torch, options.dtype), 1e-4)
+    is_random = any(x in f"{op.name}_" for x in RANDOM) and "normaliz" not in op.name
     try:
-        for ours, theirs in zip(got, want, strict=True):
-            if not isinstance(theirs, torch.Tensor):
-                assert ours == theirs or ours != ours or abs(ours - theirs) < tolerance, (ours, theirs)
-            elif any(x in op.name for x in UNREPEATABLE) or sample.kwargs.get("dropout_p"):
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            elif theirs.is_floating_point() or theirs.is_complex():
-                share = max(tolerance, TOLERANCES.get(theirs.dtype, 1e-4))
-                size = float(theirs.abs().nan_to_num(0, 0).max()) if theirs.numel() else 0
-                torch.testing.assert_close(ours, theirs, rtol=share, atol=share * (size + 0.1), equal_nan=True)
-            else:
-                torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        compare(got, want, options, is_random or has_dropout(op, sample))
     except (AssertionError, ValueError) as error:
         return WRONG, str(error)
     return (ON_CPU, "; ".join(dict.fromkeys(fallbacks))) if fallbacks else (ON_DEVICE, "")
@@ -134,7 +158,10 @@ def work(tasks, options, tally):
         for (kind, why), times in collections.Counter(filter(None, verdicts)).items():
             tally[kind] += times
             if kind != ON_DEVICE:
-                print(f"{kind}: {op_db[number].full_name} x{times}: {' '.join(why.split())[:200]}", flush=True)
+                print(
+                    f"{kind}: {op_db[number].full_name} x{times}: {' '.join(why.split())[:200]}",
+                    flush=True,
+                )
     if worker:
         pipe.send(None)
         worker.join()
@@ -159,7 +186,9 @@ def main():
     tally = sum(tallies, collections.Counter())
     print(f"torch {torch.__version__}, {tally.total()} samples:", dict(tally))
     right = (tally[ON_DEVICE] + tally[ON_CPU]) / tally.total()
-    print(f"{right:.1%} are right, and {tally[ON_DEVICE] / tally.total():.1%} ran wholly on the device.")
+    print(
+        f"{right:.1%} are right, and {tally[ON_DEVICE] / tally.total():.1%} ran wholly on the device."
+    )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import torch
 from gingham.base.errors import GinghamError
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.decompositions import DECOMPOSITIONS
 from gingham.frontends.pytorch.fallback import run_on_cpu
 from gingham.frontends.pytorch.handlers import HANDLERS
 from gingham.frontends.pytorch.operators import Operator, operator_named
@@ -119,10 +120,14 @@ def _indirectly(
         is_single = isinstance(arguments[0], Tensor) and operator.returns
         if is_single and (found := _attempt(operator, operator.functional, arguments, options)):
             return arguments[0].copy_(found[0])
-    elif found := _attempt(operator, private.decomposition(operator.overload), arguments, options):
+    elif found := _attempt(operator, _decomposition(operator), arguments, options):
         if (results := _as_planned(plan, found[0], arguments)) is not None:
             return plan.pack(results)
     return run_on_cpu(operator, arguments, options, plan.obstacle if plan else NO_KERNEL)
+
+
+def _decomposition(operator: Operator) -> Callable[..., Any] | None:
+    return DECOMPOSITIONS.get(operator.name) or private.decomposition(operator.overload)
 
 
 def _attempt(
@@ -175,7 +180,8 @@ def _into_outs(operator: Operator, arguments: Sequence[Any], options: Mapping[st
         function = functools.partial(
             getattr(torch, operator.name), dtype=outs[0].dtype, device=outs[0].device
         )
-    if all(map(is_ours, outs)) and (found := _attempt(operator, function, arguments, others)):
+    is_plain = all(is_ours(x) and (0 not in x.stride() or x.numel() < 2) for x in outs)
+    if is_plain and (found := _attempt(operator, function, arguments, others)):
         results = found[0] if isinstance(found[0], tuple) else found
         pairs = list(zip(outs, results, strict=True))
         if all(x is not None and x.dtype == out.dtype for out, x in pairs):

@@ -137,14 +137,26 @@ def digamma(x: Tensor) -> Tensor:
     return where(is_reflected, mirrored, value)
 
 
-def trigamma(x: Tensor) -> Tensor:
+def polygamma(order: int, x: Tensor) -> Tensor:
+    """The derivatives of digamma."""
+    if not order:
+        return digamma(x)
     is_reflected, y, turn = _reflected(x)
-    z, terms = y + SHIFT, (1 / ((y + n) * (y + n)) for n in range(SHIFT))
-    value = (1 + (0.5 + _series(z, lambda _: 1) / z) / z) / z + functools.reduce(
-        Tensor.__add__, terms
-    )
-    ratio = math.pi / apply("sine", turn)
-    return where(is_reflected, ratio * ratio - value, value)
+    inverse, scale = 1 / (z := y + (SHIFT + order)), math.factorial(order)
+    series = _series(z, lambda n: math.comb(n + order - 1, order) / n)
+    tail = _raised(inverse, order) * (1 / order + inverse * (0.5 + inverse * series))
+    terms = (_raised(1 / (y + n), order + 1) for n in range(SHIFT + order))
+    value = functools.reduce(Tensor.__add__, terms, tail) * scale
+    # Each derivative of the cotangent is a polynomial in it.
+    derivative = np.polynomial.Polynomial([0, math.pi])
+    for _ in range(order):
+        derivative = derivative.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
+    mirrored = -value - polynomial(1 / apply("tan", turn), list(map(float, derivative.coef)))
+    return where(is_reflected, mirrored, value if order % 2 else -value)
+
+
+def _raised(x: Tensor, power: int) -> Tensor:
+    return functools.reduce(Tensor.__mul__, [x] * power)
 
 
 def asin(x: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from gingham.base.dtypes import I32
 from gingham.frontends.pytorch.rules.table import NotOnDeviceError, Operation, rule, total
 from gingham.graph.lowering import pivoting, triangular
+from gingham.graph.lowering.control import repeat
+from gingham.graph.lowering.indexing import take_along
 from gingham.graph.tensor import Tensor, coordinates, iota, where
 
 
@@ -54,3 +56,24 @@ def linalg_lu_factor_ex(op: Operation, a: Tensor, pivots: bool, checks: bool) ->
             "The matrix is singular, since diagonal element {} of U is zero",
         )
     return [factors, swaps + 1, info]
+
+
+@rule()
+def order_of_rows(op: Operation, swaps: Tensor, height: int) -> Tensor:
+    """Each row follows the exchanges backwards, to where it began."""
+    steps = swaps.shape[-1]
+
+    def undo(count: Tensor, rows: Tensor) -> list[Tensor]:
+        here = (steps - 1) - count
+        other = take_along(swaps, here.broadcast(op.shape), -1) - 1
+        return [where(rows.eq(here), other, where(rows.eq(other), here, rows))]
+
+    return repeat(steps, undo, [iota(op.shape, -1)])[0]
+
+
+@rule()
+def cholesky_factor(_: Operation, a: Tensor) -> list[Tensor]:
+    factor = triangular.cholesky(a, lower=True)
+    assert isinstance(factor, Tensor)
+    succeeds = total(_diagonal(factor) > 0, range(a.rank - 1), "and").reshape()
+    return [where(succeeds, factor, 0), succeeds]

@@ -27,6 +27,7 @@ from gingham.graph.lowering.special import copysign, exp, log, log1p, logaddexp,
 from gingham.graph.tensor import Tensor, apply, where
 
 Formula = Callable[..., Any]
+HIGHEST_POLYGAMMA = 8
 
 
 def in_common_type(op: Operation, arguments: tuple[Any, ...], floating: bool = False) -> list[Any]:
@@ -273,6 +274,6 @@ def div(op: Operation, a: Value, b: Value, rounding: str | None = None) -> Tenso
 
 @rule()
 def polygamma(op: Operation, order: int, x: Tensor) -> Tensor:
-    if order > 1:
+    if order > HIGHEST_POLYGAMMA:
         raise NotOnDeviceError
-    return (special.trigamma if order else special.digamma)(*in_common_type(op, (x,), True))
+    return special.polygamma(order, *in_common_type(op, (x,), floating=True))

@@ -23,7 +23,7 @@ from gingham.graph.tensor import Tensor, constant, where
 
 LARGEST_MATRIX = 1 << 25
 AlongOne = Callable[[int, list[int], Sequence[Any]], list[Any]]
-"""From an axis, a size that is 1 along all others, and the arguments after the size, to all arguments."""
+"""From an axis, a size that is 2 along all others, and the arguments after the size, to all arguments."""
 
 
 def _resampled(x: Tensor, axis: int, matrix: Array) -> Tensor:
@@ -57,12 +57,17 @@ def _matrices(
     for axis, (extent, count) in enumerate(zip(inputs, outputs, strict=True)):
         if extent * max(extent, count) > LARGEST_MATRIX:
             raise NotOnDeviceError("one of its axes is very long")
+        # Along the other axes the image is constant. With an extent of 1, torch takes wrong short cuts.
         before, after = (
-            [n if a == axis else 1 for a in range(len(inputs))] for n in (extent, count)
+            [n if a == axis else 2 for a in range(len(inputs))] for n in (extent, count)
         )
-        basis = torch.eye(extent, dtype=dtype, device="cpu").view(1, extent, *before)
+        line = [extent if a == axis else 1 for a in range(len(inputs))]
+        basis = torch.eye(extent, dtype=dtype, device="cpu").view(1, extent, *line)
+        basis = basis.expand(1, extent, *before).contiguous()
         images = private.overload_named(f"aten::{name}")(basis, *along_one(axis, after, rest))
-        matrices.append(np.from_dlpack(images.reshape(extent, count).contiguous()).T)
+        matrices.append(
+            np.from_dlpack(images[0].movedim(axis + 1, 1).reshape(extent, count, -1))[..., 0].T
+        )
     return matrices
 
 
