@@ -141,7 +141,14 @@ class Audit:
         execution.synchronise()
         oracle, journal = Oracle(self.program.fragment(launch), allowed), self.repairer.journal
         trial = Trial(
-            self.executable, launch, execution.table, oracle, journal, self._staging, familiar
+            self.executable,
+            launch,
+            execution.table,
+            oracle,
+            journal,
+            self._staging,
+            familiar,
+            notable,
         )
         report.counts["kernels audited"] += bool(kernel)
         self.first_trials += launch.number in self.executable.unaudited

@@ -55,6 +55,15 @@ class CheckedCopier(Copier):
     def read(self, buffer: Buffer, values: Array) -> None:
         self._checked("from", self.driver.read, buffer, values)
 
+    def read_again(self, buffer: Buffer, values: Array) -> None:
+        """The first trips have tried the other ways of reading, so here two equal reads will do."""
+        if self.strict and ("from", values.nbytes) in self._unchecked:
+            self.read_unchecked(buffer, values)
+            if self._reads_back(buffer, values):
+                self.report.counts["copies checked"] += 1
+                return
+        self.read(buffer, values)
+
     def check_next_upload(self, size: int) -> None:
         self._doubted = "to", size
 

@@ -91,11 +91,15 @@ class Trial:
         journal: Journal,
         staging: Staging | None = None,
         familiar: bool = False,
+        notable: bool = True,
     ) -> None:
-        """The queue must be idle. A `familiar` kernel is known to leave its inputs alone."""
+        """The queue must be idle. A `familiar` kernel is known to leave its inputs alone.
+
+        A launch that is not `notable` is in one of a loop's middle trips.
+        """
         self.executable, self.launch, self.table, self.oracle = executable, launch, table, oracle
         self.fragment, self.device = oracle.fragment, executable.device
-        self.journal, self.familiar = journal, familiar
+        self.journal, self.familiar, self.notable = journal, familiar, notable
         self.lost_launches = self.peak = 0
         self._spare, *space = (staging or Staging()).carve(launch)
         self.inputs = [
@@ -113,12 +117,12 @@ class Trial:
 
     def _read_inputs(self) -> None:
         copier, scratch = self.device.copier, self.executable.program.scratch_of
-        self._copied_by = copier.method
+        self._copied_by, read = copier.method, copier.read if self.notable else copier.read_again
         for array, values in zip(self.launch.inputs, self.inputs, strict=True):
             checked = (
                 copier.checks_all or array.slot in self._overwritten or array.slot not in scratch
             )
-            (copier.read if checked else copier.read_unchecked)(self.table[array.slot], values)
+            (read if checked else copier.read_unchecked)(self.table[array.slot], values)
 
     def attempt(self, kernel: CompiledKernel, again: bool = False) -> Failure | None:
         """On success the outputs hold the kernel's results.

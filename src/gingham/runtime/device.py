@@ -37,6 +37,8 @@ class Copier:
 
     read_unchecked = read
     """For a check that reads again, with `read`, before it acts on what it saw."""
+    read_again = read
+    """For a buffer that an audit reads on every trip of a loop."""
 
     @staticmethod
     def copy(move: Callable[..., None], buffer: Buffer, values: Array, method: CopyMethod) -> None:
