@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -22,6 +23,7 @@ from gingham.frontends.pytorch import (
     private,
     recurrent,
     serialization,
+    unwinding,
 )
 from gingham.frontends.pytorch.recorder import recorder
 
@@ -38,7 +40,7 @@ _libraries: list[torch.library.Library] = []
 def install() -> None:
     if private.is_device_taken():
         return say("another package has taken torch's place for a device, so torch is left alone.")
-    private.register_device(device_module)
+    private.register_device(device_module, unwinding.clear_pending_error)
     aten, everything, c10d = (torch.library.Library(x, "IMPL") for x in ("aten", "_", "c10d"))
     _libraries.extend([aten, everything, c10d])
     with warnings.catch_warnings(action="ignore"):  # Of kernels that replace torch's.
@@ -54,6 +56,9 @@ def install() -> None:
     serialization.install()
     device_module.stand_in()
     aliases.replace(torch, "compile", _compile)
+    for name in ("backward", "grad"):
+        aliases.replace(torch.autograd, name, unwinding.raising_it)
+    wrapt.register_post_import_hook(_adapt_kernels, "kernels")
     # A thread of autograd's own would gain nothing, and has no stack of the user's.
     torch.autograd.set_multithreading_enabled(False)
     register_optimizer_step_pre_hook(_before_step)
@@ -63,6 +68,18 @@ def install() -> None:
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Only a fused optimizer is handed gradients that may have overflowed."""
     recorder.is_scaling &= hasattr(optimizer, "found_inf")
+
+
+def _adapt_kernels(module: object) -> None:
+    if hasattr(module, "kernelize"):  # A script may have a module of that name.
+        aliases.replace(module, "kernelize", _kernelize)
+
+
+def _kernelize(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    """Hugging Face's package swaps layers for a vendor's kernels, and refuses a device that has none."""
+    return (
+        model if options.get("device") == private.NAME else original(model, *arguments, **options)
+    )
 
 
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,22 @@ COMPARED = "programs compared with torch"
 SECONDS_FOR_AN_OPERATION = 1e-4
 HALF_SLOWDOWN = 30
 """Most processors have no arithmetic for halves."""
+
+
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> Any:
+    return x.sort(dim=dim, descending=descending, stable=True)
+
+
+def _ranked(x: Tensor, first: int, count: int, dim: int, descending: bool) -> list[Tensor]:
+    return [torch.atleast_1d(y).narrow(dim, first, count) for y in _sort(x, dim, descending)]
+
+
+STABLE: dict[str, Callable[..., Any]] = {
+    "sort": _sort,
+    "topk": lambda x, k, dim=-1, largest=True, _=True: _ranked(x, 0, k, dim, largest),
+    "kthvalue": lambda x, k, dim=-1, _=False: _ranked(x, k - 1, 1, dim, False),
+}
+"""Torch may put ties in any order, and gingham keeps theirs."""
 
 
 class _RefusedError(Exception):
@@ -71,7 +87,7 @@ class _Replay:
             operand = functools.partial(tensor, iter(slots))
             try:
                 with undisturbed():
-                    returned = call_with(plan.signature, numbers, operand, "cpu")
+                    returned = call_with(plan.signature, numbers, operand, "cpu", STABLE)
             except (RuntimeError, IndexError) as error:
                 raise _RefusedError from error
             results = returned if isinstance(returned, tuple | list) else [returned]
@@ -132,6 +148,10 @@ class Call:
             got = replay.fetch(dict(zip(trace.outputs, self.results, strict=False)), trace.outputs)
             if not all(np.isfinite(x).all() for x in (*got, *baseline.results)) and trace.unwatched:
                 return None
+            # The CPU may overflow on its way to a result that exists.
+            got = [
+                np.where(np.isfinite(y), x, y) for x, y in zip(got, baseline.results, strict=True)
+            ]
             return agreement.judge(got, olds, baseline, self.precision, explain)
 
         def explain(number: int, got: Array, want: Array) -> Divergence:

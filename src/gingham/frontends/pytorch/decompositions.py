@@ -102,6 +102,8 @@ def _factors_transpose(name: str) -> bool:
 
 
 def _factored(name: str, a: Tensor, checks: bool = False) -> tuple[bool, Tensor, Tensor, Tensor]:
+    if a.is_complex():
+        raise NotImplementedError
     is_turned = a.is_contiguous() and _factors_transpose(name)
     return is_turned, *linalg.lu_factor_ex(a.mT if is_turned else a, check_errors=checks)
 

@@ -46,7 +46,7 @@ def _no(*_: Any, **__: Any) -> bool:
     return False
 
 
-is_initialized = is_available
+is_initialized, _initialized = is_available, True
 _is_in_bad_fork = is_current_stream_capturing = _no
 init = ipc_collect = set_stream = set_per_process_memory_fraction = (
     reset_accumulated_memory_stats
@@ -238,13 +238,16 @@ manual_seed_all, seed_all, default_generators = manual_seed, seed, (generator,)
 
 def stand_in() -> None:
     """Each function gets a copy of its own, since torch's compiler tells them apart by identity."""
-    for module in (torch.cuda, torch.mps, torch.backends.mps, torch.accelerator):
+    cuda = torch.cuda, torch.cuda.random, torch.cuda.memory
+    for module in (*cuda, torch.mps, torch.backends.mps, torch.accelerator):
         for name in globals().keys() & vars(module).keys():
             own = globals()[name]
             if name == "is_available" and module is not torch.accelerator:
                 own = is_available_as_cuda
             if getattr(own, "__module__", "") == __name__ and not name.startswith("_"):
-                vars(module)[name] = functools.partial(own) if inspect.isfunction(own) else own
+                if inspect.isfunction(own):
+                    own = functools.update_wrapper(functools.partial(own), vars(module)[name])
+                vars(module)[name] = own
     vars(torch.cuda)["default_generators"] = default_generators
     for name in ("range_push", "range_pop", "mark"):
         vars(torch.cuda.nvtx)[name] = functools.partial(_nothing)

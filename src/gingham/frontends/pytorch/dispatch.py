@@ -116,6 +116,8 @@ def _indirectly(
     if plan is None:
         if operator.rule:
             _require_one_device(arguments, options)
+    elif any(x.dtype.is_complex for x in plan.operands) and not operator.is_in_place:
+        pass  # Torch's decompositions are not all right in complex numbers.
     elif operator.is_in_place:
         is_single = isinstance(arguments[0], Tensor) and operator.returns
         if is_single and (found := _attempt(operator, operator.functional, arguments, options)):
@@ -127,7 +129,9 @@ def _indirectly(
 
 
 def _decomposition(operator: Operator) -> Callable[..., Any] | None:
-    return DECOMPOSITIONS.get(operator.name) or private.decomposition(operator.overload)
+    """None for one that has a rule for other types, since a decomposition may not be meant for these."""
+    own = DECOMPOSITIONS.get(operator.name)
+    return None if operator.rule else own or private.decomposition(operator.overload)
 
 
 def _attempt(

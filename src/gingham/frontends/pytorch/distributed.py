@@ -60,6 +60,7 @@ def _on_one_device(
     options.pop("output_device", None)
     moves_inputs = options.pop("device_ids", None) or any(arguments[:1])
     original(wrapper, module, None, None, *arguments[2:], **options)
+    private.count_unused_on_host(wrapper)
     if moves_inputs:
         wrapper.register_forward_pre_hook(_move_inputs, with_kwargs=True)
 

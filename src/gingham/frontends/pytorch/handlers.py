@@ -44,8 +44,9 @@ def resize_(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Ten
 
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
     """Positions that begin further on in each call are the same program."""
-    are_whole = all(type(x) is int for x in (start, end, step)) and step
-    if not (are_whole and start and (end - start) * step > 0):
+    if not all(type(x) is int for x in (start, end, step)):
+        return made_on_host("arange")(start, end, step, **options)
+    if not (start and (end - start) * step > 0):
         return NotImplemented
     count = len(range(start, end, step))
     return (torch.arange(count, device=private.NAME) * step + start).to(

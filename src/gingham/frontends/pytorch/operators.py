@@ -62,8 +62,8 @@ def _tensor(x: Any, cells: list[Cell], numbers: list[Any]) -> Any:
         return _number(x, cells, numbers)
     try:
         cell = x.untyped_storage().cell
-    except AttributeError:
-        if x.device.type == private.NAME:
+    except (AttributeError, NotImplementedError):  # A sparse tensor has no storage.
+        if x.device.type == private.NAME and x.layout == torch.strided:
             cell_of(x)
         if x.dim() or not x.is_cpu:
             return Mark.HOST_ARRAY

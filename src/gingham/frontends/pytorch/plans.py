@@ -11,7 +11,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,7 @@ def call_with(
     numbers: Iterator[Any],
     tensor: Callable[[Layout, int], Tensor],
     device: str,
+    stand_ins: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Any:
     """Runs torch's own kernel. `tensor` makes an operand from its layout and its offset."""
     operator = signature[0]
@@ -86,7 +87,7 @@ def call_with(
         )
     if "device" in options:
         options["device"] = torch.device(device)
-    return operator.overload(*arguments, **options)
+    return (stand_ins or {}).get(operator.name, operator.overload)(*arguments, **options)
 
 
 def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -38,12 +37,16 @@ TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_a
 require = torch._assert_async
 
 
-def register_device(module: object) -> None:
-    guard = _C._acc.DeviceGuard
-    # Torch asks for the type several times in each operation, so no Python frame is spent on it.
-    answer = itertools.repeat(_C._autograd.DeviceType.PrivateUse1).__next__
-    own = type("Guard", (guard,), {"type_": staticmethod(answer)})
-    _setup_privateuseone_for_python_backend(NAME, module, device_guard=own())
+def register_device(module: object, before_answering: Callable[[], None]) -> None:
+    """Torch asks for the device's type several times in each operation."""
+    kind = _C._autograd.DeviceType.PrivateUse1
+
+    def answer(_: object) -> Any:
+        before_answering()
+        return kind
+
+    guard = type("Guard", (_C._acc.DeviceGuard,), {"type_": answer})
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard())
 
 
 def is_device_taken() -> bool:
@@ -90,6 +93,12 @@ def collectives() -> list[str]:
 
 def wait_for(work: Any) -> None:
     torch.distributed.Work.unbox(work).wait()
+
+
+def count_unused_on_host(wrapper: Any) -> None:
+    """DistributedDataParallel would pin memory for this table, and the device has none to pin."""
+    if (table := wrapper.reducer._get_local_used_map()) is not None:
+        table.data = table.cpu()
 
 
 def functional_overloads(name: str) -> list[Overload]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham.base.dtypes import F32, F64, I64, U32, U64, is_float
+from gingham.base.dtypes import F64, I64, U32, U64
 from gingham.frontends.pytorch.rules.table import (
     Operation,
     Value,
@@ -36,15 +36,12 @@ def zeros(*_: Any) -> float:
 
 
 @rule("arange.start_step")
-def arange(op: Operation, start: float, end: float, step: float, *options: Any) -> Tensor:
-    is_whole = start % 1 == 0 and step % 1 == 0 and max(abs(start), abs(end)) < 2**62
-    if is_whole or not is_float(op.dtype):
-        return iota(op.shape, 0, I64) * int(step) + int(start)
-    return iota(op.shape, 0, F64 if op.dtype == F64 else F32) * step + start
+def arange(op: Operation, start: int, end: int, step: int, *options: Any) -> Tensor:
+    return iota(op.shape, 0, I64) * step + start
 
 
 @rule("arange.start")
-def arange_from(op: Operation, start: float, end: float, *options: Any) -> Tensor:
+def arange_from(op: Operation, start: int, end: int, *options: Any) -> Tensor:
     return arange(op, start, end, 1)
 
 
