@@ -14,7 +14,7 @@ test: CHOICE := -m "not slow"
 # PoCL spends far longer on optimising the tests' small kernels than on running them.
 test: export POCL_EXTRA_BUILD_FLAGS := -cl-opt-disable
 # Three workers keep two cores busy, since some tests wait for a timeout or for another process.
-test test-all: setup
+test test-all: setup .venv/.torch
 	$(MAKE) -j 2 lint programs
 	$(BIN)/pytest -q -n 3 --dist worksteal $(CHOICE)
 
@@ -26,7 +26,7 @@ wheel-%: .tools/bin/uv
 	.tools/bin/uv pip install --quiet --python .tools/bin/python --group build
 	WHEEL_PLATFORM=$* .tools/bin/uv build --quiet --no-build-isolation --python .tools/bin/python
 
-test-windows: setup wheel-win_amd64
+test-windows: setup .venv/.torch wheel-win_amd64
 	$(BIN)/python scripts/windows.py $(ROUTES)
 
 test-vendors: setup
@@ -46,6 +46,11 @@ setup: .venv/.synced
 
 .venv/.synced: .tools/bin/uv pyproject.toml setup.py uv.lock $(wildcard src/gingham/*/*.[ch] src/gingham/*/*/*.[ch])
 	$(SYNC) --no-dev --reinstall-package gingham
+	touch $@
+
+# PyPI's torch for Linux brings 3 GB of CUDA. Pip can be configured to take a build for the CPU instead.
+.venv/.torch: | .venv/.synced
+	.tools/bin/pip --python $(BIN)/python install --quiet --no-compile torch==2.13.0
 	touch $@
 
 .tools/bin/uv:

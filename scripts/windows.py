@@ -15,7 +15,7 @@ from pathlib import Path
 import wine
 from debian13 import PROJECT
 
-TRAINING = PROJECT / "tests/train.py", "20"
+TRAININGS = (PROJECT / "tests/train.py", "20"), (PROJECT / "tests/train_torch.py",)
 RANDOM = ["tests/test_random_graphs.py", "-k", "gpu", "-m", "not slow"]
 TESTS = {
     "vulkan": ["tests/test_routes.py", "tests/test_systems.py", "tests/test_small_cards.py"],
@@ -47,7 +47,7 @@ def build_from_source(folder: Path) -> None:
     assert "built" in run("what it built loads", "-c", code, PYTHONPATH=f"Z:{folder}/built")
 
 
-def try_route(route: str, folder: Path, expected: list[float]) -> None:
+def try_route(route: str, folder: Path, expected: dict[tuple, list[float]]) -> None:
     report = folder / "report.json"
     settings = {"GINGHAM_DEVICE": route, "GINGHAM_HOST": "never", "GINGHAM_REPORT": f"Z:{report}"}
     settings["GINGHAM_CACHE_DIR"] = f"Z:{folder}/cache ü"
@@ -57,9 +57,10 @@ def try_route(route: str, folder: Path, expected: list[float]) -> None:
         assert json.loads(report.read_text())["findings"] == [], report.read_text()
         return said
 
-    losses = json.loads(gingham("training", "run", *TRAINING))
-    pairs = zip(losses, expected, strict=True)
-    assert all(math.isclose(*x, rel_tol=2e-5) for x in pairs), (losses, expected)
+    for command, theirs in expected.items():
+        ours = json.loads(gingham(command[0].name, "run", *command))
+        pairs = zip(ours, theirs, strict=True)
+        assert all(math.isclose(*x, rel_tol=2e-5) for x in pairs), (ours, theirs)
     said = gingham("demo", "demo", "--epochs", "3")
     assert float(said.split("unseen digits: ")[1].split("%")[0]) > 85, said
     assert "Z:" not in gingham("doctor", "doctor", "--timeout", "900").split("```")[1]
@@ -73,13 +74,13 @@ def newest(pattern: str) -> Path:
 
 if __name__ == "__main__":
     wine.set_up()
-    wine.install(newest("*win_amd64.whl"), "pytest", "pip")
+    wine.install(newest("*win_amd64.whl"), "pytest", "pip", "torch")
     bare = {"display": False, "WINEDLLOVERRIDES": f"{wine.OVERRIDES};vulkan-1,opencl="}
     advice = run("no driver", "-m", "gingham", "devices", status=1, **bare)
     assert "Install the graphics driver" in advice, advice
     wine.connect_opencl()
-    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
-    expected = json.loads(subprocess.check_output([sys.executable, *TRAINING], env=on_cpu))
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    expected = {x: json.loads(subprocess.check_output([sys.executable, *x], env=on_cpu)) for x in TRAININGS}
     folder = Path(tempfile.mkdtemp(dir="/tmp"))
     for route in sys.argv[1:] or TESTS:
         try_route(route, folder, expected)

@@ -109,8 +109,8 @@ def random_view(x, chance):
 def test_random_writes_through_views_alias_as_on_the_cpu(engine, seed):
     def run(device):
         chance, seen = random.Random(seed), [torch.randn(4, 6, 5).to(device)]
-        for _ in range(12):
-            view, number = random_view(chance.choice(seen), chance), chance.random()
+
+        def change(view, number):
             chance.choice([
                 lambda: view.mul_(number),
                 lambda: view.add_(view.flip(0)),
@@ -120,6 +120,9 @@ def test_random_writes_through_views_alias_as_on_the_cpu(engine, seed):
                 lambda: seen.append(view.sum().item() * view),
             ])()  # fmt: skip
             seen.append(view)
+
+        for _ in range(12):
+            change(random_view(chance.choice(seen), chance), chance.random())
         return seen
 
     assert_agrees(engine, run)

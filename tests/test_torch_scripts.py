@@ -63,12 +63,7 @@ def test_a_faulty_driver_is_repaired_and_bundled(tmp_path, expected, layer):
 def test_compare_and_the_profiler(tmp_path):
     verdict = json.loads(gingham(tmp_path, "compare", "--json", TRAINING).stdout)
     assert verdict["agree"] and sum(verdict["calls"].values()) >= 5
-    assert (
-        "gru"
-        in gingham(
-            tmp_path, "run", "--profile", TRAINING
-        ).stderr
-    )
+    assert "gru" in gingham(tmp_path, "run", "--profile", TRAINING).stderr
 
 
 def test_a_bad_index_that_is_never_read_fails_the_script(tmp_path):

@@ -8,7 +8,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import slow
+from harness import PAST_EARLY_CHECKS, slow
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,6 +19,7 @@ from gingham.frontends.pytorch import pieces
 from gingham.frontends.pytorch.operators import operator_named
 from gingham.frontends.pytorch.recorder import recorder
 from gingham.frontends.pytorch.rules.table import RULES
+from gingham.runtime.executor import Execution
 
 
 @pytest.fixture
@@ -90,6 +91,35 @@ def test_a_steady_step_is_one_program_whatever_its_scalars(engine):
     counts = []
     assert_agrees(engine, run)
     assert counts[11] == (counts[3][0], counts[3][1] + 8)
+
+
+@pytest.mark.parametrize("loses", [False, True])
+def test_a_loss_is_read_before_its_step_ends_unless_a_launch_was_lost(monkeypatch, loses):
+    def run(device):
+        model, losses = network(device), []
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        for _ in range(PAST_EARLY_CHECKS + 8):
+            x, y = batch(device)
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+            is_running.append(bool(engine.dispatcher._in_flight.batches))
+            if loses and any(is_running) and device == "cuda":
+                monkeypatch.setattr(Execution, "run_steps", lose_the_first_part)
+        return losses, model.state_dict()
+
+    def lose_the_first_part(execution, start, stop):
+        if start:
+            return run_steps(execution, start, stop)
+        execution.device.status.expect(execution.program, 0, stop)
+
+    monkeypatch.setattr("gingham.runtime.program.LEAST_OVERLAP", 0)
+    monkeypatch.setattr("gingham.passes.packing.FEW_KERNELS", 0)
+    is_running, run_steps = [], Execution.run_steps
+    with using_torch("cpu") as engine:
+        torch.testing.assert_close(results_on("cuda", run), results_on("cpu", run))
+    assert any(is_running) and bool(engine.report.findings) == loses
 
 
 def test_a_loop_that_reads_nothing_repeats_one_program(engine):

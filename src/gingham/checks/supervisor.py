@@ -39,10 +39,12 @@ from gingham.checks.repairer import Repairer
 from gingham.checks.scrubber import Scrubber
 from gingham.checks.transfers import CheckedCopier, same_bytes
 from gingham.checks.trial import Trial
+from gingham.devices.driver import Fence
 from gingham.kernels.ir import DIFFERENCE, INFINITY_BITS
 from gingham.runtime.dispatcher import Dispatcher, Queue
 from gingham.runtime.executable import Call, Executable
 from gingham.runtime.executor import Execution, queue_call
+from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
@@ -135,7 +137,10 @@ class Supervisor(Dispatcher[PendingReading]):
             return self._submit_with_care(call)
         call.number = history.calls + 1
         self._interrupted = True
-        queue_call(call)
+        if call.executable.milestone:
+            self._queue_with_milestone(call)
+        else:
+            queue_call(call)
         history.calls = call.number
         self._in_flight.add(call)
         self._interrupted = False
@@ -219,6 +224,14 @@ class Supervisor(Dispatcher[PendingReading]):
         if self._interrupted:
             self.device.status.reset()
         self._interrupted = self._expects_peak = False
+
+    def is_sound_up_to(self, milestone: Fence, allocation: Allocation) -> bool:
+        is_clean = isinstance(milestone, PendingReading) and not any(milestone.get())
+        return (
+            super().is_sound_up_to(milestone, allocation)
+            and is_clean
+            and not self._in_flight.batches[0].peak
+        )
 
     def _retire_oldest(self) -> None:
         oldest, reading = self._in_flight.batches[0], None

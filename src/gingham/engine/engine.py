@@ -201,6 +201,21 @@ class Engine:
         self.download(allocation, values := np.empty(size, dtype))
         return values
 
+    def download_early(self, allocation: Allocation, into: Array) -> None:
+        """As `download`, but may leave the rest of its call running. No replay can then begin meanwhile."""
+        claim_drivers()
+        with self.lock:
+            if self._with_room(into.nbytes, self._await_milestone, allocation):
+                return self._with_room(
+                    into.nbytes, self.device.copier.read, allocation.buffer, into
+                )
+        self.download(allocation, into)
+
+    def _await_milestone(self, allocation: Allocation) -> bool:
+        if milestone := self.dispatcher.milestone_for(allocation):
+            milestone.wait()
+        return milestone is not None and self.dispatcher.is_sound_up_to(milestone, allocation)
+
     def wait(self, allocation: Allocation) -> None:
         claim_drivers()
         self._with_room(allocation.capacity, self._await_verdict, allocation)

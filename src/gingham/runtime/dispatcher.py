@@ -1,4 +1,9 @@
-"""Queues calls, and knows when their results may be read. The checks' supervisor extends this."""
+"""Queues calls, and knows when their results may be read. The checks' supervisor extends this.
+
+A script that reads its loss after every step would leave the device idle while it prepares the next. But
+the loss is ready long before the gradients are. So a program may get a milestone: a mark in the queue after
+the results that have been read before, for which a later reader waits instead.
+"""
 
 from collections.abc import Callable
 from typing import Generic
@@ -17,6 +22,7 @@ Queue = Callable[[Execution, Span], None]
 class Dispatcher(Generic[F]):
     def __init__(self, device: Device, mark: Callable[[], F], queue: Queue | None) -> None:
         self.device, self._queue, self._is_profiled = device, queue or Execution.queue, bool(queue)
+        self._mark = mark
         self._in_flight = InFlight(device.info.target, lambda: self._marked(mark))
         self._interrupted = False
         """Queueing was cut short. A driver may have dropped what it had not yet handed to the device."""
@@ -47,10 +53,18 @@ class Dispatcher(Generic[F]):
         self._interrupted = True
         if self._is_profiled:
             self._run_freely(Execution(call))
+        elif call.executable.milestone:
+            self._queue_with_milestone(call)
         else:
             queue_call(call)
         self._in_flight.add(call)
         self._interrupted = False
+
+    def _queue_with_milestone(self, call: Call) -> None:
+        execution, step = Execution(call), call.executable.milestone
+        execution.run_steps(0, step)
+        call.milestone = step, self._mark()
+        execution.run_steps(step, len(execution.program.steps))
 
     def _run_freely(self, execution: Execution) -> None:
         for span in execution.spans():
@@ -65,6 +79,30 @@ class Dispatcher(Generic[F]):
         """What ends the call that makes this allocation, unless that call has been settled."""
         batch = self._in_flight.maker_of(allocation)
         return self._in_flight.fence_of(batch) if batch else None
+
+    def milestone_for(self, allocation: Allocation) -> Fence | None:
+        """The mark after which this result is ready, if its call has one. If not, later calls may."""
+        call = next(
+            (
+                x
+                for x in self._in_flight.calls()
+                if x.executable.reads_early and allocation in x.fresh
+            ),
+            None,
+        )
+        if call is None or (program := call.executable.program).reads_back:
+            return None
+        step = program.early_results.get(len(call.arguments) + call.fresh.index(allocation), 0)
+        call.executable.milestone = max(call.executable.milestone, step)
+        return call.milestone[1] if call.milestone and 0 < step <= call.milestone[0] else None
+
+    def is_sound_up_to(self, milestone: Fence, allocation: Allocation) -> bool:
+        """Once the device has passed it. Earlier batches get their verdicts first."""
+        while (
+            batch := self._in_flight.maker_of(allocation)
+        ) and batch is not self._in_flight.batches[0]:
+            self._retire_oldest()
+        return batch is not None and not self._interrupted
 
     def settle(self) -> None:
         """Returns once every submitted call is done, and its results can be trusted."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gingham.base.dtypes import U32, Array
-from gingham.devices.driver import Buffer, Replay, Start
+from gingham.devices.driver import Buffer, Fence, Replay, Start
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
 from gingham.runtime.memory import Allocation, capacity_for
@@ -36,6 +36,8 @@ class Executable:
         """Launches whose present kernels have not been on trial."""
         self.intermediates: set[Slot] = set()
         """Results that only the next part of the user's program sees. An infinity there is no news."""
+        self.reads_early, self.milestone = False, 0
+        """If so, results that are made before the step `milestone` can be read while the rest still runs."""
         self.bytes_needed = sum(program.scratch) + sum(program.fresh)
         self.scratch: list[Allocation] = []
         self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
@@ -152,6 +154,8 @@ class Call:
     generation: int
     number: int = 0
     ran_twice: bool = False
+    milestone: tuple[int, Fence] | None = None
+    """A step, and the mark in the queue just before it."""
     scrubbed: Sequence[Allocation] = ()
     """Buffers through which test patterns pass before it."""
     host_results: HostResults = field(default_factory=dict)

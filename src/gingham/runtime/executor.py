@@ -76,6 +76,12 @@ class Execution:
         for span in self.spans():
             self.queue(span)
 
+    def run_steps(self, start: int, stop: int) -> None:
+        """For a program that never calls the host. No loop may reach across either end."""
+        self._sampled = False
+        for span in self._spans(start, stop, True):
+            self.queue(cast(Span, span))
+
     def run_serially(self) -> None:
         for launch in (x for span in self.spans() for x in self.one_by_one(span)):
             self.launch(launch)

@@ -96,6 +96,8 @@ class HostStep:
 
 
 Step = Launch | LoopStep | BranchStep | HostStep
+LEAST_OVERLAP = 4e9
+"""Less work than this is over before a second submission has paid for itself."""
 
 
 class Cost(NamedTuple):
@@ -153,6 +155,19 @@ class Program:
                 trips[at : step.end] = [n * (step.trips or 1) for n in trips[at : step.end]]
         pairs = zip(trips, self.steps, strict=True)
         return sum(n * step.kernel.work for n, step in pairs if isinstance(step, Launch))
+
+    @functools.cached_property
+    def early_results(self) -> dict[Slot, int]:
+        """For each result that is ready with much work still to do, the step after it."""
+        ready, work, loop_end, trips = {}, 0, 0, 1
+        for at, step in enumerate(self.steps):
+            if isinstance(step, LoopStep) and at >= loop_end:
+                loop_end, trips = step.end, step.trips or 1
+            elif isinstance(step, Launch):
+                work += step.kernel.work * (trips if at < loop_end else 1)
+                is_early = at >= loop_end and self.work - work >= max(self.work / 4, LEAST_OVERLAP)
+                ready.update({x.slot: (at + 1) * is_early for x in step.outputs})
+        return {x.slot: ready[x.slot] for x in self.results if ready.get(x.slot)}
 
     @functools.cached_property
     def moving(self) -> set[Slot]:

@@ -87,7 +87,7 @@ class _LegacyType(type):
     name: str
 
     def __call__(cls, *arguments: Any, **options: Any) -> Tensor:
-        given = (x.cpu() if isinstance(x, Tensor) else x for x in arguments)
+        given = (x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments)
         return getattr(torch, cls.__name__)(*given).to(DEVICE)
 
     def __instancecheck__(cls, x: Any) -> bool:
@@ -121,8 +121,9 @@ def install() -> None:
         replace(torch.fft, name, _with_device)
     for name in "new new_empty new_empty_strided new_zeros new_ones new_full new_tensor".split():
         replace(Tensor, name, _with_device)
-    for name, function in {"to": _to, "cuda": _cuda, "type": _type}.items():
-        replace(Tensor, name, function)
+    replace(Tensor, "to", _to)
+    replace(Tensor, "cuda", _cuda)
+    replace(Tensor, "type", _type)
     replace(Tensor, "pin_memory", lambda _, x, device=None: x)
     replace(
         private.DeviceContext,

@@ -8,7 +8,6 @@ import torch
 
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.aliases import kind_of, replace
-from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
 
 NARROWED = """_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
@@ -29,7 +28,7 @@ CASTABLE = torch.float32, torch.float16, torch.bfloat16
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:
-    if isinstance(x, Tensor):
+    if isinstance(x, torch.Tensor):
         is_due = x.dtype != dtype and x.dtype in CASTABLE and not x.is_cpu
         return private.TensorBase.to(x, dtype) if is_due else x
     return [_cast(y, dtype) for y in x] if type(x) is list else x
@@ -40,7 +39,7 @@ def _narrow(_: Sequence[Any]) -> torch.dtype:
 
 
 def _widest(arguments: Sequence[Any]) -> torch.dtype:
-    dtypes = {x.dtype for x in arguments if isinstance(x, Tensor) and x.dtype in CASTABLE}
+    dtypes = {x.dtype for x in arguments if isinstance(x, torch.Tensor) and x.dtype in CASTABLE}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 

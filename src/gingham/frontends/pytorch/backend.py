@@ -83,6 +83,6 @@ def _kernelize(original: Callable[..., Any], model: Any, *arguments: Any, **opti
 
 
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
-    """A step is one program already. The model is wrapped all the same, since its checkpoint's keys show that."""
+    """A step is one program already. The model is still wrapped, which its checkpoint's keys show."""
     torch.compiler.set_stance("force_eager")
     return original(model, backend="eager")

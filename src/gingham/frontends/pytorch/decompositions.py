@@ -101,7 +101,7 @@ def _factors_transpose(name: str) -> bool:
     return bool(results[1 + ("slog" in name)][0, 1] == 1)
 
 
-def _factored(name: str, a: Tensor, checks: bool = False) -> tuple[bool, Tensor, Tensor, Tensor]:
+def _factored(name: str, a: Tensor, checks: bool = False) -> tuple[Any, ...]:
     if a.is_complex():
         raise NotImplementedError
     is_turned = a.is_contiguous() and _factors_transpose(name)

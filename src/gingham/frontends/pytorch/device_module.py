@@ -109,7 +109,7 @@ def synchronize(device: Any = None) -> None:
 
 
 class Stream:
-    device = DEVICE
+    device, device_index, is_capturing = DEVICE, 0, _no
     wait_stream = wait_event = __init__ = __exit__ = _nothing
 
     def __enter__(self) -> "Stream":

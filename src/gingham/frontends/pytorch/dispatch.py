@@ -23,7 +23,6 @@ from gingham.frontends.pytorch.fallback import run_on_cpu
 from gingham.frontends.pytorch.handlers import HANDLERS
 from gingham.frontends.pytorch.operators import Operator, operator_named
 from gingham.frontends.pytorch.plans import Plan
-from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.programs import LATE
 from gingham.frontends.pytorch.recorder import recorder
 from gingham.frontends.pytorch.storage import Cell, is_ours, new_tensor
@@ -119,7 +118,7 @@ def _indirectly(
     elif any(x.dtype.is_complex for x in plan.operands) and not operator.is_in_place:
         pass  # Torch's decompositions are not all right in complex numbers.
     elif operator.is_in_place:
-        is_single = isinstance(arguments[0], Tensor) and operator.returns
+        is_single = isinstance(arguments[0], torch.Tensor) and operator.returns
         if is_single and (found := _attempt(operator, operator.functional, arguments, options)):
             return arguments[0].copy_(found[0])
     elif found := _attempt(operator, _decomposition(operator), arguments, options):
@@ -197,7 +196,7 @@ def _into_outs(operator: Operator, arguments: Sequence[Any], options: Mapping[st
 
 def _require_one_device(*given: Any) -> None:
     for x in private.tree_leaves(given):
-        if isinstance(x, Tensor) and x.dim() and not is_ours(x):
+        if isinstance(x, torch.Tensor) and x.dim() and not is_ours(x):
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 f"{private.NAME}:0 and {x.device}! Move them all with .to(device)."

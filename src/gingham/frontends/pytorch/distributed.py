@@ -66,7 +66,7 @@ def _on_one_device(
 
 
 def _move_inputs(_: object, *inputs: Any) -> Any:
-    return private.tree_map(lambda x: x.to(DEVICE) if isinstance(x, Tensor) else x, inputs)
+    return private.tree_map(lambda x: x.to(DEVICE) if isinstance(x, torch.Tensor) else x, inputs)
 
 
 def _data_parallel(

@@ -46,7 +46,7 @@ def run_on_cpu(
         transfers.overwrite(target, copy)
 
     def to_device(x: Any) -> Any:
-        if not isinstance(x, Tensor) or id(x) in originals:
+        if not isinstance(x, torch.Tensor) or id(x) in originals:
             return originals.get(id(x), x)
         return transfers.to_device(x) if x.layout == torch.strided and not x.is_quantized else x
 

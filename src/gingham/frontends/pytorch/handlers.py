@@ -3,6 +3,7 @@
 A handler takes the operator's own arguments. If it returns NotImplemented, the operation goes on its way.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +17,17 @@ from gingham.frontends.pytorch.storage import Layout, is_ours, new_storage, new_
 aten = torch.ops.aten
 
 
+@functools.lru_cache(4096)
+def _layout_of_empty(size: tuple[int, ...], dtype: torch.dtype, memory_format: Any) -> Layout:
+    return Layout.of(
+        aten.empty.memory_format(size, dtype=dtype, memory_format=memory_format, device="meta")
+    )
+
+
 def empty(size: Sequence[int], *, dtype: Any = None, memory_format: Any = None, **_: Any) -> Tensor:
-    like = aten.empty.memory_format(size, dtype=dtype, memory_format=memory_format, device="meta")
-    return new_tensor(Layout.of(like))
+    return new_tensor(
+        _layout_of_empty(tuple(size), dtype or torch.get_default_dtype(), memory_format)
+    )
 
 
 def empty_strided(
@@ -58,7 +67,7 @@ def made_on_host(name: str) -> Callable[..., Any]:
     """For a table that depends on no tensor."""
 
     def make(*arguments: Any, **options: Any) -> Tensor:
-        given = (x.cpu() if isinstance(x, Tensor) else x for x in arguments)
+        given = (x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments)
         return transfers.to_device(getattr(aten, name)(*given, **options | {"device": "cpu"}))
 
     return make
@@ -107,7 +116,7 @@ def index_put_(
 ) -> Any:
     _require_on_device(x)
     mask, *others = indices
-    is_scalar = isinstance(values, Tensor) and values.numel() == 1 and values.dtype == x.dtype
+    is_scalar = isinstance(values, torch.Tensor) and values.numel() == 1 and values.dtype == x.dtype
     if (
         is_scalar
         and not (others or accumulates)
@@ -191,7 +200,8 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "_amp_foreach_non_finite_check_and_unscale_": unscale_,
     **{
         f"{name}.*": made_on_host(name)
-        for name in "linspace logspace tril_indices triu_indices fft_fftfreq fft_rfftfreq kaiser_window range".split()
+        for name in """linspace logspace range tril_indices triu_indices fft_fftfreq fft_rfftfreq
+        kaiser_window""".split()
     },
     **{
         f"{name}.*": getattr(random, name)

@@ -13,8 +13,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gingham.base.dtypes import I64, DType
 from gingham.frontends.pytorch import views
 from gingham.frontends.pytorch.memory_order import MemoryOrder
@@ -33,7 +31,7 @@ from gingham.graph.index import ZERO
 from gingham.graph.location import Argument, Location
 from gingham.graph.lowering import control
 from gingham.graph.nodes import Graph, Node, Parameter, ancestors, view
-from gingham.graph.tensor import Tensor, constant, full, stack, where
+from gingham.graph.tensor import Tensor, full, stack, where
 
 
 class Trace(NamedTuple):
@@ -70,7 +68,7 @@ def try_rule(plan: Plan, numbers: Sequence[Any]) -> None:
     cells = len(plan.operands)
     importer = _Importer(range(cells), Pattern(numbers))
     plan.writes = importer.lower(0, plan, range(cells + len(plan.results)))
-    plan.has_guards = bool(importer.guards)
+    plan.has_guards = bool(importer.complaints)
 
 
 class _Importer:
@@ -79,7 +77,8 @@ class _Importer:
         self.flats: dict[int, Tensor] = {}
         self.parameters: dict[int, Node] = {}
         self.scalars: dict[DType, dict[int, Node]] = {}
-        self.guards: list[tuple[int, Complaint, Node]] = []
+        self.complaints: list[tuple[int, Complaint]] = []
+        self.verdict = full((2,), 0, I64)
         self.order, self.here = MemoryOrder(), Location("")
         self.versions: Counter[int] = Counter()
         self.computed: set[object] = set()
@@ -118,7 +117,12 @@ class _Importer:
             if result:
                 changed.append(slot := next(unused))
                 self.flats[slot] = self._new(result, value)
-        self._settle(changed, step, op)
+        for complaint, value in op.guards:
+            self.complaints.append((step, complaint))
+            is_first = value.ne(IN_RANGE) & self.verdict.slice(range(1)).eq(0)
+            own = stack([full((), len(self.complaints), I64), value])
+            self.verdict = where(is_first, own, self.verdict)
+        self._settle(changed)
         return writes
 
     def _is_repeat(self, plan: Plan, slots: Sequence[int]) -> bool:
@@ -164,9 +168,9 @@ class _Importer:
         node = Node(Parameter(-1), (), dtype, 1, self.here)
         return Tensor(self.scalars.setdefault(dtype, {}).setdefault(place, node), ())
 
-    def _settle(self, slots: Sequence[int], step: int, op: Operation) -> None:
+    def _settle(self, slots: Sequence[int]) -> None:
         """Gives the new nodes their location and their order in memory, before a later rule sees them."""
-        roots = [self.flats[x].node for x in slots] + [x.node for _, x in op.guards]
+        roots = [self.flats[x].node for x in slots] + [self.verdict.node]
         new: dict[Node, Node] = {}
         for node in sorted(ancestors(roots, lambda x: bool(x.location)), key=lambda x: x.serial):
             _stamp(node, self.here)
@@ -174,18 +178,11 @@ class _Importer:
         for slot in dict.fromkeys(slots):
             flat = self.flats[slot]
             self.flats[slot] = Tensor(new.get(flat.node, flat.node), flat.shape)
-        self.guards += ((step, why, new.get(x.node, x.node)) for why, x in op.guards)
+        self.verdict = Tensor(new.get(self.verdict.node, self.verdict.node), (2,))
 
     def finish(self, outputs: Sequence[int]) -> tuple[Graph, Interface]:
         roots = [self.flats[x].node for x in outputs]
-        if self.guards:
-            verdict = constant(np.zeros(2, I64))
-            for number, (_, _, node) in reversed(list(enumerate(self.guards, 1))):
-                value = Tensor(node, ())
-                verdict = where(value.ne(IN_RANGE), stack([full((), number, I64), value]), verdict)
-            roots.append(verdict.node)
-            for node in ancestors(roots[-1:], lambda x: bool(x.location)):
-                node.location = self.here
+        roots += [self.verdict.node] * bool(self.complaints)
         needed = set(ancestors(roots))
         given: dict[Node, Node] = {}
         inputs = [slot for slot, node in self.parameters.items() if node in needed]
@@ -198,7 +195,7 @@ class _Importer:
             for number, node in enumerate(nodes.values()):
                 given[node] = view(parameters[-1], ZERO + number, 1, node.location)
         numbers = {dtype: list(nodes) for dtype, nodes in self.scalars.items()}
-        interface = Interface(inputs, numbers, [(step, why) for step, why, _ in self.guards])
+        interface = Interface(inputs, numbers, self.complaints)
         return Graph(parameters, Graph((), roots).inlined(given)), interface
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from gingham.frontends.pytorch import private
-from gingham.frontends.pytorch.private import Overload, Tensor
+from gingham.frontends.pytorch.private import Overload
 from gingham.frontends.pytorch.rules import table
 from gingham.frontends.pytorch.storage import Cell, Layout, cell_of
 
@@ -58,7 +58,7 @@ def _exponent(x: Any, cells: list[Cell], numbers: list[Any]) -> Any:
 
 
 def _tensor(x: Any, cells: list[Cell], numbers: list[Any]) -> Any:
-    if not isinstance(x, Tensor):
+    if not isinstance(x, torch.Tensor):
         return _number(x, cells, numbers)
     try:
         cell = x.untyped_storage().cell

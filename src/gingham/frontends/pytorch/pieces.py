@@ -8,7 +8,6 @@ back often is compiled whole after all.
 """
 
 import itertools
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,29 +20,29 @@ from gingham.frontends.pytorch.plans import Plan
 MOST_FAMILIES = 256
 FREE_SHAPES = 3
 """A batch, the last batch of an epoch, and one to spare."""
-OFTEN, LATELY = 6, 48
+OFTEN, MOST_COUNTED = 24, 4096
 
 
 @dataclass
 class _Family:
     shared: set[Plan]
     whole: set[int] = field(default_factory=set)
-    recent: deque[int] = field(default_factory=lambda: deque(maxlen=LATELY))
 
 
 class ShapeHistory:
     def __init__(self) -> None:
         self._families: LRUCache[frozenset[object], _Family] = LRUCache(MOST_FAMILIES)
+        self._counts: LRUCache[int, int] = LRUCache(MOST_COUNTED)
 
     def cut(self, trace: Trace) -> list[slice] | None:
         """For a trace without a program: its steps for each piece, or None if it should stay whole."""
         operators, shapes = frozenset(x.operator for x in trace.plans), hash(trace.plans)
         family = self._families.setdefault(operators, _Family(set(trace.plans)))
         family.shared.intersection_update(trace.plans)
-        family.recent.append(shapes)
+        self._counts[shapes] = self._counts.get(shapes, 0) + 1
         if len(family.whole) < FREE_SHAPES:
             family.whole.add(shapes)
-        if shapes in family.whole or family.recent.count(shapes) >= OFTEN:
+        if shapes in family.whole or self._counts[shapes] >= OFTEN:
             return None
         shared = [x in family.shared for x in trace.plans]
         starts = [n for n in range(len(shared)) if not (n and shared[n] and shared[n - 1])]

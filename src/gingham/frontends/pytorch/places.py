@@ -10,11 +10,11 @@ and that number leads back to the place of the forward operation.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
 from types import FrameType
-from typing import NamedTuple
 
 import torch
 
@@ -22,11 +22,14 @@ from gingham.frontends.pytorch import private
 from gingham.graph.location import Argument, Frame, Location, is_framework
 
 MOST_SITES, MOST_NODES, NODES_SEARCHED = 100_000, 1 << 16, 8
-SHORTEST_LAP = 64
-"""Operations. Shorter turns of a loop are gathered, since a call costs as much as recording several."""
+SHORTEST_LAP, FEWEST_GATHERED = 16, 64
+"""Operations in one turn of a loop, and in one program. A shorter loop is probably over a model's weights."""
 
 
-class Place(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Place:
+    """There is one object for each, so that thousands can be compared quickly."""
+
     layer: str
     source: tuple[Frame, ...]
     """The user's innermost line, if there is one."""
@@ -34,9 +37,13 @@ class Place(NamedTuple):
     """A hash of all the lines."""
     node: str = ""
     """Autograd's, in the backward pass."""
+    is_optimizer: bool = False
 
     def __str__(self) -> str:
         return "".join(f"{x.file}:{x.line}" for x in self.source)
+
+
+_place = functools.lru_cache(MOST_SITES)(Place)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,12 +82,14 @@ class Site:
         self.place = place
         self.following: dict[object, Site] = {}
         self.depth: int = parent.depth + 1 if parent else 0
-        self.heads: tuple[tuple[object, Place], ...] = parent.heads if parent else ()
-        """The trace's first operation, and its first inside a module."""
-        self.begins_lap = self.depth >= SHORTEST_LAP and (operator, place) in self.heads
+        self.heads: dict[tuple[object, Place], int] = parent.heads if parent else {}
+        """The trace's first operation, and its first inside a module, with the depth of their last visit."""
+        lap = self.depth - self.heads.get(own := (operator, place), self.depth)
+        self.begins_lap = lap >= SHORTEST_LAP and self.depth >= FEWEST_GATHERED
         """A loop has come round without reading a result."""
-        if not self.heads or (place.layer and not self.heads[-1][1].layer):
-            self.heads += ((operator, place),)
+        is_first = not self.heads or (place.layer and not any(x.layer for _, x in self.heads))
+        if (is_first or lap) and not place.is_optimizer:
+            self.heads = self.heads | {own: self.depth}
 
 
 class Sites:
@@ -121,7 +130,7 @@ class Sites:
             for near in sorted(range(-NODES_SEARCHED, NODES_SEARCHED), key=abs):
                 entry = self._forward[(number + near) % MOST_NODES]
                 if entry and entry[0] == number + near:
-                    return entry[1]._replace(node=node.name())
+                    return _place(entry[1].layer, entry[1].source, entry[1].stack, node.name())
         lines, modules, optimizer = [], [], ""
         source: tuple[Frame, ...] = ()
         frame: FrameType | None = sys._getframe()
@@ -136,7 +145,8 @@ class Sites:
             if "gingham" not in frame.f_globals.get("__name__", ""):
                 lines.append((id(code), frame.f_lasti))
             frame = frame.f_back
-        return Place(self._path(modules) if modules else optimizer, source, hash(tuple(lines)))
+        layer = self._path(modules) if modules else optimizer
+        return _place(layer, source, hash(tuple(lines)), "", bool(optimizer))
 
     def _path(self, modules: Sequence[torch.nn.Module]) -> str:
         """The innermost one's name in the outermost that has it, or else its class."""

@@ -117,7 +117,7 @@ def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 
     with undisturbed():
         found = attempt("meta", 0)
-        sizes = [x.numel() for x in private.tree_leaves(found) if isinstance(x, Tensor)]
+        sizes = [x.numel() for x in private.tree_leaves(found) if isinstance(x, torch.Tensor)]
         sizes += (Layout.fitting(*x[:3]).nbytes // x.dtype.itemsize for x in operands)
         sizes += (math.prod(x.shape) for x in operands)
         if max(sizes, default=0) <= LARGEST_ON_CPU:
@@ -138,7 +138,9 @@ def _plan(
         returned = ()
     is_single = not isinstance(returned, tuple | list)
     results = [returned] if is_single else list(returned)
-    if not all(x is None or (isinstance(x, Tensor) and x.layout == torch.strided) for x in results):
+    if not all(
+        x is None or (isinstance(x, torch.Tensor) and x.layout == torch.strided) for x in results
+    ):
         return None
     layouts = [None if x is None else Layout.of(x) for x in results]
     limit = min((NARROW.get(x.dtype, math.inf) for x in operands), default=math.inf)

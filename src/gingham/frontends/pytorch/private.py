@@ -167,7 +167,7 @@ def with_autograd() -> Iterator[None]:
 def factories() -> list[str]:
     """Torch remembers them at the first asking, which must come before any is replaced."""
     known = torch.utils._device._device_constructors()
-    return [x.__name__ for x in known if getattr(torch, x.__name__, None) is x]
+    return [x.__name__ for x in known if vars(torch).get(x.__name__, known) is x]
 
 
 def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> None:

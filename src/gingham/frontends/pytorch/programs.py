@@ -14,6 +14,7 @@ import torch
 from cachetools import LRUCache
 
 from gingham.base.dtypes import I64, DType, is_float
+from gingham.base.errors import GinghamError
 from gingham.engine import local
 from gingham.frontends.pytorch import comparison, pieces
 from gingham.frontends.pytorch.importer import Interface, Trace, import_trace
@@ -70,36 +71,40 @@ class Programs:
 
     def run(self, work: Work, inputs: Mapping[int, Allocation]) -> Values:
         trace = work.trace
-        if trace in self._compiled or (runs := self._shapes.cut(trace)) is None:
-            return self._call(work, inputs)
+        if (compiled := self._compiled.get(trace)) or (runs := self._shapes.cut(trace)) is None:
+            return self._call(work, compiled, inputs)
         values = dict(inputs)
         for piece in pieces.pieces_of(trace, runs):
             if piece.trace.outputs or any(x.has_guards for x in piece.trace.plans):
                 part = Work(piece.trace, work.numbers[piece.steps], work.sites[piece.steps])
                 given = {x: values[piece.slots[x]] for x in piece.trace.inputs}
-                made = self._call(part, given, piece.intermediates)
+                made = self._call(part, self._compiled.get(piece.trace), given, piece.intermediates)
                 values |= {piece.slots[x]: value for x, value in made.items()}
             for slot in piece.last_used:
                 values.pop(slot, None)
         return {x: values[x] for x in trace.outputs}
 
     def _call(
-        self, work: Work, inputs: Mapping[int, Allocation], intermediates: Sequence[int] = ()
+        self,
+        work: Work,
+        compiled: Compiled | None,
+        inputs: Mapping[int, Allocation],
+        intermediates: Sequence[int] = (),
     ) -> Values:
         engine, trace = local.engine(), work.trace
         numbers = list(itertools.chain.from_iterable(work.numbers))
-        compiled = self._compiled.get(trace)
         if compiled is None or not compiled.pattern.fits(numbers):
             compiled = _compile(trace, Pattern(numbers, compiled.pattern if compiled else None))
             self._compiled[trace] = compiled
         if compiled.is_mistranslated:
             return comparison.on_cpu(trace, numbers, inputs)
         places = tuple([site.place for site in work.sites])
-        if (executable := self._loaded.get((compiled, places))) is None:
-            executable = self._loaded[compiled, places] = _load(compiled.program, places)
+        if (executable := self._loaded.get(key := (compiled, places))) is None:
+            executable = self._loaded[key] = _load(compiled.program, places)
             if engine.observer.wants_graphs:
                 engine.observer.compiled(executable, Graph((), ()), None, ())
             results = dict(zip(trace.outputs, compiled.program.results, strict=False))
+            executable.reads_early = True
             executable.intermediates = {results[x].slot for x in intermediates}
         arguments = [inputs[x] for x in compiled.interface.inputs] + _scalars(compiled, numbers)
         made = engine.call(executable, arguments)
@@ -118,9 +123,12 @@ class Programs:
         while len(self._verdicts) > unread:
             allocation, interface, work = self._verdicts[0]
             try:
-                number, value = local.engine().fetch(allocation, I64, 2).tolist()
-            finally:
+                local.engine().download_early(allocation, verdict := np.empty(2, I64))
+            except GinghamError:
                 self._verdicts.popleft()
+                raise
+            self._verdicts.popleft()
+            number, value = verdict.tolist()
             if number:
                 self._verdicts.clear()  # Whatever follows may be its consequence.
                 step, (kind, text) = interface.complaints[number - 1]

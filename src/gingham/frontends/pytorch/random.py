@@ -19,10 +19,9 @@ from gingham.frontends.pytorch.private import Tensor
 from gingham.graph.lowering.generators import KEY_PARITY, ROTATIONS
 
 aten = torch.ops.aten
-_CPUGenerator = torch.Generator
 
 
-class Generator(_CPUGenerator):  # type: ignore[misc]
+class Generator(torch.Generator):  # type: ignore[misc]
     """It passes for one on the device."""
 
     def __new__(cls) -> "Generator":
@@ -36,7 +35,7 @@ class Generator(_CPUGenerator):  # type: ignore[misc]
 
 generator = Generator()
 generator.seed()
-_spare = _CPUGenerator()
+_spare = torch.Generator()
 
 
 def _threefry(key: int, blocks: int) -> Array:
@@ -117,7 +116,7 @@ def exponential_(x: Tensor, rate: float = 1.0, *, generator: Any = None) -> Any:
 
 
 def bernoulli_(x: Tensor, chance: Any = 0.5, *, generator: Any = None) -> Tensor:
-    if isinstance(chance, Tensor):
+    if isinstance(chance, torch.Tensor):
         chance = chance.to(x.device)
         private.require(
             ((chance >= 0) & (chance <= 1)).all(), "Expected p_in >= 0 && p_in <= 1 to be true"

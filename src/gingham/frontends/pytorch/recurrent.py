@@ -168,7 +168,7 @@ def _layers(
     directions, finals = 1 + is_bidirectional, list[Tensors]()
     each, start = (
         len(weights) // (count * directions),
-        [start] if isinstance(start, Tensor) else start,
+        [start] if isinstance(start, torch.Tensor) else start,
     )
     if torch.is_autocast_enabled(private.NAME):
         x, *start = (y.to(weights[0].dtype) for y in (x, *start))

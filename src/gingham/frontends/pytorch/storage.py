@@ -89,7 +89,7 @@ def new_tensor(layout: Layout) -> Tensor:
 
 
 def is_ours(x: object) -> bool:
-    return isinstance(x, Tensor) and x.device.type == private.NAME
+    return isinstance(x, torch.Tensor) and x.device.type == private.NAME
 
 
 def cell_of(x: Tensor) -> Cell:

@@ -11,7 +11,7 @@ from gingham.engine import local
 from gingham.frontends.pytorch import private, views
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
-from gingham.frontends.pytorch.storage import Layout, bytes_of, cell_of, is_ours, new_tensor
+from gingham.frontends.pytorch.storage import DTYPES, Layout, bytes_of, cell_of, is_ours, new_tensor
 
 LARGEST_READ_WHOLE = 1 << 20
 """Bytes. A small part of a larger storage is first cut out on the device."""
@@ -26,11 +26,11 @@ def to_host(x: Tensor) -> Tensor:
     """With the same strides, unless it is a small part of its storage."""
     cell = cell_of(x)
     is_sliver = cell.nbytes > max(LARGEST_READ_WHOLE, 4 * x.nbytes)
-    if is_sliver and x.dtype in views.DTYPES:
+    if is_sliver and x.dtype in DTYPES:
         cell = cell_of(x := x.detach().clone())
     data = torch.empty(cell.nbytes, dtype=torch.uint8, device="cpu")
     if (allocation := recorder.value_of(cell)) and cell.nbytes:
-        local.engine().download(allocation, bytes_of(data))
+        local.engine().download_early(allocation, bytes_of(data))
     else:
         data.zero_()
     return layout_in_storage(x).over(data, x.storage_offset())
@@ -61,7 +61,7 @@ def overwrite(target: Tensor, source: Tensor) -> None:
             )
             source = like.copy_(source)
         recorder.replace(cell_of(target), cell_of(to_device(source)).allocation)
-    elif target.dtype in views.DTYPES:
+    elif target.dtype in DTYPES:
         target.copy_(to_device(source.to(target.dtype)))
     else:
         edit_on_host(target, lambda x: x.copy_(source))
@@ -76,7 +76,7 @@ def edit_on_host(target: Tensor, edit: Callable[[Tensor], Any]) -> None:
 
 
 def copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
-    if not isinstance(source, Tensor) or (is_ours(target) and is_ours(source)):
+    if not isinstance(source, torch.Tensor) or (is_ours(target) and is_ours(source)):
         return NotImplemented
     if is_ours(source):
         return target.copy_(to_host(source))
@@ -86,7 +86,7 @@ def copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
 
 def to_copy(x: Tensor, **options: Any) -> Any:
     device = options.pop("device", None) or x.device
-    if is_ours(x) and device.type == private.NAME:
+    if device.type == private.NAME and is_ours(x):
         return NotImplemented
     options = {
         key: options[key] for key in ("dtype", "memory_format") if options.get(key) is not None

@@ -7,6 +7,7 @@ functions use Stirling's series, after a shift that makes it converge, and a ref
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 @functools.cache
-def _fitted(function: Callable[[Array], Array], degree: int) -> list[float]:
+def _fitted(function: Callable[..., Any], degree: int) -> list[float]:
     """On [-1, 1]."""
     chebyshev = np.polynomial.chebyshev
     return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(function, degree))))

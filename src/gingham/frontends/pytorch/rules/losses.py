@@ -119,7 +119,7 @@ def binary_cross_entropy_backward(
     op: Operation, g: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
     g, x, target, weight = in_common_type(op, (g, x, target.reshape(*x.shape), weight))
-    slope = g * (x - target) / apply("maximum", (1 - x) * x, 1e-12)
+    slope: Tensor = g * (x - target) / apply("maximum", (1 - x) * x, 1e-12)
     return (slope if weight is None else slope * weight) / (x.size if reduction == MEAN else 1)
 
 

@@ -28,7 +28,7 @@ def _windows(
     sizes: list[int],
     strides: list[int],
     padding: list[int],
-    dilations: list[int],
+    dilations: Sequence[int] = (1,),
 ) -> list[Window]:
     """The last window may hang over the padding, and so it is placed by the result's size."""
     columns = (per_axis(x, len(space)) for x in (sizes, strides or sizes, padding, dilations))
@@ -83,7 +83,7 @@ def _divisors(
 
 def _avg_pool(rank: int, op: Operation, x: Tensor, *rest: Any) -> Tensor:
     x = channels_last(wide(x), rank)
-    windows = _windows(x.shape[1:-1], op.shape[-rank:], *rest[:3], [1])
+    windows = _windows(x.shape[1:-1], op.shape[-rank:], *rest[:3])
     sums = reduce_with("add", slide(x, 0, windows), range(x.rank, 2 * x.rank))
     mean: Tensor = sums / _divisors(x, x.shape[1:-1], windows, *rest[4:])
     return mean.move_axis(-1, 1)
@@ -91,7 +91,7 @@ def _avg_pool(rank: int, op: Operation, x: Tensor, *rest: Any) -> Tensor:
 
 def _avg_pool_backward(rank: int, _: Operation, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
     g, x = channels_last(wide(g), rank), channels_last(x, rank)
-    windows = _windows(x.shape[1:-1], g.shape[1:-1], *rest[:3], [1])
+    windows = _windows(x.shape[1:-1], g.shape[1:-1], *rest[:3])
     cover = Cover(x.shape, windows)
     shares = cover.read(g / _divisors(g, x.shape[1:-1], windows, *rest[4:]), 0)
     for tap, window in zip(cover.places, windows, strict=True):
