@@ -80,7 +80,9 @@ if __name__ == "__main__":
     assert "Install the graphics driver" in advice, advice
     wine.connect_opencl()
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    expected = {x: json.loads(subprocess.check_output([sys.executable, *x], env=on_cpu)) for x in TRAININGS}
+    expected = {
+        x: json.loads(subprocess.check_output([sys.executable, *x], env=on_cpu)) for x in TRAININGS
+    }
     folder = Path(tempfile.mkdtemp(dir="/tmp"))
     for route in sys.argv[1:] or TESTS:
         try_route(route, folder, expected)

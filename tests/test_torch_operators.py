@@ -91,6 +91,20 @@ def test_a_layer_and_its_gradients(engine, name):
     assert_agrees(engine, with_gradients(*LAYERS[name]), 2e-4)
 
 
+def test_an_encoder_in_evaluation_stays_on_the_device(engine):
+    @torch.no_grad()
+    def run(device):
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        x, is_padding = (
+            torch.randn(STEPS).to(device),
+            ~BLIND_ROW[1:, :3].repeat(2, 1)[:5].to(device),
+        )
+        encoder = nn.TransformerEncoder(layer, 2).eval().to(device)
+        return encoder(x, src_key_padding_mask=is_padding)[~is_padding]
+
+    assert_agrees(engine, run)
+
+
 def random_view(x, chance):
     for _ in range(chance.randrange(4)):
         axis = chance.randrange(x.dim())
@@ -213,6 +227,8 @@ MISTAKES = {
     "shapes": lambda x: x @ x,
     "types": lambda x: x.new_ones(300, 300) @ x.new_ones(300, 300).half(),
     "overlap": lambda x: x[:1].expand(2, 3).add_(1),
+    "shifted": lambda x: x.view(-1)[1:].add_(x.view(-1)[:-1]),
+    "root": lambda x: [x.long() ** power for power in (5, -5)][1],
     "overflow": lambda x: [x.half().masked_fill(x > 0, value) for value in (-1.0, -1e9)][1],
     "mask": lambda x: x[index(x.device, True, False, True)],
 }

@@ -64,12 +64,25 @@ def test_an_optimizer(engine, name, options):
         def closure():
             optimizer.zero_grad()
             (loss := F.cross_entropy(model(x), y)).backward()
-            nn.utils.clip_grad_norm_(weights, 0.5)
+            nn.utils.clip_grad_norm_(weights, math.inf if name == "LBFGS" else 0.5)
             return loss
 
         return [optimizer.step(closure).item() for _ in range(3)], weights
 
     assert_agrees(engine, run, 5e-3 if name == "Muon" else 1e-4)  # Muon works in bfloat16.
+
+
+def test_sparse_gradients_stay_on_the_device_and_the_cpu_does_their_arithmetic():
+    def run(device):
+        table = nn.Embedding(5, 2, sparse=True).to(device)
+        optimizer = optim.SparseAdam(table.parameters(), 0.1)
+        for rows in ([1, 3, 3], [0, 1]):
+            table(torch.tensor(rows, device=device)).square().sum().backward()
+            optimizer.step()
+        return table.weight, torch.eye(5).to_sparse().to(device) @ table.weight
+
+    with using_torch(host="allow") as engine:
+        assert_agrees(engine, run)
 
 
 def test_a_steady_step_is_one_program_whatever_its_scalars(engine):
@@ -166,6 +179,8 @@ def test_an_overflow_that_the_scaler_catches_is_no_finding(engine, fused):
     assert scaler.get_scale() < 2**21 and losses[0] == losses[1] > losses[-1]
     torch.cuda.synchronize()
     assert engine.report.findings == []
+    fragments = (x.fragment(launch) for x in engine.loaded for launch in x.launches)
+    assert "float64" not in {node.dtype.name for x in fragments for node in x.nodes}
 
 
 class Root(nn.Module):
@@ -252,7 +267,7 @@ def test_checkpoints_keep_their_sharing_and_obey_map_location(engine, zipped):
         ("cpu", "cpu"),
         ("cuda:0", "gingham"),
     ):
-        whole, part, parameter = torch.load(io.BytesIO(file.getvalue()), place)
+        whole, part, parameter = torch.load(io.BytesIO(file.getvalue()), place, weights_only=zipped)
         part += 1
         assert whole.tolist() == [0, 1, 3, 4, 5, 6] and parameter.tolist() == x.tolist()
         assert {whole.device.type, parameter.device.type} == {kind}
@@ -290,6 +305,7 @@ def test_the_ways_of_asking_for_a_gpu(engine):
         x.type(implied.type()),
         nn.DataParallel(nn.Identity())(x),
     ]
+    assert nn.LazyLinear(2).cuda()(implied).is_cuda
     assert all(y.is_cuda and y.device.type == "gingham" and y.tolist() == [1, 1] for y in made)
     assert "[1., 1.], device='gingham:0'" in repr(implied)
     with pytest.raises(RuntimeError, match="same device"):

@@ -80,6 +80,12 @@ def _type(
     return original(x, dtype, *arguments, **options)
 
 
+def _set_default_type(original: Callable[..., None], kind: Any) -> None:
+    sample = torch.empty(0, device="cpu").type(kind)
+    original(sample.cpu().type())
+    torch.set_default_device(DEVICE if is_ours(sample) else None)
+
+
 class _LegacyType(type):
     """Such as torch.cuda.FloatTensor, which older scripts call."""
 
@@ -124,6 +130,9 @@ def install() -> None:
     replace(Tensor, "to", _to)
     replace(Tensor, "cuda", _cuda)
     replace(Tensor, "type", _type)
+    private.allow_before_initialisation(Tensor.to, Tensor.cuda)
+    replace(torch, "set_default_tensor_type", _set_default_type)
+    replace(Tensor, "record_stream", lambda *_: None)
     replace(Tensor, "pin_memory", lambda _, x, device=None: x)
     replace(
         private.DeviceContext,

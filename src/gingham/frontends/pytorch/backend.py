@@ -30,7 +30,7 @@ from gingham.frontends.pytorch.recorder import recorder
 COMPOSITES: dict[str, Callable[..., Any]] = recurrent.KERNELS | {
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
     # Or `Module.to` would make new parameters, and so untie shared weights.
-    private.MAY_SWAP_DATA: lambda a, b: a.layout == b.layout == torch.strided,
+    private.MAY_SWAP_DATA: lambda a, b: a.layout == b.layout,
 }
 """Operators that torch would take apart in a way that suits gingham badly."""
 _libraries: list[torch.library.Library] = []
@@ -76,10 +76,9 @@ def _adapt_kernels(module: object) -> None:
 
 
 def _kernelize(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
-    """Hugging Face's package swaps layers for a vendor's kernels, and refuses a device that has none."""
-    return (
-        model if options.get("device") == private.NAME else original(model, *arguments, **options)
-    )
+    """Hugging Face's package swaps layers for a vendor's kernels, none of which runs here."""
+    is_ours = aliases.kind_of(options.get("device")) == private.NAME
+    return model if is_ours else original(model, *arguments, **options)
 
 
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:

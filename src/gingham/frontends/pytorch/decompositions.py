@@ -211,6 +211,11 @@ def _grid_sampler_backward(g: Tensor, x: Tensor, grid: Tensor, *options: Any) ->
     )
 
 
+@decomposes("_weight_norm_interface_backward")
+def _weight_norm_backward(g: Tensor, direction: Tensor, size: Tensor, _: Tensor, dim: int) -> Any:
+    return _gradients(lambda v, n: v * (n / torch.norm_except_dim(v, 2, dim)), g, direction, size)
+
+
 @decomposes("multi_margin_loss_backward")
 def _multi_margin_backward(g: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return _gradients(lambda leaf: _of_torch("multi_margin_loss")(leaf, *rest), g, x)[0]

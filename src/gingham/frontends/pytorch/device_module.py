@@ -38,6 +38,11 @@ def is_available_as_cuda() -> bool:
     return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
 
 
+def _lazy_init() -> None:
+    """Torch calls this at the device's first use. Its fast path for transformers has no rules."""
+    torch.backends.mha.set_fastpath_enabled(False)
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     pass
 
@@ -48,7 +53,7 @@ def _no(*_: Any, **__: Any) -> bool:
 
 is_initialized, _initialized = is_available, True
 _is_in_bad_fork = is_current_stream_capturing = _no
-init = ipc_collect = set_stream = set_per_process_memory_fraction = (
+init = empty_host_cache = ipc_collect = set_stream = set_per_process_memory_fraction = (
     reset_accumulated_memory_stats
 ) = _nothing
 
@@ -69,8 +74,8 @@ def set_device(device: Any) -> None:
 current_device_index, set_device_index = current_device, set_device
 
 
-def device(_: Any = None) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
+class device(contextlib.nullcontext[Any]):
+    pass
 
 
 stream = device_of = device_index = device

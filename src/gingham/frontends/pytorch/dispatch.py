@@ -23,9 +23,10 @@ from gingham.frontends.pytorch.fallback import run_on_cpu
 from gingham.frontends.pytorch.handlers import HANDLERS
 from gingham.frontends.pytorch.operators import Operator, operator_named
 from gingham.frontends.pytorch.plans import Plan
+from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.programs import LATE
 from gingham.frontends.pytorch.recorder import recorder
-from gingham.frontends.pytorch.storage import Cell, is_ours, new_tensor
+from gingham.frontends.pytorch.storage import Cell, Layout, cell_of, is_ours, new_tensor
 from gingham.frontends.pytorch.transfers import layout_in_storage
 
 LEFT_TO_TORCH = frozenset(
@@ -47,6 +48,10 @@ STRIDES_ONLY = (
     "set_.source_Tensor",
     "is_set_to",
 )
+SPARSE_STRUCTURE = """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors indices values
+    _indices _values _nnz sparse_dim dense_dim is_coalesced _coalesced_ empty.memory_format empty_like clone
+    copy_ copy_sparse_to_sparse_ resize_as_sparse_ sparse_resize_ sparse_resize_and_clear_ zero_"""
+"""A sparse tensor is a pair of dense ones. These only pack and unpack them, and the CPU does all else."""
 NO_KERNEL = "gingham has no kernel for it"
 
 
@@ -75,6 +80,9 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
             on_cpu or not (base in LEFT_TO_TORCH or schema.name.removesuffix("_copy") in views)
         ):
             aten.impl(name, kernel_for(name), private.KEY)
+    for name in SPARSE_STRUCTURE.split():
+        kernel = private.cpu_kernel(private.overload_named(f"aten::{name}"), is_sparse=True)
+        aten.impl(name, kernel, private.SPARSE_KEY)
     for key in (private.KEY, *private.OTHER_LAYOUT_KEYS):
         everything.fallback(_unknown, key)
 
@@ -94,6 +102,8 @@ def kernel_for(name: str) -> Callable[..., Any]:
         plan = recorder.plan(operator, arguments, options, cells, numbers)
         if plan is None or plan.obstacle:
             return _indirectly(operator, plan, arguments, options)
+        if operator.is_in_place and operator.returns and cells.count(cells[0]) > 1:
+            _require_no_partial_overlap(*arguments)
         results = recorder.record(plan, cells, numbers)
         if not operator.returns:
             return None
@@ -200,4 +210,20 @@ def _require_one_device(*given: Any) -> None:
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 f"{private.NAME}:0 and {x.device}! Move them all with .to(device)."
+            )
+
+
+def _require_no_partial_overlap(target: Tensor, *others: Any) -> None:
+    """Torch's CPU tests this only for tensors without gaps."""
+
+    def span(x: Tensor) -> range:
+        is_dense = Layout.of(x).nbytes == x.nbytes and 0 not in x.stride()
+        return range(x.data_ptr(), x.data_ptr() + x.nbytes * is_dense)
+
+    for other in (x for x in others if is_ours(x) and cell_of(x) is cell_of(target)):
+        ours, theirs = span(target), span(other)
+        if ours != theirs and max(ours.start, theirs.start) < min(ours.stop, theirs.stop):
+            raise RuntimeError(
+                "unsupported operation: some elements of the input tensor and the written-to tensor "
+                "refer to a single memory location. Please clone() the tensor before the operation."
             )

@@ -11,7 +11,7 @@ from gingham.frontends.pytorch.operators import Operator
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.random import generator
 from gingham.frontends.pytorch.recorder import recorder
-from gingham.frontends.pytorch.storage import is_ours
+from gingham.frontends.pytorch.storage import DEVICE, is_ours
 
 SECRET_WRITES = {"native_batch_norm": slice(3, 5), "batch_norm_update_stats": slice(1, 3)}
 """Their schemas do not say that they update the running statistics."""
@@ -26,7 +26,7 @@ def run_on_cpu(
         if isinstance(x, torch.device) and x.type == private.NAME:
             return torch.device("cpu")
         if is_ours(x) and id(x) not in copies:
-            copies[id(x)] = transfers.to_host(x)
+            copies[id(x)] = x.detach().cpu() if x.is_sparse else transfers.to_host(x)
         return copies.get(id(x), x)
 
     given, named = private.tree_map(to_host, (list(arguments), dict(options)))
@@ -41,13 +41,18 @@ def run_on_cpu(
     written += arguments[SECRET_WRITES.get(operator.name, slice(0))]
     originals = {id(to_host(x)): x for x in written if x is not None}
     for target in filter(is_ours, originals.values()):
-        if target.shape != (copy := copies[id(target)]).shape:
+        if (copy := copies[id(target)]).is_sparse:
+            target.copy_(copy)
+            continue
+        if target.shape != copy.shape:
             target.resize_(copy.shape)
         transfers.overwrite(target, copy)
 
     def to_device(x: Any) -> Any:
         if not isinstance(x, torch.Tensor) or id(x) in originals:
             return originals.get(id(x), x)
+        if x.is_sparse:
+            return x.to(DEVICE)
         return transfers.to_device(x) if x.layout == torch.strided and not x.is_quantized else x
 
     return private.tree_map(to_device, result)

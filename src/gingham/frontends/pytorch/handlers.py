@@ -167,6 +167,11 @@ def bincount(x: Tensor, weights: Tensor | None = None, least: int = 0) -> Any:
     return terms.new_zeros(max(highest + 1, least)).index_add(0, x, terms)
 
 
+def histc(x: Tensor, *options: Any) -> Any:
+    """CUDA counts integers too, and mixtures of experts rely on that."""
+    return NotImplemented if x.is_floating_point() else x.float().histc(*options).to(x.dtype)
+
+
 def equal(a: Tensor, b: Tensor) -> bool:
     return bool(a.shape == b.shape and (a == b).all())
 
@@ -181,7 +186,6 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "empty_strided": empty_strided,
     "resize_": resize_,
     "set_": lambda x: x.set_(new_storage(0), 0, [0], [1]),
-    "record_stream": lambda *_: None,
     "copy_": transfers.copy_,
     "_to_copy": transfers.to_copy,
     "_local_scalar_dense": transfers.item,
@@ -197,6 +201,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "masked_select": masked_select,
     "repeat_interleave.Tensor": repeat_interleave,
     "bincount": bincount,
+    "histc": histc,
     "_amp_foreach_non_finite_check_and_unscale_": unscale_,
     **{
         f"{name}.*": made_on_host(name)

@@ -139,7 +139,8 @@ def _plan(
     is_single = not isinstance(returned, tuple | list)
     results = [returned] if is_single else list(returned)
     if not all(
-        x is None or (isinstance(x, torch.Tensor) and x.layout == torch.strided) for x in results
+        x is None or (isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested)
+        for x in results
     ):
         return None
     layouts = [None if x is None else Layout.of(x) for x in results]

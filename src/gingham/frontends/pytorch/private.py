@@ -18,10 +18,12 @@ Overload: TypeAlias = Any
 
 NAME = "gingham"
 KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
-OTHER_LAYOUT_KEYS = "SparsePrivateUse1", "SparseCsrPrivateUse1", "QuantizedPrivateUse1"
+SPARSE_KEY = "SparsePrivateUse1"
+OTHER_LAYOUT_KEYS = SPARSE_KEY, "SparseCsrPrivateUse1", "QuantizedPrivateUse1"
 
 _C = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_SPARSE_CPU = _C.DispatchKeySet(_C.DispatchKey.SparseCPU)
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
@@ -122,9 +124,9 @@ def schema_of(overload: Overload) -> Any:
     return overload._schema
 
 
-def cpu_kernel(overload: Overload) -> Callable[..., Any]:
+def cpu_kernel(overload: Overload, is_sparse: bool = False) -> Callable[..., Any]:
     """For an operator that touches only sizes and strides."""
-    return functools.partial(overload._handle.redispatch_boxed, _CPU)
+    return functools.partial(overload._handle.redispatch_boxed, _SPARSE_CPU if is_sparse else _CPU)
 
 
 def composite_kernel(overload: Overload) -> Callable[..., Any]:
@@ -174,6 +176,11 @@ def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> Non
     """TorchScript knows built-in functions by their identity."""
     if name := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(function, name)
+
+
+def allow_before_initialisation(*methods: Callable[..., Any]) -> None:
+    """A lazy module's parameters know their few methods by identity."""
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend(methods)
 
 
 def print_from(copy: Callable[[Tensor], Tensor]) -> None:

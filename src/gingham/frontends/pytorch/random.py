@@ -24,7 +24,7 @@ aten = torch.ops.aten
 class Generator(torch.Generator):  # type: ignore[misc]
     """It passes for one on the device."""
 
-    def __new__(cls) -> "Generator":
+    def __new__(cls, *_: object) -> "Generator":
         made: Generator = super().__new__(cls, "cpu")
         return made
 

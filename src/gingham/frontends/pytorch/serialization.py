@@ -82,6 +82,14 @@ def _load(
     return _honouring(honours, original, f, map_location, *rest, **options)
 
 
+def _load_script(
+    original: Callable[..., Any], f: Any, map_location: Any = None, *rest: Any, **options: Any
+) -> Any:
+    if resolved(map_location) is DEVICE:
+        return original(f, "cpu", *rest, **options).to(DEVICE)
+    return original(f, map_location, *rest, **options)
+
+
 def install() -> None:
     torch.serialization.register_package(
         PRIORITY,
@@ -98,6 +106,7 @@ def install() -> None:
     replace(private.utilities, "get_tensor_metadata", _with_flag)
     replace(private.utilities, "set_tensor_metadata", _obey_flag)
     replace(torch, "load", _load)
+    replace(torch.jit, "load", _load_script)
     # The old format has its values only once every tensor has been made.
     replace(
         torch.serialization,

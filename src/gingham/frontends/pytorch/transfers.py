@@ -8,6 +8,7 @@ import torch
 
 from gingham.base.errors import OutOfMemoryError
 from gingham.engine import local
+from gingham.frontends import notices
 from gingham.frontends.pytorch import private, views
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
@@ -28,8 +29,9 @@ def to_host(x: Tensor) -> Tensor:
     is_sliver = cell.nbytes > max(LARGEST_READ_WHOLE, 4 * x.nbytes)
     if is_sliver and x.dtype in DTYPES:
         cell = cell_of(x := x.detach().clone())
+    allocation = recorder.value_of(cell)
     data = torch.empty(cell.nbytes, dtype=torch.uint8, device="cpu")
-    if (allocation := recorder.value_of(cell)) and cell.nbytes:
+    if allocation and cell.nbytes:
         local.engine().download_early(allocation, bytes_of(data))
     else:
         data.zero_()
@@ -95,6 +97,11 @@ def to_copy(x: Tensor, **options: Any) -> Any:
         host = to_host(x)
         is_tight = views.is_whole(layout_in_storage(host)) and not (x.is_conj() or x.is_neg())
         return host.to(device, copy=not is_tight, **options)
+    if x.layout != torch.strided:
+        notices.stays_on_cpu(
+            "torch", f"a tensor of layout {x.layout}", "gingham has no such tensors"
+        )
+        return x.to(copy=True, **options)
     return to_device(x.to("cpu", **options))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham.base.dtypes import F64, I64, U32, U64
+from gingham.base.dtypes import F32, F64, I64, U32, U64
 from gingham.frontends.pytorch.rules.table import (
     Operation,
     Value,
@@ -16,12 +16,18 @@ from gingham.frontends.pytorch.rules.table import (
 )
 from gingham.graph.lowering import generators
 from gingham.graph.lowering.complex import Complex
-from gingham.graph.nodes import Copy, Node
+from gingham.graph.nodes import Copy, Elementwise, Node
 from gingham.graph.tensor import Tensor, concatenate, iota, stack, where
 
 
 @rule("clone _to_copy", takes_complex=True)
-def unchanged(_: Operation, x: Tensor | Complex, *options: Any) -> Tensor | Complex:
+def unchanged(op: Operation, x: Tensor | Complex, *options: Any) -> Tensor | Complex:
+    """GradScaler inverts its scale by way of float64, which many devices lack. Float32 does as well."""
+    if isinstance(x, Tensor) and (x.size, op.dtype, x.node.op) == (1, F32, Elementwise("divide")):
+        one, scale = x.node.operands
+        if one.is_literal and one.values == 1 and scale.op == Elementwise("convert"):
+            if (source := scale.operands[0]).dtype == F32:
+                return 1 / Tensor(source, x.shape)
     return x
 
 
