@@ -97,6 +97,8 @@ def kernel_for(name: str) -> Callable[..., Any]:
             return _into_outs(operator, arguments, options)
         if handler and (result := handler(*arguments, **options)) is not NotImplemented:
             return result
+        if not (operator.rule or operator.is_in_place or _decomposition(operator)):
+            return _indirectly(operator, None, arguments, options)  # Made-up values may be unsafe.
         cells: list[Cell] = []
         numbers: list[Any] = []
         plan = recorder.plan(operator, arguments, options, cells, numbers)

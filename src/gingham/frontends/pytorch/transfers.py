@@ -90,6 +90,7 @@ def to_copy(x: Tensor, **options: Any) -> Any:
     device = options.pop("device", None) or x.device
     if device.type == private.NAME and is_ours(x):
         return NotImplemented
+    x = x.data  # A lazy parameter refuses to tell its shape.
     options = {
         key: options[key] for key in ("dtype", "memory_format") if options.get(key) is not None
     }
