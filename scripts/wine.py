@@ -34,6 +34,7 @@ def python(*arguments: str | Path, display: bool = True, **variables: str) -> li
     wine = {"WINEPREFIX": HOME / "prefix", "WINEDEBUG": "-all", "WINEDLLOVERRIDES": OVERRIDES}
     wine |= {"WINEPATH": f"Z:{PYTHON}/Library/bin", "HOME": HOME, "LANG": "C.UTF-8"}
     wine["POCL_SIGFPE_HANDLER"] = "0"  # With it, LLVM takes the signal by which Wine ends threads.
+    wine["KMP_AFFINITY"] = "disabled"  # Torch's OpenMP would ask for a function that Wine lacks.
     screen = ["xvfb-run", "--auto-servernum"] * display
     return inside(*screen, "wine", PYTHON / "python.exe", *arguments, **wine | variables)
 

@@ -66,6 +66,28 @@ def test_compare_and_the_profiler(tmp_path):
     assert "gru" in gingham(tmp_path, "run", "--profile", TRAINING).stderr
 
 
+@pytest.mark.slow
+def test_a_signal_at_any_moment_leaves_the_script_running(tmp_path):
+    text = """if True:
+        import random, signal, torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(9))).cuda()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(200):
+            try:
+                model.zero_grad()
+                model(x := torch.ones(2, device="cuda")).sum().backward()
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+                while True:
+                    model.zero_grad()
+                    model(x).sum().backward()
+            except KeyboardInterrupt:
+                pass
+        print([(x.sum() + model(x).sum() * 0).item()])
+    """
+    outcome = gingham(tmp_path, "run", script(tmp_path, text), GINGHAM_DEVICE="host")
+    assert outcome.numbers == [2]
+
+
 def test_a_bad_index_that_is_never_read_fails_the_script(tmp_path):
     text = "import torch\ntorch.ones(3).cuda()[torch.tensor([5]).cuda()]"
     outcome = gingham(tmp_path, "run", script(tmp_path, text), GINGHAM_DEVICE="host")

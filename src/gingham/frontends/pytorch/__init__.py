@@ -16,7 +16,7 @@ from gingham.base.messages import say
 from gingham.base.settings import read_settings
 
 SETTING = "GINGHAM_TORCH"
-OLDEST, NEWEST = "2.11", "2.14"
+OLDEST, NEWEST = "2.11", "2.16"
 
 
 def hook_when_imported() -> None:

@@ -40,7 +40,7 @@ _libraries: list[torch.library.Library] = []
 def install() -> None:
     if private.is_device_taken():
         return say("another package has taken torch's place for a device, so torch is left alone.")
-    private.register_device(device_module, unwinding.clear_pending_error)
+    private.register_device(device_module, _at_first_use)
     aten, everything, c10d = (torch.library.Library(x, "IMPL") for x in ("aten", "_", "c10d"))
     _libraries.extend([aten, everything, c10d])
     with warnings.catch_warnings(action="ignore"):  # Of kernels that replace torch's.
@@ -56,6 +56,7 @@ def install() -> None:
     serialization.install()
     device_module.stand_in()
     aliases.replace(torch, "compile", _compile)
+    unwinding.defer_signals()
     for name in ("backward", "grad"):
         aliases.replace(torch.autograd, name, unwinding.raising_it)
     wrapt.register_post_import_hook(_adapt_kernels, "kernels")
@@ -63,6 +64,11 @@ def install() -> None:
     torch.autograd.set_multithreading_enabled(False)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda *_: recorder.flush())
+
+
+def _at_first_use() -> None:
+    """Torch's fast path for transformers has no rules."""
+    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -38,11 +38,6 @@ def is_available_as_cuda() -> bool:
     return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
 
 
-def _lazy_init() -> None:
-    """Torch calls this at the device's first use. Its fast path for transformers has no rules."""
-    torch.backends.mha.set_fastpath_enabled(False)
-
-
 def _nothing(*_: Any, **__: Any) -> None:
     pass
 
@@ -51,8 +46,8 @@ def _no(*_: Any, **__: Any) -> bool:
     return False
 
 
-is_initialized, _initialized = is_available, True
-_is_in_bad_fork = is_current_stream_capturing = _no
+is_initialized = is_available
+is_current_stream_capturing = _no
 init = empty_host_cache = ipc_collect = set_stream = set_per_process_memory_fraction = (
     reset_accumulated_memory_stats
 ) = _nothing

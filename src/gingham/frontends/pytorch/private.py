@@ -12,6 +12,8 @@ import torch.utils._device
 import torch.utils._pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from gingham.frontends.pytorch import unwinding
+
 Tensor: TypeAlias = torch.Tensor
 Overload: TypeAlias = Any
 """One signature of an operator, such as `aten.add.Tensor`."""
@@ -39,14 +41,9 @@ TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_a
 require = torch._assert_async
 
 
-def register_device(module: object, before_answering: Callable[[], None]) -> None:
-    """Torch asks for the device's type several times in each operation."""
-    kind = _C._autograd.DeviceType.PrivateUse1
-
-    def answer(_: object) -> Any:
-        before_answering()
-        return kind
-
+def register_device(module: object, at_first_use: Callable[[], None]) -> None:
+    vars(module).update(_lazy_init=at_first_use, _initialized=True, _is_in_bad_fork=lambda: False)
+    answer = unwinding.method_giving(_C._autograd.DeviceType.PrivateUse1)
     guard = type("Guard", (_C._acc.DeviceGuard,), {"type_": answer})
     _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard())
 

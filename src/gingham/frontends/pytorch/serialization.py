@@ -106,7 +106,8 @@ def install() -> None:
     replace(private.utilities, "get_tensor_metadata", _with_flag)
     replace(private.utilities, "set_tensor_metadata", _obey_flag)
     replace(torch, "load", _load)
-    replace(torch.jit, "load", _load_script)
+    if hasattr(torch.jit, "load"):  # Newer releases have dropped it.
+        replace(torch.jit, "load", _load_script)
     # The old format has its values only once every tensor has been made.
     replace(
         torch.serialization,

@@ -1,27 +1,78 @@
-"""Keeps an error in a backward hook, or in a custom function's gradient, from aborting the process.
+"""Keeps Ctrl-C, or an error in a backward hook, from aborting the process.
 
-While torch unwinds such an error, it asks the device for its type, in code that must not fail. The device
-answers in Python, where the error is still pending, and so any call fails. Here the error is put aside
-instead, and raised again once the backward pass has returned.
+Torch asks the device for its type in code that must not fail. It looks up a method, lets signals' handlers
+run, and calls the method. Two things would fail there:
+
+- A pending error, while torch unwinds one. It is put aside, and raised once the backward pass has returned.
+- A handler that raises. Between the lookup and the call, its signal is only noted, and then sent again.
+
+A Python function would itself run handlers, so both steps are chains of built-in iterators.
 """
 
-from collections.abc import Callable
+import _signal  # type: ignore[import-not-found]
+import _thread
+import contextlib
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from itertools import repeat, starmap
 from typing import Any
 
-_put_aside: list[BaseException] = []
+_Error = ctypes.c_void_p * 3
+"""Its type, value and traceback."""
+_NONE = bytes(_Error())
+_put_aside = {_NONE}
+_askers: list[None] = []
+_deferred: list[int] = []
 
 
-def clear_pending_error() -> None:
-    try:
-        int(*())  # A call that Python does not optimise notices one.
-    except SystemError as error:
-        _put_aside.append(error.__cause__ or error)
+def _after(steps: list[Iterator[Any]], result: object) -> Iterator[Any]:
+    return map(operator.itemgetter(-1), zip(*steps, repeat(result)))
+
+
+def method_giving(answer: object) -> property:
+    error, nothing = _Error(), repeat(())
+    places = [ctypes.byref(error, n * ctypes.sizeof(ctypes.c_void_p)) for n in range(3)]
+    fetch = starmap(ctypes.pythonapi.PyErr_Fetch, repeat(places))
+    note = map(_put_aside.add, map(bytes, repeat(error)))
+    resend = map(any, map(map, repeat(_thread.interrupt_main), repeat(_deferred)))
+    call = _after(
+        [starmap(_askers.pop, nothing), resend, starmap(_deferred.clear, nothing)], answer
+    )
+    lookup = _after([fetch, note, map(_askers.append, repeat(None))], call.__next__)
+    return property(functools.partial(next, lookup))
+
+
+class _Deferring:
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: object) -> Any:
+        return _deferred.append(number) if _askers else self.handler(number, frame)
+
+
+def defer_signals() -> None:
+    """For today's handlers and later ones. Whoever asks for a handler gets the plain one."""
+    put, get = _signal.signal, _signal.getsignal
+
+    def plain(handler: Any) -> Any:
+        return handler.handler if isinstance(handler, _Deferring) else handler
+
+    _signal.signal = lambda n, handler: plain(
+        put(n, _Deferring(handler) if callable(handler) else handler)
+    )
+    _signal.getsignal = lambda n: plain(get(n))
+    with contextlib.suppress(ValueError):  # Only the main thread may set one.
+        for number in filter(lambda n: callable(get(n)), range(1, _signal.NSIG)):
+            _signal.signal(number, get(number))
 
 
 def raising_it(backward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     try:
         return backward(*arguments, **options)
     except Exception:
-        if _put_aside:
-            raise _put_aside.pop() from None
-        raise
+        if not (pending := _put_aside - {_NONE}):
+            raise
+    _put_aside.difference_update(pending)
+    ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, _Error.from_buffer_copy(pending.pop())))
