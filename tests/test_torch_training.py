@@ -79,7 +79,8 @@ def test_sparse_gradients_stay_on_the_device_and_the_cpu_does_their_arithmetic()
         for rows in ([1, 3, 3], [0, 1]):
             table(torch.tensor(rows, device=device)).square().sum().backward()
             optimizer.step()
-        return table.weight, torch.eye(5).to_sparse().to(device) @ table.weight
+        matrices = torch.eye(5).to_sparse(), torch.eye(5).to_sparse_csr()
+        return [x.to(device) @ table.weight for x in matrices]
 
     with using_torch(host="allow") as engine:
         assert_agrees(engine, run)
@@ -133,6 +134,16 @@ def test_a_loss_is_read_before_its_step_ends_unless_a_launch_was_lost(monkeypatc
     with using_torch("cpu") as engine:
         torch.testing.assert_close(results_on("cuda", run), results_on("cpu", run))
     assert any(is_running) and bool(engine.report.findings) == loses
+
+
+def test_adams_first_step_is_the_same_program_as_its_second(engine):
+    model, (x, y) = network("cuda"), batch("cuda")
+    optimizer = optim.Adam(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    assert (len(engine.loaded), calls(engine)) == (1, 2)
 
 
 def test_a_loop_that_reads_nothing_repeats_one_program(engine):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gingham.frontends import notices
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.random import Generator
@@ -17,6 +18,7 @@ from gingham.frontends.pytorch.storage import DEVICE, is_ours
 from gingham.graph.location import is_library
 
 KINDS = "cuda", "mps", private.NAME
+COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
 OTHER_FACTORIES = """empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal
     from_file from_dlpack"""
 LEGACY_TYPES = {
@@ -59,6 +61,13 @@ def _with_device(original: Callable[..., Any], *arguments: Any, **options: Any) 
 
 def _to(original: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     first = map(resolved, arguments[:1])
+    if x.layout in COMPRESSED and DEVICE in map(resolved, (*arguments[:1], options.get("device"))):
+        notices.stays_on_cpu(
+            "torch", f"a tensor of layout {x.layout}", "gingham has no such tensors"
+        )
+        return original(
+            x, "cpu", *arguments[1:], **{k: y for k, y in options.items() if k != "device"}
+        )
     return _with_device(original, x, *first, *arguments[1:], **options)
 
 

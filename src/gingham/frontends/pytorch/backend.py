@@ -63,7 +63,7 @@ def install() -> None:
     # A thread of autograd's own would gain nothing, and has no stack of the user's.
     torch.autograd.set_multithreading_enabled(False)
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(lambda *_: recorder.flush())
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _at_first_use() -> None:
@@ -74,6 +74,12 @@ def _at_first_use() -> None:
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Only a fused optimizer is handed gradients that may have overflowed."""
     recorder.is_scaling &= hasattr(optimizer, "found_inf")
+    recorder.is_making_state = not optimizer.state
+
+
+def _after_step(*_: Any) -> None:
+    recorder.is_making_state = False
+    recorder.flush()
 
 
 def _adapt_kernels(module: object) -> None:

@@ -51,6 +51,13 @@ def resize_(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Ten
     return x.set_(storage, x.storage_offset(), like.shape, like.stride())
 
 
+def zero_(x: Tensor) -> Any:
+    """An optimizer's new state comes from the host, so that its first step is the same program as the next."""
+    return (
+        x.copy_(torch.zeros_like(x, device="cpu")) if recorder.is_making_state else NotImplemented
+    )
+
+
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
     """Positions that begin further on in each call are the same program."""
     if not all(type(x) is int for x in (start, end, step)):
@@ -185,6 +192,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "empty.memory_format": empty,
     "empty_strided": empty_strided,
     "resize_": resize_,
+    "zero_": zero_,
     "set_": lambda x: x.set_(new_storage(0), 0, [0], [1]),
     "copy_": transfers.copy_,
     "_to_copy": transfers.to_copy,

@@ -140,8 +140,10 @@ class Sites:
                 modules.append(frame.f_locals["self"])
             elif not source and not is_framework(code.co_filename):
                 source = (Frame(code.co_name, code.co_filename, frame.f_lineno),)
-            elif code.co_name == "step" and "torch.optim." in frame.f_globals.get("__name__", ""):
-                optimizer = optimizer or type(frame.f_locals.get("self")).__name__
+            if code.co_name == "step" and isinstance(
+                frame.f_locals.get("self"), torch.optim.Optimizer
+            ):
+                optimizer = optimizer or type(frame.f_locals["self"]).__name__
             if "gingham" not in frame.f_globals.get("__name__", ""):
                 lines.append((id(code), frame.f_lasti))
             frame = frame.f_back

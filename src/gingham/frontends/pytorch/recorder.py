@@ -59,6 +59,8 @@ class Recorder:
         self.lock, self.sites, self.programs = threading.RLock(), Sites(), Programs()
         self.is_scaling = False
         """A loss scaler is at work, and will deal with any overflow."""
+        self.is_making_state = False
+        """An optimizer is taking its first step."""
         self._tape = Tape()
         self._finishes_at_exit = False
         self._plans: dict[Signature, Plan | None] = {}

@@ -93,6 +93,10 @@ def is_ours(x: object) -> bool:
 
 
 def cell_of(x: Tensor) -> Cell:
+    if x.layout != torch.strided:
+        raise UnsupportedError(
+            f"gingham has no tensors of layout {x.layout}. Make this one on the CPU."
+        )
     if (cell := vars(x.untyped_storage()).get("cell")) is None:
         raise UnsupportedError(
             "This tensor was made from a raw address, and gingham's tensors have none. "

@@ -8,7 +8,6 @@ import torch
 
 from gingham.base.errors import OutOfMemoryError
 from gingham.engine import local
-from gingham.frontends import notices
 from gingham.frontends.pytorch import private, views
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
@@ -98,11 +97,6 @@ def to_copy(x: Tensor, **options: Any) -> Any:
         host = to_host(x)
         is_tight = views.is_whole(layout_in_storage(host)) and not (x.is_conj() or x.is_neg())
         return host.to(device, copy=not is_tight, **options)
-    if x.layout != torch.strided:
-        notices.stays_on_cpu(
-            "torch", f"a tensor of layout {x.layout}", "gingham has no such tensors"
-        )
-        return x.to(copy=True, **options)
     return to_device(x.to("cpu", **options))
 
 

@@ -36,7 +36,8 @@ def method_giving(answer: object) -> property:
     places = [ctypes.byref(error, n * ctypes.sizeof(ctypes.c_void_p)) for n in range(3)]
     fetch = starmap(ctypes.pythonapi.PyErr_Fetch, repeat(places))
     note = map(_put_aside.add, map(bytes, repeat(error)))
-    resend = map(any, map(map, repeat(_thread.interrupt_main), repeat(_deferred)))
+    each: Any = functools.partial(map, _thread.interrupt_main)
+    resend = map(any, map(each, repeat(_deferred)))
     call = _after(
         [starmap(_askers.pop, nothing), resend, starmap(_deferred.clear, nothing)], answer
     )
