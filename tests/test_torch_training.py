@@ -47,6 +47,8 @@ OPTIMIZERS = [
     ("RMSprop", {"centered": True, "momentum": 0.5}),
     ("Adam", {"foreach": False, "amsgrad": True}),
     ("Adam", {"fused": True, "amsgrad": True, "weight_decay": 0.1, "maximize": True}),
+    ("Adam", {"foreach": True, "weight_decay": 0.1}),
+    ("Adam", {"amsgrad": True, "weight_decay": 0.1, "betas": (0.0, 0.5)}),
     ("AdamW", {"fused": True}),
     ("AdamW", {"capturable": True}),
     ("SGD", {"fused": True, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 THREADS = min(os.cpu_count() or 1, 8)
-SMALLEST_SHARE = 1 << 20
+SMALLEST_SHARE, PIECE = 1 << 20, 120 << 10
 _this_thread = threading.local()
 
 
@@ -42,3 +42,13 @@ def in_shares(function: Callable[[slice], T], size: int) -> list[T]:
         return pending.get()
     finally:
         pending.wait()  # Even after Ctrl-C, no thread may go on writing once this has returned.
+
+
+def in_pieces(function: Callable[[slice], T], size: int) -> list[T]:
+    """As `in_shares`, on slices so short that temporary arrays stay in the cache and need no fresh pages."""
+
+    def each(share: slice) -> list[T]:
+        starts = range(share.start, max(share.stop, 1), PIECE)
+        return [function(slice(start, min(start + PIECE, share.stop))) for start in starts]
+
+    return [x for results in in_shares(each, size) for x in results]

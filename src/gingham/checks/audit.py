@@ -72,7 +72,10 @@ class Audit:
         }
         keys = needs if lenient else [x.kernel for x in launches]
         self.allowed, self._lenient = allowance([needs[x] for x in keys], WORK_PER_CALL), lenient
-        self._staging.reserve(self.executable.device.driver, launches)
+        trips = self.program.work // max(sum(x.kernel.work for x in launches), 1)
+        self._staging.reserve(
+            self.executable.device.driver, launches, 1 if lenient else max(trips, 1)
+        )
 
     def run(self, execution: Execution, every_trip: bool = False) -> None:
         """Tries every kernel. In a loop, that is on the notable trips, unless `every_trip`."""

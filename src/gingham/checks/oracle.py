@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gingham.base.dtypes import BOOL, U8, Array, DType, is_float, is_narrow_float
-from gingham.base.threads import in_shares
+from gingham.base.threads import in_pieces, in_shares
 from gingham.checks import sampling
 from gingham.graph.fragment import Fragment, Part, in_place
 from gingham.graph.nodes import Node, Scatter
@@ -150,7 +150,7 @@ def _changed(before: Array, after: Array, excepted: Array) -> Array:
         places = share.start + np.flatnonzero(old[share] != new[share])
         return np.asarray(places[~excepted[places]])
 
-    return np.concatenate(in_shares(within, old.size))
+    return np.concatenate(in_pieces(within, old.size))
 
 
 def _wrong_values(

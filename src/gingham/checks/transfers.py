@@ -16,7 +16,7 @@ from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceError, DeviceFullError
 from gingham.base.messages import amount
 from gingham.base.target import power_of_two_above
-from gingham.base.threads import in_shares
+from gingham.base.threads import in_pieces
 from gingham.checks.budget import Budget
 from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.memory_test import convict
@@ -204,6 +204,6 @@ class CheckedCopier(Copier):
 def same_bytes(a: Array, b: Array) -> bool:
     whole = a.size // 8 * 8
     x, y = a[:whole].view(np.uint64), b[:whole].view(np.uint64)
-    return all(in_shares(lambda share: (x[share] == y[share]).all(), x.size)) and bool(
+    return all(in_pieces(lambda share: (x[share] == y[share]).all(), x.size)) and bool(
         (a[whole:] == b[whole:]).all()
     )

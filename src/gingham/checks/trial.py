@@ -64,11 +64,14 @@ class Staging:
     def __init__(self) -> None:
         self._bytes = np.empty(0, U8)
 
-    def reserve(self, driver: Driver, launches: Sequence[Launch]) -> None:
+    def reserve(self, driver: Driver, launches: Sequence[Launch], times: int = 1) -> None:
         """Pinning memory is slow, and pays only if it is used many times."""
         totals = [_starts(_room_for(launch))[-1] for launch in launches]
         size = max(totals, default=0)
-        if sum(totals) > max(8 * size, WORTH_PINNING) and size <= driver.info.target.buffer_bytes:
+        if (
+            times * sum(totals) > max(8 * size, WORTH_PINNING)
+            and size <= driver.info.target.buffer_bytes
+        ):
             with contextlib.suppress(MemoryError):
                 self._bytes = driver.host_memory(size)
 

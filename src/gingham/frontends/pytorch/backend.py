@@ -6,10 +6,6 @@ from typing import Any
 
 import torch
 import wrapt
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from gingham.base.messages import say
 from gingham.frontends.pytorch import (
@@ -19,13 +15,13 @@ from gingham.frontends.pytorch import (
     device_module,
     dispatch,
     distributed,
+    optimizers,
     own_operators,
     private,
     recurrent,
     serialization,
     unwinding,
 )
-from gingham.frontends.pytorch.recorder import recorder
 
 COMPOSITES: dict[str, Callable[..., Any]] = recurrent.KERNELS | {
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
@@ -62,24 +58,12 @@ def install() -> None:
     wrapt.register_post_import_hook(_adapt_kernels, "kernels")
     # A thread of autograd's own would gain nothing, and has no stack of the user's.
     torch.autograd.set_multithreading_enabled(False)
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    optimizers.install()
 
 
 def _at_first_use() -> None:
     """Torch's fast path for transformers has no rules."""
     torch.backends.mha.set_fastpath_enabled(False)
-
-
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Only a fused optimizer is handed gradients that may have overflowed."""
-    recorder.is_scaling &= hasattr(optimizer, "found_inf")
-    recorder.is_making_state = not optimizer.state
-
-
-def _after_step(*_: Any) -> None:
-    recorder.is_making_state = False
-    recorder.flush()
 
 
 def _adapt_kernels(module: object) -> None:

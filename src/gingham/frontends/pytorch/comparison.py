@@ -136,7 +136,7 @@ class Call:
             > agreement.MOST_BYTES
         ):
             return False
-        work = self.executable.program.work * HALF_SLOWDOWN * (self.precision > epsilon(F32))
+        work = self.executable.program.work * HALF_SLOWDOWN ** (self.precision > epsilon(F32))
         overhead = len(self.trace.plans) * SECONDS_FOR_AN_OPERATION + work / agreement.CPU_FLOPS
         return agreement.is_affordable(self.executable, overhead)
 

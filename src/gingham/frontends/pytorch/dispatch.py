@@ -8,6 +8,7 @@ An operation takes the first of these ways that is open to it:
 4. Torch's CPU.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,15 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
     for name in SPARSE_STRUCTURE.split():
         kernel = private.cpu_kernel(private.overload_named(f"aten::{name}"), is_sparse=True)
         aten.impl(name, kernel, private.SPARSE_KEY)
+    for name in (
+        "mm",
+        "addmm",
+    ):  # Torch's own way to their `out` forms would pick the wrong layout.
+        aten.impl(
+            name,
+            functools.partial(_unknown, private.overload_named(f"aten::{name}")),
+            private.COMPRESSED_KEY,
+        )
     for key in (private.KEY, *private.OTHER_LAYOUT_KEYS):
         everything.fallback(_unknown, key)
 

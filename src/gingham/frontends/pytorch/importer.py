@@ -30,7 +30,7 @@ from gingham.frontends.pytorch.storage import Layout
 from gingham.graph.index import ZERO
 from gingham.graph.location import Argument, Location
 from gingham.graph.lowering import control
-from gingham.graph.nodes import Graph, Node, Parameter, ancestors, view
+from gingham.graph.nodes import Elementwise, Graph, Node, Parameter, ancestors, view
 from gingham.graph.tensor import Tensor, full, stack, where
 
 
@@ -66,7 +66,7 @@ def import_trace(trace: Trace, pattern: Pattern) -> tuple[Graph, Interface]:
 def try_rule(plan: Plan, numbers: Sequence[Any]) -> None:
     """Lowers one operation alone, to learn what it writes and whether its rule applies."""
     cells = len(plan.operands)
-    importer = _Importer(range(cells), Pattern(numbers))
+    importer = _Importer(range(cells), Pattern(numbers, range(len(numbers))))
     plan.writes = importer.lower(0, plan, range(cells + len(plan.results)))
     plan.has_guards = bool(importer.complaints)
 
@@ -172,8 +172,10 @@ class _Importer:
         """Gives the new nodes their location and their order in memory, before a later rule sees them."""
         roots = [self.flats[x].node for x in slots] + [self.verdict.node]
         new: dict[Node, Node] = {}
+        is_fused = self.here.op.startswith("fused")  # A finding should say which of its many steps.
         for node in sorted(ancestors(roots, lambda x: bool(x.location)), key=lambda x: x.serial):
-            _stamp(node, self.here)
+            name = node.op.name if is_fused and isinstance(node.op, Elementwise) else None
+            _stamp(node, Location(name, self.here.raw) if name else self.here)
             new[node] = self.order.rebuilt(node, [new.get(x, x) for x in node.operands])
         for slot in dict.fromkeys(slots):
             flat = self.flats[slot]

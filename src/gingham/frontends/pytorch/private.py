@@ -21,7 +21,8 @@ Overload: TypeAlias = Any
 NAME = "gingham"
 KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
 SPARSE_KEY = "SparsePrivateUse1"
-OTHER_LAYOUT_KEYS = SPARSE_KEY, "SparseCsrPrivateUse1", "QuantizedPrivateUse1"
+COMPRESSED_KEY = "SparseCsrPrivateUse1"
+OTHER_LAYOUT_KEYS = SPARSE_KEY, COMPRESSED_KEY, "QuantizedPrivateUse1"
 
 _C = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)

@@ -94,7 +94,11 @@ class Programs:
         engine, trace = local.engine(), work.trace
         numbers = list(itertools.chain.from_iterable(work.numbers))
         if compiled is None or not compiled.pattern.fits(numbers):
-            compiled = _compile(trace, Pattern(numbers, compiled.pattern if compiled else None))
+            pairs = zip(trace.plans, work.numbers, strict=True)
+            roles = [plan.operator for plan, own in pairs for _ in own]
+            compiled = _compile(
+                trace, Pattern(numbers, roles, compiled.pattern if compiled else None)
+            )
             self._compiled[trace] = compiled
         if compiled.is_mistranslated:
             return comparison.on_cpu(trace, numbers, inputs)

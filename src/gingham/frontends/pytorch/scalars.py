@@ -24,8 +24,10 @@ def _is_steady(x: Any) -> bool:
 
 
 class Pattern:
-    def __init__(self, numbers: Sequence[Any], old: "Pattern | None" = None) -> None:
-        """It fits these numbers, and all that the `old` one did."""
+    def __init__(
+        self, numbers: Sequence[Any], roles: Sequence[Hashable], old: "Pattern | None" = None
+    ) -> None:
+        """It fits these numbers, and all that the `old` one did. Only those of one role share."""
         leaders: dict[Hashable, int] = {}
         self.first = list(numbers)
         self.sources: list[int] = []
@@ -35,7 +37,7 @@ class Pattern:
             if (old.is_constant(place) and before == _bits(x)) if old else _is_steady(x):
                 self.sources.append(place - len(numbers))
             else:
-                self.sources.append(leaders.setdefault((before, _bits(x)), place))
+                self.sources.append(leaders.setdefault((before, roles[place], _bits(x)), place))
 
     def is_constant(self, place: int) -> bool:
         return self.sources[place] < 0

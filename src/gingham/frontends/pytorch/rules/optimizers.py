@@ -10,6 +10,7 @@ from gingham.frontends.pytorch.rules.pointwise import lerp
 from gingham.frontends.pytorch.rules.table import Operation, Value, cast, rule, total, wide
 from gingham.graph.lowering.numerics import is_finite
 from gingham.graph.lowering.special import sqrt
+from gingham.graph.nodes import Copy, Node
 from gingham.graph.tensor import Tensor, apply, where
 
 Tensors = list[Tensor]
@@ -54,33 +55,32 @@ def _adam(is_decoupled: bool) -> Any:
         steps: list[Value],
         rate: Value,
         beta1: Value,
-        beta2: float,
+        beta2: Value,
         decay: Value,
-        epsilon: float,
+        epsilon: Value,
         amsgrad: bool,
         maximises: bool,
         *scaler: Tensor | None,
     ) -> None:
         for n, parameter in enumerate(parameters):
             update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
-            g, (lr, b1, step, shrink) = (
-                update.gradient,
-                map(update.number, (rate, beta1, steps[n], decay)),
-            )
+            g, scalars = update.gradient, (rate, beta1, beta2, steps[n], decay, epsilon)
+            lr, b1, b2, step, shrink, tiny = map(update.number, scalars)
             x, g = (x * (1 - lr * shrink), g) if is_decoupled else (x, g + x * shrink)
             mean = update.write(means[n], lerp(wide(means[n]), g, 1 - b1))
-            square = update.write(squares[n], wide(squares[n]) * beta2 + g * g * (1 - beta2))
+            square = update.write(squares[n], wide(squares[n]) * b2 + g * g * (1 - b2))
             if amsgrad:
                 square = update.write(peaks[n], apply("maximum", wide(peaks[n]), square))
-            first = _one_minus_power(apply("log", b1), step)
-            second = _one_minus_power(apply("log_plus_one", update.number(beta2 - 1)), step)
-            update.write(parameter, x - lr / first * mean / (sqrt(square) / sqrt(second) + epsilon))
+            first, second = _one_minus_power(b1, step), _one_minus_power(b2, step)
+            update.write(parameter, x - lr / first * mean / (sqrt(square) / sqrt(second) + tiny))
 
     return lower
 
 
-def _one_minus_power(logarithm: Tensor, step: Tensor) -> Tensor:
-    return -apply("exponential_minus_one", logarithm * step)
+def _one_minus_power(beta: Tensor, step: Tensor) -> Tensor:
+    """It is kept in an array of its own, so that no kernel computes it for every element."""
+    value = -apply("exponential_minus_one", apply("log_plus_one", beta - 1) * step)
+    return Tensor(Node(Copy(), [value.node], value.dtype, 1), ())
 
 
 rule("_fused_adam")(_adam(is_decoupled=False))
