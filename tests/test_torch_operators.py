@@ -35,6 +35,7 @@ def packed(layer):
 
 IMAGE, STEPS, HEADS = (2, 4, 9, 7), (5, 3, 4), (2, 4, 5, 3)
 LABELS = torch.tensor([2, -100, 0, 4])
+ROWS, OFFSETS = torch.tensor([1, 4, 3, 0, 0, 2]), torch.tensor([0, 3, 3, 6])
 BLIND_ROW = torch.ones(5, 5, dtype=torch.bool).tril(-1)
 LAYERS = {
     "conv": (lambda: nn.Conv2d(4, 6, (3, 2), 2, (1, 0), groups=2), IMAGE),
@@ -60,6 +61,12 @@ LAYERS = {
     ),
     "grid sample": (lambda: lambda *x: F.grid_sample(*x, align_corners=False), IMAGE, (2, 3, 3, 2)),
     "embedding": (lambda: nn.Embedding(5, 3, padding_idx=1), torch.tensor([[1, 4, 4], [0, 4, 2]])),
+    "mean bag": (lambda: nn.EmbeddingBag(5, 3, padding_idx=-1), ROWS, OFFSETS),
+    "max bag": (lambda: nn.EmbeddingBag(5, 3, mode="max", _weight=torch.eye(5, 3)), ROWS, OFFSETS),
+    "weighted bag": (
+        lambda: nn.EmbeddingBag(5, 3, mode="sum", include_last_offset=True),
+        *(ROWS, OFFSETS, (6,)),
+    ),
     "cross entropy": (
         lambda: nn.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1),
         (4, 5),
@@ -217,6 +224,7 @@ def index(device, *values):
 MISTAKES = {
     "label": lambda x: F.cross_entropy(x, index(x.device, 0, 3)),
     "embedding": lambda x: F.embedding(index(x.device, -1), x),
+    "offsets": lambda x: F.embedding_bag(index(x.device, 0), x, index(x.device, 0, 2)),
     "index": lambda x: x[:, index(x.device, -4)],
     "assignment": lambda x: x.index_put_([index(x.device, 2)], x[0] + 1),
     "gather": lambda x: x.gather(1, index(x.device, [3])),

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import zipfile
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from harness import PAST_EARLY_CHECKS, slow
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 from torch_harness import assert_agrees, results_on, using_torch
 
 from gingham.base.errors import GinghamError
@@ -72,6 +74,19 @@ def test_an_optimizer(engine, name, options):
         return [optimizer.step(closure).item() for _ in range(3)], weights
 
     assert_agrees(engine, run, 5e-3 if name == "Muon" else 1e-4)  # Muon works in bfloat16.
+
+
+def test_a_sparse_tensor_meets_a_dense_one_on_the_device(engine):
+    def run(device):
+        table = nn.Embedding(5, 2, sparse=True).to(device)
+        edges = torch.sparse_coo_tensor([[0, 2, 2, 0], [1, 0, 2, 1]], torch.randn(4), (4, 3))
+        edges, rows = edges.to(device), table(torch.tensor([1, 3, 3], device=device))
+        loss = (edges @ rows).sin() + torch.addmm(rows[0], edges, rows, beta=2, alpha=3)
+        loss.sum().backward()
+        optim.SGD(table.parameters(), 0.1).step()
+        return loss, table.weight, table.weight.sparse_mask(table.weight.grad).to_dense()
+
+    assert_agrees(engine, run)
 
 
 def test_sparse_gradients_stay_on_the_device_and_the_cpu_does_their_arithmetic():
@@ -225,6 +240,17 @@ def test_a_wrong_rule_is_caught_by_torchs_cpu(monkeypatch, capsys):
     assert engine.report.findings == []
 
 
+def test_the_script_does_not_see_the_operations_of_a_comparison(engine):
+    def flops(device):
+        x = torch.ones(7, 7).to(device)
+        with FlopCounterMode(display=False) as counter:
+            (x @ x).sum().item()
+            optim.SGD([x], 1).step(lambda: setattr(x, "grad", x @ x))
+        return counter.get_total_flops()
+
+    assert_agrees(engine, flops)
+
+
 def test_an_operation_without_a_rule_runs_on_the_cpu_with_one_notice(capsys):
     def run(device):
         x = torch.randn(3, 3).to(device).requires_grad_()
@@ -288,6 +314,16 @@ def test_checkpoints_keep_their_sharing_and_obey_map_location(engine, zipped):
         assert (copied.add_(1) - x).tolist() == [1] * 6
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_saved_as_being_on_the_cpu(engine, tmp_path):
+    x, path = torch.ones(2), tmp_path / "model.pt"
+    model = torch.jit.trace(nn.Linear(2, 2).cuda(), x.cuda())
+    torch.jit.save(model, path)
+    assert b"gingham:0" not in zipfile.ZipFile(path).read("model/data.pkl")
+    torch.testing.assert_close(torch.jit.load(path)(x), model(x.cuda()).cpu())
+
+
 def test_moving_a_module_keeps_its_parameters_and_their_ties(engine):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = weight = model[0].weight
@@ -336,6 +372,14 @@ def test_torch_cuda_answers(engine):
     )
     assert torch.cuda.get_device_properties(0).name == engine.device.info.name
     assert kept.nbytes <= torch.cuda.memory_allocated() <= torch.cuda.max_memory_allocated()
+    assert torch.cuda.memory_stats()["active_bytes.all.peak"] >= kept.nbytes
+    with pytest.raises(GinghamError, match="Run the step itself"):
+        torch.cuda.CUDAGraph()
+
+
+def test_the_accelerator_has_the_same_random_state(engine):
+    random = pytest.importorskip("torch.accelerator.random")
+    assert random.get_rng_state().equal(torch.cuda.get_rng_state())
 
 
 @pytest.mark.parametrize("workers", [0, slow(2)])

@@ -12,6 +12,7 @@ from gingham.frontends.pytorch import (
     aliases,
     attention,
     autocast,
+    bags,
     device_module,
     dispatch,
     distributed,
@@ -20,11 +21,13 @@ from gingham.frontends.pytorch import (
     private,
     recurrent,
     serialization,
+    sparse,
     unwinding,
 )
 
 COMPOSITES: dict[str, Callable[..., Any]] = recurrent.KERNELS | {
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
+    "embedding_bag.padding_idx": bags.embedding_bag,
     # Or `Module.to` would make new parameters, and so untie shared weights.
     private.MAY_SWAP_DATA: lambda a, b: a.layout == b.layout,
 }
@@ -41,6 +44,7 @@ def install() -> None:
     _libraries.extend([aten, everything, c10d])
     with warnings.catch_warnings(action="ignore"):  # Of kernels that replace torch's.
         dispatch.register(aten, everything)
+        sparse.register(aten)
         distributed.register(c10d)
     for name in own_operators.NAMES:
         own_operators.library.impl(name, dispatch.kernel_for(name), private.KEY)

@@ -11,14 +11,12 @@ from gingham.base.errors import GinghamError
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.decompositions import DECOMPOSITIONS
-from gingham.frontends.pytorch.fallback import run_on_cpu
+from gingham.frontends.pytorch.fallback import NO_KERNEL, run_on_cpu
 from gingham.frontends.pytorch.operators import Operator
 from gingham.frontends.pytorch.plans import Plan
 from gingham.frontends.pytorch.programs import LATE
 from gingham.frontends.pytorch.storage import is_ours, new_tensor
 from gingham.frontends.pytorch.transfers import layout_in_storage
-
-NO_KERNEL = "gingham has no kernel for it"
 
 
 class _UnderWay(threading.local):

@@ -9,11 +9,13 @@ import inspect
 import os
 import sys
 import time
+from collections import Counter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gingham.base.errors import UnsupportedError
 from gingham.base.messages import amount
 from gingham.engine import local
 from gingham.frontends.pytorch import distributed
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 SEED_MASK = 0x5EED_0D3C
 """What falls back to the CPU must not repeat the CPU's own stream."""
+MODULES = """cuda cuda.random cuda.memory cuda.graphs mps backends.mps accelerator accelerator.random
+    accelerator.memory"""
 
 
 def is_available() -> bool:
@@ -47,10 +51,9 @@ def _no(*_: Any, **__: Any) -> bool:
 
 
 is_initialized = is_available
-is_current_stream_capturing = _no
-init = empty_host_cache = ipc_collect = set_stream = set_per_process_memory_fraction = (
-    reset_accumulated_memory_stats
-) = _nothing
+is_current_stream_capturing = can_device_access_peer = _no
+init = empty_host_cache = ipc_collect = set_stream = set_sync_debug_mode = _nothing
+set_per_process_memory_fraction = reset_accumulated_memory_stats = _nothing
 
 
 def device_count() -> int:
@@ -147,6 +150,18 @@ class Event(Stream):
 current_stream = default_stream = Stream
 
 
+def make_graphed_callables(callables: Any, *_: Any, **__: Any) -> Any:
+    """A step is one program already."""
+    return callables
+
+
+class CUDAGraph:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise UnsupportedError(
+            "gingham cannot capture a CUDA graph. Run the step itself, which is one program already."
+        )
+
+
 # Memory
 
 
@@ -177,11 +192,12 @@ def mem_get_info(device: Any = None) -> tuple[int, int]:
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
-    return {
-        f"{kind}_bytes.all.{when}": size
-        for kind, now in (("allocated", memory_allocated()), ("reserved", memory_reserved()))
-        for when, size in (("current", now), ("peak", max_memory_reserved()))
-    }
+    """CUDA's other counts, such as those of its retries, read as 0."""
+    used, reserved, peak = memory_allocated(), memory_reserved(), max_memory_reserved()
+    stats: Counter[str] = Counter()
+    for kind, now in (("allocated", used), ("active", used), ("reserved", reserved)):
+        stats.update({f"{kind}_bytes.all.current": now, f"{kind}_bytes.all.peak": peak})
+    return stats
 
 
 def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
@@ -238,8 +254,7 @@ manual_seed_all, seed_all, default_generators = manual_seed, seed, (generator,)
 
 def stand_in() -> None:
     """Each function gets a copy of its own, since torch's compiler tells them apart by identity."""
-    cuda = torch.cuda, torch.cuda.random, torch.cuda.memory
-    for module in (*cuda, torch.mps, torch.backends.mps, torch.accelerator):
+    for module in filter(None, (sys.modules.get(f"torch.{x}") for x in MODULES.split())):
         for name in globals().keys() & vars(module).keys():
             own = globals()[name]
             if name == "is_available" and module is not torch.accelerator:
@@ -251,3 +266,5 @@ def stand_in() -> None:
     vars(torch.cuda)["default_generators"] = default_generators
     for name in ("range_push", "range_pop", "mark"):
         vars(torch.cuda.nvtx)[name] = functools.partial(_nothing)
+    for name in ("start", "stop"):
+        vars(torch.cuda.profiler)[name] = functools.partial(_nothing)

@@ -8,15 +8,14 @@ An operation takes the first of these ways that is open to it:
 4. Torch's CPU.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gingham.frontends.pytorch import private
-from gingham.frontends.pytorch.detours import NO_KERNEL, decomposition_of, indirectly, into_outs
-from gingham.frontends.pytorch.fallback import run_on_cpu
+from gingham.frontends.pytorch.detours import decomposition_of, indirectly, into_outs
+from gingham.frontends.pytorch.fallback import run_unknown
 from gingham.frontends.pytorch.handlers import HANDLERS
 from gingham.frontends.pytorch.operators import operator_named
 from gingham.frontends.pytorch.private import Tensor
@@ -42,10 +41,6 @@ STRIDES_ONLY = (
     "set_.source_Tensor",
     "is_set_to",
 )
-SPARSE_STRUCTURE = """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors indices values
-    _indices _values _nnz sparse_dim dense_dim is_coalesced _coalesced_ empty.memory_format empty_like clone
-    copy_ copy_sparse_to_sparse_ resize_as_sparse_ sparse_resize_ sparse_resize_and_clear_ zero_"""
-"""A sparse tensor is a pair of dense ones. These only pack and unpack them, and the CPU does all else."""
 
 
 def register(aten: torch.library.Library, everything: torch.library.Library) -> None:
@@ -64,20 +59,8 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
             on_cpu or not (base in LEFT_TO_TORCH or schema.name.removesuffix("_copy") in views)
         ):
             aten.impl(name, kernel_for(name), private.KEY)
-    for name in SPARSE_STRUCTURE.split():
-        kernel = private.cpu_kernel(private.overload_named(f"aten::{name}"), is_sparse=True)
-        aten.impl(name, kernel, private.SPARSE_KEY)
-    for name in (
-        "mm",
-        "addmm",
-    ):  # Torch's own way to their `out` forms would pick the wrong layout.
-        aten.impl(
-            name,
-            functools.partial(_unknown, private.overload_named(f"aten::{name}")),
-            private.COMPRESSED_KEY,
-        )
     for key in (private.KEY, *private.OTHER_LAYOUT_KEYS):
-        everything.fallback(_unknown, key)
+        everything.fallback(run_unknown, key)
 
 
 def kernel_for(name: str) -> Callable[..., Any]:
@@ -105,11 +88,6 @@ def kernel_for(name: str) -> Callable[..., Any]:
         return arguments[0] if operator.is_in_place else plan.pack(results)
 
     return kernel
-
-
-def _unknown(overload: Any, *arguments: Any, **options: Any) -> Any:
-    """Another library's operator, or one on sparse or quantised tensors."""
-    return run_on_cpu(operator_named(overload.name()), arguments, options, NO_KERNEL)
 
 
 def _require_no_partial_overlap(target: Tensor, *others: Any) -> None:

@@ -7,12 +7,13 @@ import torch
 
 from gingham.frontends import notices
 from gingham.frontends.pytorch import private, transfers
-from gingham.frontends.pytorch.operators import Operator
+from gingham.frontends.pytorch.operators import Operator, operator_named
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.random import generator
 from gingham.frontends.pytorch.recorder import recorder
 from gingham.frontends.pytorch.storage import DEVICE, is_ours
 
+NO_KERNEL = "gingham has no kernel for it"
 SECRET_WRITES = {"native_batch_norm": slice(3, 5), "batch_norm_update_stats": slice(1, 3)}
 """Their schemas do not say that they update the running statistics."""
 
@@ -56,6 +57,11 @@ def run_on_cpu(
         return transfers.to_device(x) if x.layout == torch.strided and not x.is_quantized else x
 
     return private.tree_map(to_device, result)
+
+
+def run_unknown(overload: Any, *arguments: Any, **options: Any) -> Any:
+    """Another library's operator, or one on sparse or quantised tensors."""
+    return run_on_cpu(operator_named(overload.name()), arguments, options, NO_KERNEL)
 
 
 def announce(what: str, why: str) -> None:

@@ -127,7 +127,11 @@ def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    with private.without_any_autocast(), warnings.catch_warnings(action="ignore"):
+    with (
+        private.without_any_autocast(),
+        private.without_modes(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         yield
 
 

@@ -40,6 +40,7 @@ tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_l
 DeviceContext = torch.utils._device.DeviceContext
 TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_autocast_dtype
 require = torch._assert_async
+indices_of, values_of = Tensor._indices, Tensor._values
 
 
 def register_device(module: object, at_first_use: Callable[[], None]) -> None:
@@ -149,6 +150,13 @@ def sequence_number_of(node: Any) -> int:
 def without_autocast() -> contextlib.AbstractContextManager[None]:
     guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_AUTOCAST)
     return guard
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Out of sight of whatever the script has watching its operations, such as a counter of FLOPs."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        yield
 
 
 @contextlib.contextmanager

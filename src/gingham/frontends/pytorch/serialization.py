@@ -6,6 +6,7 @@ metadata, which plain torch ignores, and by which gingham puts it back on the de
 
 import contextvars
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -90,6 +91,12 @@ def _load_script(
     return original(f, map_location, *rest, **options)
 
 
+def _save_script(original: Callable[..., Any], module: Any, *arguments: Any, **options: Any) -> Any:
+    """TorchScript would write the device's name, which plain torch cannot read."""
+    is_here = any(map(is_ours, (*module.parameters(), *module.buffers())))
+    return original(deepcopy(module).cpu() if is_here else module, *arguments, **options)
+
+
 def install() -> None:
     torch.serialization.register_package(
         PRIORITY,
@@ -108,6 +115,9 @@ def install() -> None:
     replace(torch, "load", _load)
     if hasattr(torch.jit, "load"):  # Newer releases have dropped it.
         replace(torch.jit, "load", _load_script)
+        for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+            replace(kind, "save", _save_script)
+            replace(kind, "save_to_buffer", _save_script)
     # The old format has its values only once every tensor has been made.
     replace(
         torch.serialization,
