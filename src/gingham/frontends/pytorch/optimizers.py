@@ -35,15 +35,9 @@ def _adam(
     """Unless the script has chosen, the update is one operation, which is quicker to record than eight."""
     is_plain = not any(map(options.get, CHOICES)) and options.get("foreach") is None
     has_floats = all(isinstance(options.get(x), int | float) for x in ("lr", "beta1", "beta2"))
-    if (
-        is_plain
-        and has_floats
-        and parameters
-        and all(type(x) is torch.nn.Parameter for x in parameters)
-    ):
-        options["fused"] = (is_ours(parameters[0]) and is_ours(parameters[-1])) or options.get(
-            "fused"
-        )
+    are_ours = (type(x) is torch.nn.Parameter and not x.is_cpu for x in parameters)
+    if is_plain and has_floats and parameters and is_ours(parameters[0]) and all(are_ours):
+        options["fused"] = True
     original(parameters, *state, **options)
 
 

@@ -26,7 +26,7 @@ from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 
-MOST_PROGRAMS, MOST_LOADED, MOST_VERDICTS = 512, 2048, 4
+MOST_PROGRAMS, MOST_CALLERS, MOST_VERDICTS = 512, 128, 4
 LATE = "The device works in the background, so this error is raised after its line has run."
 Values = dict[int, Allocation]
 """By slot."""
@@ -50,6 +50,10 @@ class Compiled:
     is_mistranslated: bool = False
     uploaded: dict[DType, tuple[bytes, Allocation]] = dataclasses.field(default_factory=dict)
     """The numbers of its last call."""
+    loaded: LRUCache[tuple[Place, ...], Executable] = dataclasses.field(
+        default_factory=lambda: LRUCache(MOST_CALLERS)
+    )
+    """For each run of lines that has called it, so that a finding names the right ones."""
 
 
 class _Verdict(NamedTuple):
@@ -63,9 +67,6 @@ class _Verdict(NamedTuple):
 class Programs:
     def __init__(self) -> None:
         self._compiled: LRUCache[Trace, Compiled] = LRUCache(MOST_PROGRAMS)
-        self._loaded: LRUCache[tuple[Compiled, tuple[Place, ...]], Executable] = LRUCache(
-            MOST_LOADED
-        )
         self._shapes = pieces.ShapeHistory()
         self._verdicts: deque[_Verdict] = deque()
 
@@ -103,8 +104,8 @@ class Programs:
         if compiled.is_mistranslated:
             return comparison.on_cpu(trace, numbers, inputs)
         places = tuple([site.place for site in work.sites])
-        if (executable := self._loaded.get(key := (compiled, places))) is None:
-            executable = self._loaded[key] = _load(compiled.program, places)
+        if (executable := compiled.loaded.get(places)) is None:
+            executable = compiled.loaded[places] = _load(compiled.program, places)
             if engine.observer.wants_graphs:
                 engine.observer.compiled(executable, Graph((), ()), None, ())
             results = dict(zip(trace.outputs, compiled.program.results, strict=False))
