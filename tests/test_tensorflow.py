@@ -87,7 +87,7 @@ def accuracy(outcome):
     return float(re.search(r"^accuracy (.*)", outcome.stdout, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("name", ["bayesian_lenet.py", "mnist_cnn.py"])
+@pytest.mark.parametrize("name", [slow("bayesian_lenet.py"), "mnist_cnn.py"])
 def test_the_examples_learn(tmp_path, name):
     settings = {"GINGHAM_HOST": "never", **TENSORFLOW, **OPTIMISED}
     outcome = gingham(tmp_path, "run", EXAMPLES / name, 2, **settings)
