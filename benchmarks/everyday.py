@@ -1,6 +1,7 @@
 """Everyday work beyond workloads.py, at the precision that its users choose.
 
     python everyday.py [NAME ...]      prints one JSON line per workload
+    python everyday.py --once NAME     runs one step untimed, as for GINGHAM_CHECK=strict
     python side_by_side.py everyday.py compares platforms
 
 The device is whatever JAX_PLATFORMS selects. A workload
@@ -17,12 +18,12 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from keras import layers
-from side_by_side import calling, integers, main, normal, rng
+from side_by_side import IS_ONCE, calling, integers, main, normal, rng
 
 from gingham.cli.models import MODELS
 
 
-def fitting(build, batch, policy="float32", steps=10, tokens=None):
+def fitting(build, batch, policy="float32", steps=1 if IS_ONCE else 10, tokens=None):
     """One unit is `steps` steps of `fit`."""
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(policy)

@@ -24,6 +24,7 @@ import jax
 import numpy as np
 
 rng = np.random.default_rng(0)
+IS_ONCE = sys.argv[1:2] == ["--once"]
 
 
 def normal(*shape, dtype=np.float32, scale=1.0):
@@ -71,8 +72,12 @@ def measure(name, build):
 def main(workloads):
     if sys.argv[1:] == ["--list"]:
         return print(*workloads)
-    for name in sys.argv[1:] or workloads:
-        print(json.dumps(measure(name, workloads[name])), flush=True)
+    for name in sys.argv[1 + IS_ONCE :] or workloads:
+        if IS_ONCE:
+            jax.block_until_ready(workloads[name]()())
+            print(name, "has run", flush=True)
+        else:
+            print(json.dumps(measure(name, workloads[name])), flush=True)
 
 
 def start(file, name, side, seconds):
