@@ -181,6 +181,15 @@ def test_special_functions_are_accurate(engine, name, exact, low, high):
     np.testing.assert_allclose(got, exact(x.double().numpy()), 2e-5 if name == "sinh" else 4e-6)
 
 
+def test_a_running_log_of_sums_is_rounded_once(engine):
+    x = torch.full((3, 70), 1e4)
+    x[1, :2], x[1, 50], x[2, 60] = -math.inf, math.inf, math.nan
+    exact = x.double().logcumsumexp(1).float()
+    torch.testing.assert_close(
+        x.cuda().logcumsumexp(1).cpu(), exact, rtol=0, atol=0, equal_nan=True
+    )
+
+
 def test_ties_may_fall_otherwise_than_on_the_cpu(engine):
     scores = (torch.arange(60) % 3).cuda()
     assert scores.topk(4).indices.tolist() == [2, 5, 8, 11] and scores.kthvalue(3)[1].item() == 6

@@ -22,8 +22,8 @@ from gingham.graph.lowering import reductions, sorting
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.numerics import total_order_key
 from gingham.graph.lowering.reductions import identity, monoid, running_totals
-from gingham.graph.lowering.special import exp, log, logaddexp, sqrt
-from gingham.graph.tensor import Function, Tensor, apply, iota, scalar, where
+from gingham.graph.lowering.special import exp, log, sqrt
+from gingham.graph.tensor import Function, Tensor, apply, full, iota, scalar, where
 
 Dims = int | Sequence[int] | None
 
@@ -221,7 +221,16 @@ def cumprod(op: Operation, x: Tensor, dim: int, dtype: object) -> Tensor:
 
 @rule()
 def logcumsumexp(_: Operation, x: Tensor, dim: int) -> Tensor:
-    return _scanned([wide(x)], dim, [-math.inf], lambda a, b: [logaddexp(a, b)])[0]
+    """Each total is relative to the greatest term so far, so that a large result is rounded only once."""
+
+    def joined(a: Tensor, total_a: Tensor, b: Tensor, total_b: Tensor) -> list[Tensor]:
+        peak = apply("maximum", a, b)
+        share_a, share_b = (where(y.eq(peak), 1, exp(y - peak)) for y in (a, b))
+        return [peak, total_a * share_a + total_b * share_b]
+
+    x = wide(x)
+    peaks, totals = _scanned([x, full(x.shape, 1, x.dtype)], dim, [-math.inf, 0], joined)
+    return peaks + log(totals)
 
 
 @rule()
