@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import warnings
 import zipfile
 
 import pytest
@@ -319,7 +320,10 @@ def test_checkpoints_keep_their_sharing_and_obey_map_location(engine, zipped):
 def test_torchscript_is_saved_as_being_on_the_cpu(engine, tmp_path):
     x, path = torch.ones(2), tmp_path / "model.pt"
     model = torch.jit.trace(nn.Linear(2, 2).cuda(), x.cuda())
-    torch.jit.save(model, path)
+    model.bias.requires_grad_(False)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        torch.jit.save(model, path)
+    assert [x.requires_grad for x in torch.jit.load(path).parameters()] == [True, False]
     assert b"gingham:0" not in zipfile.ZipFile(path).read("model/data.pkl")
     torch.testing.assert_close(torch.jit.load(path)(x), model(x.cuda()).cpu())
 

@@ -93,8 +93,13 @@ def _load_script(
 
 def _save_script(original: Callable[..., Any], module: Any, *arguments: Any, **options: Any) -> Any:
     """TorchScript would write the device's name, which plain torch cannot read."""
-    is_here = any(map(is_ours, (*module.parameters(), *module.buffers())))
-    return original(deepcopy(module).cpu() if is_here else module, *arguments, **options)
+    if any(map(is_ours, (*module.parameters(), *module.buffers()))):
+        trained = [x.requires_grad for x in module.parameters()]
+        with torch.no_grad():  # Or the copy's weights would not be leaves.
+            module = deepcopy(module).cpu()
+        for weight, is_trained in zip(module.parameters(), trained, strict=True):
+            weight.requires_grad_(is_trained)
+    return original(module, *arguments, **options)
 
 
 def install() -> None:
