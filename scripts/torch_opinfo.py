@@ -12,6 +12,7 @@ import collections
 import itertools
 import os
 import random
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import get_context
@@ -36,6 +37,7 @@ ON_DEVICE, ON_CPU, RAISED, WRONG, CRASHED = (
     "WRONG",
     "CRASHED",
 )
+FORKING = threading.Lock()
 
 
 def samples_of(op, options):
@@ -142,14 +144,21 @@ def serve(pipe, options):
         engine.close()
 
 
+def start_worker(options):
+    # One at a time: a worker that inherited another's end of a pipe would hide that one's crash.
+    with FORKING:
+        pipe, theirs = get_context("fork").Pipe()
+        (worker := get_context("fork").Process(target=serve, args=(theirs, options))).start()
+        theirs.close()
+    return worker, pipe
+
+
 def work(tasks, options, tally):
     """A crash costs its operator's remaining samples, and a new process."""
     worker = None
     for number, count in tasks:
         if worker is None:
-            pipe, theirs = get_context("fork").Pipe()
-            (worker := get_context("fork").Process(target=serve, args=(theirs, options))).start()
-            theirs.close()
+            worker, pipe = start_worker(options)
         pipe.send((number, count))
         try:
             verdicts = [pipe.recv() for _ in range(count)]
