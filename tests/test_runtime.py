@@ -19,6 +19,7 @@ from gingham.base import threads
 from gingham.base.errors import SettingError
 from gingham.base.settings import read_settings
 from gingham.base.target import Target
+from gingham.checks.budget import MOST_SAVED, Budget
 from gingham.devices.discovery import choose
 from gingham.devices.driver import DeviceInfo, Kind
 from gingham.frontends.pjrt.handles import handles
@@ -102,18 +103,28 @@ def test_running_out_of_memory_says_how_much_and_leaves_the_process_usable():
 
 
 @pytest.mark.parametrize("check", ["on", "off"])
-def test_buffers_are_reused(check):
+def test_buffers_are_reused(check, tmp_path, monkeypatch):
+    """At its worst: from an empty cache, with patrols before and after the first twin."""
+
     def chain(x):
         for _ in range(40):
             x = jnp.tanh(x @ x)
         return x
 
     x = normal(128, 128)
-    with using_engine("cpu", check=check) as engine, jax.default_device(jax.devices("gingham")[0]):
-        for _ in range(40):
-            x = jax.jit(chain)(x)
+    with (
+        using_engine("cpu", check=check, cache_dir=tmp_path) as engine,
+        jax.default_device(jax.devices("gingham")[0]),
+    ):
+        step = jax.jit(chain).lower(x).compile()
+        engine.device.pool.release_idle()  # Loading tested the driver's tanh, at other sizes.
+        for call in range(40):
+            monkeypatch.setattr(Budget, "seconds", MOST_SAVED * (call % 8 == 5))
+            x = step(x)
             if check == "on":
                 handles.collect()  # Or up to 1 MiB of dead arrays would count beside the checks' copies.
+                if call % 8 == 7:
+                    engine.settle()  # Ends the patrol, however slow its thread is.
         assert engine.device.pool.reserved < 20 * x.nbytes
 
 
