@@ -37,7 +37,18 @@ def cache_dir(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("GINGHAM_")]:
         if name != "GINGHAM_DEVICE":
             del os.environ[name]
-    os.environ["GINGHAM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["GINGHAM_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("cache"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_shared_repairs(cache_dir):
+    """Later tests would start with them, and leave the healthy driver's paths untried."""
+    yield
+    stored = list(cache_dir.glob("repairs/*/repairs.json"))
+    for path in stored:
+        path.unlink()
+    assert not stored, "It stored a repair. If it means to, give its engine a cache_dir of its own."
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])

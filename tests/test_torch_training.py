@@ -126,7 +126,7 @@ def test_a_steady_step_is_one_program_whatever_its_scalars(engine):
 
 
 @pytest.mark.parametrize("loses", [False, True])
-def test_a_loss_is_read_before_its_step_ends_unless_a_launch_was_lost(monkeypatch, loses):
+def test_a_loss_is_read_before_its_step_ends_unless_a_launch_was_lost(monkeypatch, tmp_path, loses):
     def run(device):
         model, losses = network(device), []
         optimizer = optim.SGD(model.parameters(), 0.1)
@@ -148,8 +148,9 @@ def test_a_loss_is_read_before_its_step_ends_unless_a_launch_was_lost(monkeypatc
 
     monkeypatch.setattr("gingham.runtime.program.LEAST_OVERLAP", 0)
     monkeypatch.setattr("gingham.passes.packing.FEW_KERNELS", 0)
+    monkeypatch.setattr("gingham.checks.budget.Budget.seconds", 0)  # A patrol's call is read whole.
     is_running, run_steps = [], Execution.run_steps
-    with using_torch("cpu") as engine:
+    with using_torch("cpu", cache_dir=tmp_path) as engine:
         torch.testing.assert_close(results_on("cuda", run), results_on("cpu", run))
     assert any(is_running) and bool(engine.report.findings) == loses
 
