@@ -273,7 +273,8 @@ def test_counting_past_32_bits(engine):
         return start + wide, (wide >> 33) + start, unsigned.astype(np.float32) + start
 
     assert_agrees(engine, count, np.int64(1), tolerance=0)
-    far = on("gingham", lambda start: start + lax.iota(np.int64, 2**33)[-3:], np.int64(1))
+    with assert_no_alarm(engine):
+        far = on("gingham", lambda start: start + lax.iota(np.int64, 2**33)[-3:], np.int64(1))
     assert far.tolist() == [2**33 - 2, 2**33 - 1, 2**33]
 
 

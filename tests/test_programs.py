@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import pytest
 from cases import CASES
-from harness import SMALL_GPU, assert_agrees, normal, using_engine
+from harness import SMALL_GPU, assert_agrees, normal, slow, using_engine
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -16,6 +16,18 @@ def test_agrees_with_the_cpu(engine, name):
 def test_the_schedules_for_scarce_registers(share):
     with using_engine("RX 580") as engine:
         for name in list(CASES)[share::4]:
+            assert_agrees(engine, *CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("limits", "names"),
+    [("webgpu", ["dynamic slices"]), *(slow(x, CASES) for x in ("cpu", "gpu", "vulkan", "webgpu"))],
+)
+def test_the_64_bit_indices_of_huge_arrays(limits, names, tmp_path, monkeypatch):
+    monkeypatch.setattr("gingham.kernels.generate.LARGEST_32_BIT", 0)
+    monkeypatch.setattr("gingham.kernels.scans.LARGEST_32_BIT", 0)
+    with using_engine(limits, check="twice", cache_dir=tmp_path) as engine:
+        for name in names:
             assert_agrees(engine, *CASES[name])
 
 

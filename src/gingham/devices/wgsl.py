@@ -193,11 +193,11 @@ class _Renderer:
         """Of one element, or of a whole vector if the buffer is an array of such."""
 
         def subscript(index: Index) -> str:
-            return (
-                f"[{self.index(index)}]"
-                if self.index_dtype == I32
-                else f"[u32({self.index(index)})]"
-            )
+            if self.index_dtype == I32:
+                return f"[{self.index(index)}]"
+            if index.terms:
+                return f"[u32({self.index(index)})]"
+            return f"[{index.offset % 2**32}u]"  # wgpu cannot narrow a literal.
 
         vector, within = divmod(address, self.width[buffer])
         return buffer.name + subscript(vector) + subscript(within) * (lanes < self.width[buffer])
