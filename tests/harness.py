@@ -149,6 +149,8 @@ def using_engine(limits, *faults, generic=False, own_workers=False, **changes):
     limits["dialect"] = dataclasses.replace(info.target.dialect, **limits.get("dialect", {}))
     info = dataclasses.replace(info, target=dataclasses.replace(info.target, **limits))
     driver = discovery.open_driver(info, timed=bool(settings.tune or settings.profile))
+    if info.api == "host":  # It takes no limits by itself.
+        driver.info = info
     for fault in faults:
         fault(driver)
     engine = Engine(settings, driver, Report(settings.report))

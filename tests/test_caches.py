@@ -126,3 +126,17 @@ def test_the_compilation_cache_of_jax(tmp_path):
     }
     runs = [run_python(tmp_path, "-c", script, GINGHAM_DEVICE="host", **settings) for _ in range(2)]
     assert [(x.stdout, x.stderr) for x in runs] == [("2\n", ""), ("hit\n2\n", "")]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+@pytest.mark.parametrize("opened", ["", "programs", "programs/entry"])
+def test_no_code_is_read_from_where_others_can_write(tmp_path, capsys, opened):
+    before = os.umask(0)
+    try:
+        cache = files.Cache(tmp_path / "own/programs", files.Quota(tmp_path / "own"))
+        cache.put("entry", b"code")
+    finally:
+        os.umask(before)
+    assert cache.get("entry") == b"code"
+    (tmp_path / "own" / opened).chmod(0o757)
+    assert cache.get("entry") is None and "chmod" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from harness import slow
 from scipy import special, stats
 from torch import nn
-from torch_harness import HOST, assert_agrees, using_torch, with_gradients
+from torch_harness import HOST, assert_agrees, random_view, using_torch, with_gradients
 
 
 @pytest.fixture(scope="module", params=[HOST, slow("gpu"), slow("plain webgpu")], ids=str)
@@ -110,20 +110,6 @@ def test_an_encoder_in_evaluation_stays_on_the_device(engine):
         return encoder(x, src_key_padding_mask=is_padding)[~is_padding]
 
     assert_agrees(engine, run)
-
-
-def random_view(x, chance):
-    for _ in range(chance.randrange(4)):
-        axis = chance.randrange(x.dim())
-        x = chance.choice([
-            x.transpose(axis, -1),
-            x.narrow(axis, x.shape[axis] // 3, (x.shape[axis] + 1) // 2),
-            x[..., ::2],
-            x.unsqueeze(axis),
-            x.unsqueeze(0).select(axis + 1, -1),
-            x.diagonal(0, 0, -1) if x.dim() > 1 else x,
-        ])  # fmt: skip
-    return x
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -261,7 +247,7 @@ def test_what_raises_on_the_cpu_raises_here(engine, name):
 
 
 def test_a_late_error_names_its_line_even_if_its_result_is_dropped(engine):
-    nn.Sequential(nn.Embedding(4, 2)).cuda()(index("cuda", 1, 9))
+    nn.Sequential(nn.Embedding(4, 2)).cuda()(index("cuda", 1.0, 3.0).square().long())
     with pytest.raises(
         IndexError, match=r'index 9 .* size 4 .* layer "0" at .*test_torch_operators'
     ):

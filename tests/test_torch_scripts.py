@@ -88,10 +88,53 @@ def test_a_signal_at_any_moment_leaves_the_script_running(tmp_path):
     assert outcome.numbers == [2]
 
 
-def test_a_bad_index_that_is_never_read_fails_the_script(tmp_path):
-    text = "import torch\ntorch.ones(3).cuda()[torch.tensor([5]).cuda()]"
+@pytest.mark.parametrize("launcher", [("-m", "gingham", "run"), ()])
+def test_a_bad_index_that_is_never_read_fails_the_script_and_spares_its_files(tmp_path, launcher):
+    text = """if True:
+        import sys, torch
+        log = open("log", "w")
+        log.write("not flushed")
+        torch.ones(3).cuda()[torch.ones(1).cuda().mul(5).long()]
+        sys.exit(0)
+    """
+    settings = {"GINGHAM_DEVICE": "host", "GINGHAM_TORCH": "on"}
+    outcome = run_python(tmp_path, *launcher, script(tmp_path, text), **settings)
+    assert outcome.status and "IndexError" in outcome.stderr and "script.py:5)" in outcome.stderr
+    assert (tmp_path / "log").read_text() == "not flushed"
+
+
+def test_a_loaders_worker_and_a_library_that_would_load_cuda(tmp_path):
+    (tmp_path / "bitsandbytes.py").write_text("import torch\nassert not torch.cuda.is_available()")
+    text = """if True:
+        import bitsandbytes, pytest, torch
+        from torch.utils.data import DataLoader
+        assert torch.cuda.is_available()
+        rows = list(torch.ones(4, 2).cuda())
+        for size in (None, 2):
+            with pytest.raises(Exception, match="num_workers=0"):
+                list(DataLoader(rows, size, num_workers=1, timeout=60))
+        (queue := torch.multiprocessing.Queue()).put(rows[0])
+        with pytest.raises(Exception, match="cannot share"):
+            queue.get(timeout=60)
+    """
     outcome = gingham(tmp_path, "run", script(tmp_path, text), GINGHAM_DEVICE="host")
-    assert outcome.status == 1 and "script.py:2)" in outcome.stderr
+    assert outcome.status == 0, outcome.stderr
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_may_yield_tensors_on_the_device(tmp_path):
+    text = """if True:
+        import torch
+        class Rows(torch.utils.data.Dataset):
+            __len__ = lambda self: 2
+            __getitem__ = lambda self, n: torch.ones(2).cuda() * n
+        if __name__ == "__main__":
+            options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 100}
+            (batch,) = torch.utils.data.DataLoader(Rows(), 2, **options)
+            print([batch.is_cuda + 0, *batch.flatten().tolist()])
+    """
+    outcome = gingham(tmp_path, "run", script(tmp_path, text), GINGHAM_DEVICE="host")
+    assert outcome.numbers.tolist() == [1, 0, 0, 1, 1], outcome.stderr
 
 
 def test_torch_is_left_alone_if_asked_and_never_loaded_unasked(tmp_path):

@@ -10,6 +10,7 @@ from gingham.frontends.pytorch import backend
 from gingham.frontends.pytorch.private import tree_leaves
 from gingham.frontends.pytorch.programs import Programs
 from gingham.frontends.pytorch.recorder import recorder
+from gingham.runtime.report import PROGRAMS_UNFUSED
 
 backend.install()
 torch.set_num_threads(1)
@@ -28,6 +29,7 @@ def using_torch(limits=HOST, *faults, **settings):
         )
         yield engine
         recorder.synchronize()
+        assert not engine.report.counts[PROGRAMS_UNFUSED]
 
 
 def results_on(device, function):
@@ -58,3 +60,17 @@ def with_gradients(module, *inputs, **options):
         return outputs, list(held), [x.grad for x in (*given, *held) if x.grad is not None]
 
     return run
+
+
+def random_view(x, chance):
+    for _ in range(chance.randrange(4)):
+        axis = chance.randrange(x.dim())
+        x = chance.choice([
+            x.transpose(axis, -1),
+            x.narrow(axis, x.shape[axis] // 3, (x.shape[axis] + 1) // 2),
+            x[..., ::2],
+            x.unsqueeze(axis),
+            x.unsqueeze(0).select(axis + 1, -1),
+            x.diagonal(0, 0, -1) if x.dim() > 1 else x,
+        ])  # fmt: skip
+    return x

@@ -4,9 +4,12 @@ import contextlib
 import functools
 import hashlib
 import os
+import stat
+import sys
 import uuid
 from pathlib import Path
 
+from gingham.base.messages import say_once
 from gingham.base.target import ceil_div
 
 LIMIT = 2 << 30
@@ -20,14 +23,44 @@ def digest(*parts: object) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:32]
 
 
+def make_folder(path: Path) -> None:
+    """No other user can write to it, whatever the umask."""
+    if not path.is_dir() and path != path.parent:
+        make_folder(path.parent)
+        path.mkdir(0o755, exist_ok=True)
+
+
 def replace_file(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
+        draft.touch(0o644)
         draft.write_bytes(content)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_private(path: Path) -> bool:
+    """Nobody but this user and root can write to it. Windows does not say so in a file's mode."""
+    if sys.platform == "win32":
+        return True
+    found = path.stat()
+    is_shared = found.st_mode & stat.S_IWGRP and found.st_gid != _own_group()
+    return found.st_uid in (0, os.geteuid()) and not (is_shared or found.st_mode & stat.S_IWOTH)
+
+
+@functools.cache
+def _own_group() -> int | None:
+    """Many systems give each user a group with no other member, and let it write to new files."""
+    import grp
+    import pwd
+
+    with contextlib.suppress(KeyError):
+        group, user = grp.getgrgid(os.getegid()), pwd.getpwuid(os.geteuid())
+        if user.pw_uid and group.gr_name == user.pw_name and {*group.gr_mem} <= {user.pw_name}:
+            return group.gr_gid
+    return None
 
 
 @functools.cache
@@ -53,7 +86,7 @@ class Quota:
             return False
         blocks = 1 + ceil_div(size, BLOCK)
         if not self._tally.exists() or (self._tally.stat().st_size + blocks) * BLOCK > LIMIT // 8:
-            self.root.mkdir(parents=True, exist_ok=True)
+            make_folder(self.root)
             self._tally.write_bytes(b"")
             self._shrink_to(LIMIT - LIMIT // 8 - BLOCK)
         with self._tally.open("ab") as tally:
@@ -72,13 +105,18 @@ class Quota:
 
 
 class Cache:
-    """Checksummed entries in a folder. A damaged or unwritable entry is just a miss."""
+    """Checksummed entries in a folder. A damaged or unwritable entry is just a miss.
+
+    Those under a quota are code, or vouch for code. They are not read from where another user can write.
+    """
 
     def __init__(self, folder: Path, quota: Quota | None = None) -> None:
         self.folder, self._quota = folder, quota
 
     def get(self, key: str) -> bytes | None:
         try:
+            if not self._is_trusted(self.folder / key):
+                return None
             stored = (self.folder / key).read_bytes()
         except OSError:
             return None
@@ -86,6 +124,20 @@ class Cache:
             os.utime(self.folder / key)
         content = stored[32:]
         return content if stored[:32] == self._checksum(key, content) else None
+
+    def _is_trusted(self, path: Path) -> bool:
+        if self._quota is None:
+            return True
+        root = self._quota.root
+        if all(is_private(root / x) for x in path.relative_to(root).parents[::-1]) and is_private(
+            path
+        ):
+            return True
+        say_once(
+            f"other users can write to {root}, so its programs and kernels are made afresh. Run "
+            "`chmod -R go-w` on it, or set GINGHAM_CACHE_DIR to a folder of your own."
+        )
+        return False
 
     def put(self, key: str, content: bytes) -> None:
         with contextlib.suppress(OSError):

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import filelock
 
+from gingham.base.files import make_folder
+
 
 class Journal:
     def __init__(self, folder: Path) -> None:
@@ -22,6 +24,7 @@ class Journal:
         self._path = folder / f"{uuid.uuid4().hex}.journal"
         self._lock = _lock_of(self._path)
         with contextlib.suppress(OSError):
+            make_folder(folder)
             for path in folder.glob("*.journal"):
                 with contextlib.suppress(OSError), _lock_of(path):
                     text = path.read_text(errors="replace")

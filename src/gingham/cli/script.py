@@ -14,19 +14,31 @@ from gingham.devices.discovery import chosen
 from gingham.engine import local
 from gingham.frontends import keras2, pytorch
 from gingham.frontends.tensorflow import version1
-from gingham.runtime.report import CALLS, CALLS_RUN_TWICE, FAILED_CHECKS
+from gingham.runtime.report import (
+    CALLS,
+    CALLS_RUN_TWICE,
+    FAILED_CHECKS,
+    OPERATIONS_COMPARED,
+    PROGRAMS_COMPARED,
+    SEGMENTS_COMPARED,
+    Report,
+)
 
 
 def run(script: Path | str, arguments: Sequence[str]) -> BaseException | None:
     """A string names a module. Returns what ended it early."""
     sys.argv = [str(script), *arguments]
     try:
-        if isinstance(script, Path):
-            sys.path[0] = str(script.resolve().parent)
-            runpy.run_path(str(script), run_name="__main__")
-        else:
-            sys.path[0] = str(Path.cwd())
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        try:
+            if isinstance(script, Path):
+                sys.path[0] = str(script.resolve().parent)
+                runpy.run_path(str(script), run_name="__main__")
+            else:
+                sys.path[0] = str(Path.cwd())
+                runpy.run_module(script, run_name="__main__", alter_sys=True)
+        except SystemExit:
+            pytorch.finish()
+            raise
         pytorch.finish()
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):
@@ -85,6 +97,7 @@ def summary() -> Iterator[str]:
             + f" {counts[FAILED_CHECKS]:,} {FAILED_CHECKS}."
             * bool(counts[FAILED_CHECKS])
         )
+        yield from _comparisons(report)
     repairs += [f"{x} (remembered)" for device in report.devices for x in device["remembered"]]
     done = ", ".join(x for x in dict.fromkeys(repairs) if x != "none") or "nothing"
     unrepaired = " A fault could not be repaired." * ("none" in repairs)
@@ -92,3 +105,17 @@ def summary() -> Iterator[str]:
         x.blame == "model" for x in report.findings
     )
     yield f"repaired: {done}.{unrepaired}{blamed}"
+
+
+def _comparisons(report: Report) -> Iterator[str]:
+    kinds = {
+        PROGRAMS_COMPARED: "whole programs",
+        OPERATIONS_COMPARED: "single operations",
+        SEGMENTS_COMPARED: "segments",
+    }
+    done = ", ".join(
+        f"{report.counts[x]:,} {name}" for x, name in kinds.items() if report.counts[x]
+    )
+    if done or report.not_compared:
+        left = ", ".join(sorted(report.not_compared)) or "nothing"
+        yield f"compared with the framework's own CPU: {done or 'nothing'}. Not compared: {left}."

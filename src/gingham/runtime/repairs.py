@@ -15,7 +15,7 @@ from pathlib import Path
 import filelock
 
 from gingham import __version__
-from gingham.base.files import digest, replace_file
+from gingham.base.files import digest, make_folder, replace_file
 from gingham.devices.driver import DeviceInfo
 from gingham.kernels.variant import Workaround
 
@@ -123,6 +123,8 @@ class Repairs:
 
     def save(self, merge: bool = True) -> None:
         self.revision, self._found = self.revision + 1, time.time()
+        with contextlib.suppress(OSError):
+            make_folder(self.folder)
         with (
             contextlib.suppress(OSError),
             filelock.FileLock(self.folder / "repairs.lock", timeout=5),

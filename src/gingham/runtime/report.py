@@ -20,6 +20,10 @@ FORMAT_VERSION = 1
 MOST_FINDINGS = 1000
 FAILED_CHECKS = "checks that could not be made"
 CALLS, CALLS_RUN_TWICE = "calls", "calls run twice"
+PROGRAMS_COMPARED = "programs compared with torch"
+OPERATIONS_COMPARED = "operations compared with torch"
+PROGRAMS_UNFUSED = "programs run unfused"
+SEGMENTS_COMPARED = "segments compared with TensorFlow"
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Report:
         self.work: Counter[bool] = Counter()
         """Of all judged calls, by whether they ran twice with equal results."""
         self.on_host: set[str] = set()
+        self.not_compared: set[str] = set()
+        """What a framework's own CPU kernels could not repeat."""
         self.device, self._lock = "", threading.RLock()
 
     @property
@@ -110,6 +116,7 @@ class Report:
             "counts": dict(self.counts),
             "verified": self.verified,
             "on_host": sorted(self.on_host),
+            "not_compared": sorted(self.not_compared),
         }
         try:
             replace_file(self.path, json.dumps(content, indent=1).encode())

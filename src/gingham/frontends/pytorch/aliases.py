@@ -13,7 +13,7 @@ import torch
 from gingham.frontends import notices
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.private import Tensor
-from gingham.frontends.pytorch.random import Generator
+from gingham.frontends.pytorch.random import PICKLED_DEVICE, Generator
 from gingham.frontends.pytorch.storage import DEVICE, is_ours
 from gingham.graph.location import is_library
 
@@ -114,7 +114,8 @@ class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
         return isinstance(x, cls.__base__)
 
     def __call__(cls, device: Any = "cpu") -> Any:
-        return Generator() if resolved(device) is DEVICE else cls.__base__(device)
+        is_on_device = resolved(device) is DEVICE or device == PICKLED_DEVICE
+        return Generator() if is_on_device else cls.__base__(device)
 
 
 def _is_on(kind: str) -> property:

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from gingham.frontends.pytorch import private, random
-from gingham.frontends.pytorch.own_operators import define, operators
+from gingham.frontends.pytorch.own_operators import (
+    define,
+    is_first_order,
+    operators,
+    plain_gradients,
+)
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.storage import is_ours
 
@@ -22,7 +26,8 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, scale: 
         mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    is_blind = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
 
 
 def _widened(*tensors: Tensor) -> list[Tensor]:
@@ -30,15 +35,13 @@ def _widened(*tensors: Tensor) -> list[Tensor]:
 
 
 def _result_like(q: Tensor, v: Tensor) -> Tensor:
-    """Heads lie inside positions, where the next projection wants them."""
-    *batch, length, _ = q.shape
-    if not batch:
-        return q.new_empty(length, v.shape[-1])
-    return q.new_empty(*batch[:-1], length, batch[-1], v.shape[-1]).transpose(-2, -3)
+    """Its axes lie in the order of the queries'."""
+    order = sorted(range(q.dim() - 1), key=lambda axis: -q.stride(axis) or -math.inf)
+    shape = (*q.shape[:-1], v.shape[-1])
+    return torch.empty_permuted(shape, [*order, q.dim() - 1], dtype=q.dtype, device=q.device)
 
 
-@define(f"({OPERANDS}) -> Tensor", lambda q, k, v, *_: _result_like(q, v))
-def attention(
+def _plainly(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -48,9 +51,13 @@ def attention(
     *rest: Any,
 ) -> Tensor:
     weights = _weights(*_widened(q, k), mask, *rest)  # type: ignore[call-arg]
-    return _result_like(q, v).copy_(
-        (weights if keep is None else weights * keep * gain) @ v.to(weights.dtype)
-    )
+    weights = weights if keep is None else weights * keep * gain
+    return (weights @ v.to(weights.dtype)).to(q.dtype)
+
+
+@define(f"({OPERANDS}) -> Tensor", lambda q, k, v, *_: _result_like(q, v))
+def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return _result_like(q, v).copy_(_plainly(q, k, v, *rest))
 
 
 def _gradients_like(g: Tensor, result: Tensor, *operands: Any) -> tuple[Tensor, ...]:
@@ -60,10 +67,10 @@ def _gradients_like(g: Tensor, result: Tensor, *operands: Any) -> tuple[Tensor, 
 @define(f"(Tensor g, Tensor result, {OPERANDS}) -> (Tensor, Tensor, Tensor)", _gradients_like)
 def attention_backward(g: Tensor, result: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     *_, mask, keep, gain, is_causal, scale = operands
-    g, q, k, v = _widened(g, *operands[:3])
+    g, result, q, k, v = _widened(g, result, *operands[:3])
     weights, shares = _weights(q, k, mask, is_causal, scale), 1 if keep is None else keep * gain
     for_weights = g @ v.mT * shares
-    for_scores = weights * (for_weights - (for_weights * weights).sum(-1, keepdim=True)) * scale
+    for_scores = weights * (for_weights - (g * result).sum(-1, keepdim=True)) * scale
     found = for_scores @ k, for_scores.mT @ q, (weights * shares).mT @ g
     return tuple(map(Tensor.copy_, _gradients_like(g, result, *operands), found))
 
@@ -79,11 +86,12 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return result
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, g: Tensor) -> Sequence[Tensor | None]:
-        _, q, k, *_ = saved = context.saved_tensors
+        _, q, k, v, mask = saved = context.saved_tensors
         rest = _with_dropout(q, k, *context.options)
-        return *operators.attention_backward(g, *saved, *rest), *[None] * 4
+        if is_first_order(g):
+            return *operators.attention_backward(g, *saved, *rest), *[None] * 4
+        return *plain_gradients(lambda *x: _plainly(*x, mask, *rest), (q, k, v), [g]), *[None] * 4
 
 
 def _with_dropout(q: Tensor, k: Tensor, key: int, chance: float, *rest: Any) -> tuple[Any, ...]:
@@ -114,15 +122,29 @@ def scaled_dot_product_attention(
     if not (_is_usual(q, k, v, mask) and 0 <= dropout < 1) or (is_causal and mask is not None):
         return plainly()
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return _Attention.apply(q, k, v, mask, dropout, is_causal, scale)
+    # A script may edit in place whatever torch's own kernels would not have saved.
+    is_saved = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    is_fused = _has_fused_kernel(q, k, v, mask)
+    if mask is not None and is_saved and (mask.dtype == torch.bool or not is_fused):
+        mask = mask[tuple(slice(None if step else 1) for step in mask.stride())].clone()
+    if is_fused:
+        return _Attention.apply(q, k, v, mask, dropout, is_causal, scale)
+    result = _Attention.apply(q.clone(), k.clone(), v, mask, dropout, is_causal, scale)
+    return result.clone(memory_format=torch.contiguous_format)
+
+
+def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """In torch, where the result then lies as the queries do. Otherwise it is contiguous."""
+    is_packed = all(x.stride(-1) == 1 for x in (q, k, v)) and q.shape[-1] == v.shape[-1]
+    return bool(q.dim() == 4 and is_packed and (mask is None or mask.dim() in (2, 4)))
 
 
 def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Otherwise torch's own steps serve, or name the mistake. Only they have second derivatives."""
+    """Otherwise torch's own steps serve, or name the mistake."""
     switches = torch.backends.cuda
     if (
         not (switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled())
-        or private.under_functorch()
+        or private.is_transformed()
     ):
         return False
     if not all(is_ours(x) and x.dim() > 1 and x.numel() and x.dtype == q.dtype for x in (q, k, v)):

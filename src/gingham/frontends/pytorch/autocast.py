@@ -20,7 +20,10 @@ IN_FLOAT32 = """acos asin cosh sinh tan erfinv exp expm1 log log2 log10 log1p re
     cumsum cumprod cross_entropy_loss nll_loss nll_loss2d poisson_nll_loss cosine_embedding_loss
     hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss
     multilabel_margin_loss multi_margin_loss soft_margin_loss triplet_margin_loss binary_cross_entropy
-    binary_cross_entropy_with_logits"""
+    binary_cross_entropy_with_logits upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d
+    upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
+    _upsample_bicubic2d_aa"""
 PROMOTED = (
     "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put scatter_add tensordot"
 )

@@ -16,13 +16,17 @@ from gingham.frontends.pytorch import (
     device_module,
     dispatch,
     distributed,
+    encoders,
+    gradients,
     optimizers,
     own_operators,
     private,
     recurrent,
+    saving,
     serialization,
+    sharing,
+    signals,
     sparse,
-    unwinding,
 )
 
 COMPOSITES: dict[str, Callable[..., Any]] = recurrent.KERNELS | {
@@ -39,7 +43,7 @@ _libraries: list[torch.library.Library] = []
 def install() -> None:
     if private.is_device_taken():
         return say("another package has taken torch's place for a device, so torch is left alone.")
-    private.register_device(device_module, _at_first_use)
+    private.register_device(device_module)
     aten, everything, c10d = (torch.library.Library(x, "IMPL") for x in ("aten", "_", "c10d"))
     _libraries.extend([aten, everything, c10d])
     with warnings.catch_warnings(action="ignore"):  # Of kernels that replace torch's.
@@ -51,23 +55,22 @@ def install() -> None:
     for name, kernel in COMPOSITES.items():
         for key in (private.KEY, private.AUTOGRAD_KEY):
             aten.impl(name, kernel, key)
+    for name, kernel in recurrent.KERNELS.items():
+        aten.impl(name, kernel, private.VMAP_KEY)
     autocast.register(aten, everything)
     aliases.install()
     serialization.install()
+    saving.install()
+    sharing.install()
+    encoders.install()
     device_module.stand_in()
     aliases.replace(torch, "compile", _compile)
-    unwinding.defer_signals()
-    for name in ("backward", "grad"):
-        aliases.replace(torch.autograd, name, unwinding.raising_it)
+    signals.install()
+    gradients.install()
     wrapt.register_post_import_hook(_adapt_kernels, "kernels")
     # A thread of autograd's own would gain nothing, and has no stack of the user's.
     torch.autograd.set_multithreading_enabled(False)
     optimizers.install()
-
-
-def _at_first_use() -> None:
-    """Torch's fast path for transformers has no rules."""
-    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def _adapt_kernels(module: object) -> None:

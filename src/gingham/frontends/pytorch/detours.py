@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from gingham.base.errors import GinghamError
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.decompositions import DECOMPOSITIONS
 from gingham.frontends.pytorch.fallback import NO_KERNEL, run_on_cpu
 from gingham.frontends.pytorch.operators import Operator
 from gingham.frontends.pytorch.plans import Plan
-from gingham.frontends.pytorch.programs import LATE
+from gingham.frontends.pytorch.recorder import is_late
 from gingham.frontends.pytorch.storage import is_ours, new_tensor
 from gingham.frontends.pytorch.transfers import layout_in_storage
 
@@ -48,6 +47,15 @@ def indirectly(
     return run_on_cpu(operator, arguments, options, plan.obstacle if plan else NO_KERNEL)
 
 
+def in_turn(operator: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """For one that writes to lists of tensors: a call for each place in them."""
+    if operator.name.startswith("_foreach_"):
+        private.slow_foreach(operator.overload)(*arguments, **options)
+        return
+    for n in range(len(arguments[0])):
+        operator.overload(*(x[n : n + 1] if type(x) is list else x for x in arguments), **options)
+
+
 def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
     """None for one that has a rule for other types, since a decomposition may not be meant for these."""
     own = DECOMPOSITIONS.get(operator.name)
@@ -68,12 +76,7 @@ def _attempt(
         with private.without_any_autocast():
             return [function(*arguments, **options)]
     except Exception as error:
-        is_late = LATE in getattr(error, "__notes__", ())
-        if (
-            is_late
-            or is_interruption(error)
-            or isinstance(error, GinghamError | torch.OutOfMemoryError)
-        ):
+        if is_late(error) or is_interruption(error):
             raise
         return []
     finally:

@@ -27,8 +27,8 @@ from gingham.frontends.pytorch.storage import DEVICE
 if TYPE_CHECKING:
     from gingham.runtime.memory import Pool
 
-SEED_MASK = 0x5EED_0D3C
-"""What falls back to the CPU must not repeat the CPU's own stream."""
+CUDA_LOADERS = "torch.", "bitsandbytes"
+"""They would go on to load NVIDIA's libraries, and have a way to do without."""
 MODULES = """cuda cuda.random cuda.memory cuda.graphs mps backends.mps accelerator accelerator.random
     accelerator.memory"""
 
@@ -38,8 +38,7 @@ def is_available() -> bool:
 
 
 def is_available_as_cuda() -> bool:
-    """Torch's own code would go on to load CUDA."""
-    return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+    return not sys._getframe(1).f_globals.get("__name__", "").startswith(CUDA_LOADERS)
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -218,11 +217,11 @@ get_memory_info = mem_get_info
 
 
 def manual_seed(seed: int) -> None:
-    generator.manual_seed(int(seed) ^ SEED_MASK)
+    generator.manual_seed(int(seed))
 
 
 def initial_seed() -> int:
-    return int(generator.initial_seed()) ^ SEED_MASK
+    return generator.initial_seed()
 
 
 def seed() -> None:
@@ -234,11 +233,7 @@ def get_rng_state(device: Any = None) -> Tensor:
 
 
 def set_rng_state(new_state: Tensor, device: Any = None) -> None:
-    """A state that real CUDA has saved begins with its seed."""
-    if (state := new_state.cpu()).shape == get_rng_state().shape:
-        generator.set_state(state)
-    else:
-        manual_seed(hash(tuple(state.tolist())))
+    generator.set_state(new_state)
 
 
 def get_rng_state_all() -> list[Tensor]:

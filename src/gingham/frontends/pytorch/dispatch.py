@@ -8,18 +8,22 @@ An operation takes the first of these ways that is open to it:
 4. Torch's CPU.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from gingham.frontends.pytorch import private
-from gingham.frontends.pytorch.detours import decomposition_of, indirectly, into_outs
+from gingham.frontends.pytorch.detours import decomposition_of, in_turn, indirectly, into_outs
 from gingham.frontends.pytorch.fallback import run_unknown
 from gingham.frontends.pytorch.handlers import HANDLERS
 from gingham.frontends.pytorch.operators import operator_named
+from gingham.frontends.pytorch.planner import plan_for
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
+from gingham.frontends.pytorch.signals import holding
 from gingham.frontends.pytorch.storage import Cell, Layout, cell_of, is_ours
 
 LEFT_TO_TORCH = frozenset(
@@ -67,19 +71,24 @@ def kernel_for(name: str) -> Callable[..., Any]:
     short = name.partition("::")[2]
     handler = HANDLERS.get(short) or HANDLERS.get(f"{short.partition('.')[0]}.*")
 
+    @holding
     def kernel(*arguments: Any, **options: Any) -> Any:
         operator = operator_named(name)
         if operator.outs:
             return into_outs(operator, arguments, options)
+        for place in operator.written_lists:  # Torch leaves the versions of these to the device.
+            increment_version(arguments[place])
         if handler and (result := handler(*arguments, **options)) is not NotImplemented:
             return result
         if not (operator.rule or operator.is_in_place or decomposition_of(operator)):
             return indirectly(operator, None, arguments, options)  # Made-up values may be unsafe.
         cells: list[Cell] = []
         numbers: list[Any] = []
-        plan = recorder.plan(operator, arguments, options, cells, numbers)
+        plan = plan_for(operator, arguments, options, cells, numbers)
         if plan is None or plan.obstacle:
             return indirectly(operator, plan, arguments, options)
+        if operator.written_lists and len(arguments[0]) > 1 and _share_storage(plan.writes, cells):
+            return in_turn(operator, arguments, options)
         if operator.is_in_place and operator.returns and cells.count(cells[0]) > 1:
             _require_no_partial_overlap(*arguments)
         results = recorder.record(plan, cells, numbers)
@@ -88,6 +97,12 @@ def kernel_for(name: str) -> Callable[..., Any]:
         return arguments[0] if operator.is_in_place else plan.pack(results)
 
     return kernel
+
+
+def _share_storage(writes: Sequence[int], cells: Sequence[Cell]) -> bool:
+    """A rule reads all its operands first, where torch goes through a list in turn."""
+    counts = Counter(cells)
+    return len(counts) < len(cells) and any(counts[cells[x]] > 1 for x in writes)
 
 
 def _require_no_partial_overlap(target: Tensor, *others: Any) -> None:

@@ -11,13 +11,19 @@ from gingham.frontends.pytorch.operators import Operator, operator_named
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.random import generator
 from gingham.frontends.pytorch.recorder import recorder
+from gingham.frontends.pytorch.signals import holding
 from gingham.frontends.pytorch.storage import DEVICE, is_ours
 
 NO_KERNEL = "gingham has no kernel for it"
-SECRET_WRITES = {"native_batch_norm": slice(3, 5), "batch_norm_update_stats": slice(1, 3)}
-"""Their schemas do not say that they update the running statistics."""
+SECRET_WRITES = {
+    "native_batch_norm": slice(3, 5),
+    "batch_norm_update_stats": slice(1, 3),
+    "fused_adam_": slice(1, 2),
+}
+"""Their schemas do not say that they update the running statistics, or unscale the gradients."""
 
 
+@holding
 def run_on_cpu(
     operator: Operator, arguments: Sequence[Any], options: Mapping[str, Any], why: str
 ) -> Any:
@@ -39,7 +45,7 @@ def run_on_cpu(
     # Only now, since the obstacle may be a mistake that torch has named.
     announce(f"torch's {operator.name}", why)
     written = [*operator.written(arguments, options)]
-    written += arguments[SECRET_WRITES.get(operator.name, slice(0))]
+    written += private.tree_leaves(arguments[SECRET_WRITES.get(operator.name, slice(0))])
     originals = {id(to_host(x)): x for x in written if x is not None}
     for target in filter(is_ours, originals.values()):
         if (copy := copies[id(target)]).is_sparse:

@@ -9,10 +9,19 @@ from typing import Any
 
 import torch
 
-from gingham.frontends.pytorch import private, random, transfers
+from gingham.frontends.pytorch import private, random, transfers, updates
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
-from gingham.frontends.pytorch.storage import Layout, is_ours, new_storage, new_tensor
+from gingham.frontends.pytorch.storage import (
+    DEVICE,
+    Cell,
+    Layout,
+    all_bytes,
+    cell_of,
+    is_ours,
+    new_storage,
+    new_tensor,
+)
 
 aten = torch.ops.aten
 
@@ -39,16 +48,27 @@ def empty_strided(
 
 
 def resize_(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
-    """A storage cannot grow, so a larger tensor gets another."""
+    """A storage cannot grow, so a larger tensor gets another. The two share a cell, which can."""
     if list(x.shape) == list(size) and memory_format is None:
         return x
     like = torch.empty(size, dtype=x.dtype, memory_format=memory_format, device="meta")
     storage, needed = x.untyped_storage(), (x.storage_offset() + like.numel()) * x.itemsize
     if like.numel() and needed > storage.nbytes():
-        count, storage, old = storage.nbytes() // x.itemsize, new_storage(needed), storage
-        ends = (private.tensor_over(y, x.dtype, 0, [count], [1]) for y in (storage, old))
-        Tensor.copy_(*ends)
+        if (cell := cell_of(x)).nbytes:
+            _grow(cell, needed, x.dtype)
+            storage = private.storage_at(storage.data_ptr(), DEVICE, cell.nbytes)
+            storage.cell = cell
+        else:
+            storage = new_storage(needed)
     return x.set_(storage, x.storage_offset(), like.shape, like.stride())
+
+
+def _grow(cell: Cell, nbytes: int, dtype: torch.dtype) -> None:
+    if nbytes > cell.nbytes:
+        old = all_bytes(cell).view(torch.uint8 if cell.nbytes % dtype.itemsize else dtype)
+        new = torch.cat([old, old.new_zeros((nbytes - cell.nbytes) // old.itemsize)])
+        recorder.replace(cell, recorder.value_of(cell_of(new)))
+        cell.nbytes = nbytes
 
 
 def zero_(x: Tensor) -> Any:
@@ -210,6 +230,10 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "repeat_interleave.Tensor": repeat_interleave,
     "bincount": bincount,
     "histc": histc,
+    "_fused_adam_.*": functools.partial(updates.fused_adam, False),
+    "_fused_adamw_.*": functools.partial(updates.fused_adam, True),
+    "_fused_sgd_.*": functools.partial(updates.with_like_strides, aten._fused_sgd_),
+    "_fused_adagrad_.*": functools.partial(updates.with_like_strides, aten._fused_adagrad_),
     "_amp_foreach_non_finite_check_and_unscale_": unscale_,
     **{
         f"{name}.*": made_on_host(name)

@@ -13,13 +13,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gingham.base.dtypes import I64, DType
+import numpy as np
+
+from gingham.base.dtypes import I64, Array, DType, is_float
 from gingham.frontends.pytorch import views
 from gingham.frontends.pytorch.memory_order import MemoryOrder
 from gingham.frontends.pytorch.plans import Plan
 from gingham.frontends.pytorch.rules.table import (
     IN_RANGE,
     Complaint,
+    Limit,
     NotOnDeviceError,
     Number,
     Operation,
@@ -40,6 +43,8 @@ class Trace(NamedTuple):
     plans: tuple[Plan, ...]
     slots: tuple[tuple[int, ...], ...]
     """For each step: those of its cells, and then those of its new tensors."""
+    guarded: tuple[bool, ...]
+    """For each step: whether the device must look for the values that torch refuses."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     unwatched: frozenset[int] = frozenset()
@@ -55,11 +60,20 @@ class Interface(NamedTuple):
     complaints: list[tuple[int, Complaint]]
     """With its step. If there are any, the last result says which is due, and the value at fault."""
 
+    def scalars(self, numbers: Sequence[Any]) -> list[Array]:
+        with np.errstate(over="ignore"):
+            return [
+                np.array([numbers[x] for x in places], float if is_float(dtype) else I64).astype(
+                    dtype
+                )
+                for dtype, places in self.numbers.items()
+            ]
+
 
 def import_trace(trace: Trace, pattern: Pattern) -> tuple[Graph, Interface]:
     importer = _Importer(trace.inputs, pattern)
     for step, (plan, slots) in enumerate(zip(trace.plans, trace.slots, strict=True)):
-        importer.lower(step, plan, slots)
+        importer.lower(step, plan, slots, trace.guarded[step])
     return importer.finish(trace.outputs)
 
 
@@ -67,8 +81,9 @@ def try_rule(plan: Plan, numbers: Sequence[Any]) -> None:
     """Lowers one operation alone, to learn what it writes and whether its rule applies."""
     cells = len(plan.operands)
     importer = _Importer(range(cells), Pattern(numbers, range(len(numbers))))
-    plan.writes = importer.lower(0, plan, range(cells + len(plan.results)))
+    plan.writes, plan.limits = importer.lower(0, plan, range(cells + len(plan.results)), True)
     plan.has_guards = bool(importer.complaints)
+    plan.has_only_limits = len(plan.limits) == len(importer.complaints)
 
 
 class _Importer:
@@ -83,8 +98,10 @@ class _Importer:
         self.versions: Counter[int] = Counter()
         self.computed: set[object] = set()
 
-    def lower(self, step: int, plan: Plan, slots: Sequence[int]) -> list[int]:
-        """Returns which of its cells it has written."""
+    def lower(
+        self, step: int, plan: Plan, slots: Sequence[int], is_guarded: bool
+    ) -> tuple[list[int], list[tuple[int, Limit]]]:
+        """Returns which of its cells it has written, and which have limits."""
         operator, unused = plan.operator, iter(slots)
         assert operator.rule
         self.here = Location(operator.name.removeprefix("_foreach").strip("_"), str(step))
@@ -117,19 +134,20 @@ class _Importer:
             if result:
                 changed.append(slot := next(unused))
                 self.flats[slot] = self._new(result, value)
-        for complaint, value in op.guards:
+        for complaint, value in op.guards if is_guarded else ():
             self.complaints.append((step, complaint))
             is_first = value.ne(IN_RANGE) & self.verdict.slice(range(1)).eq(0)
             own = stack([full((), len(self.complaints), I64), value])
             self.verdict = where(is_first, own, self.verdict)
         self._settle(changed)
-        return writes
+        holders = {x.node: cell for cell, (x, *_) in enumerate(operands) if isinstance(x, Tensor)}
+        return writes, [(holders[x.node], limit) for x, limit in op.limits if x.node in holders]
 
     def _is_repeat(self, plan: Plan, slots: Sequence[int]) -> bool:
         """Work that a script does twice is a checkpoint's, and merging the two would undo its saving."""
         cells = slots[: len(plan.operands)]
         work = plan, *((slot, self.versions[slot]) for slot in cells)
-        is_repeat = work in self.computed
+        is_repeat = work in self.computed and plan.operator.name != "clone"
         self.computed.add(work)
         return is_repeat
 

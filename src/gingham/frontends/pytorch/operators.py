@@ -27,6 +27,8 @@ Signature = tuple["Operator", torch.dtype, tuple[Any, ...], tuple[tuple[str, Any
 Describer = Callable[[Any, list[Cell], list[Any]], Any]
 SIMPLE_EXPONENTS = frozenset({-2, -1, -0.5, 0, 0.5, 1, 2, 3})
 
+PARALLEL = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "fused_adam"
+
 
 class Mark(enum.Enum):
     HOST_ARRAY = enum.auto()
@@ -125,6 +127,9 @@ class Operator:
         annotations = self.rule.annotations if self.rule else lambda _: ""
         self.arguments = [Argument(x, annotations(n)) for n, x in enumerate(schema.arguments)]
         self.outs = [x.name for x in self.arguments if x.is_out]
+        self.is_parallel = self.name.startswith(PARALLEL)
+        """It does the same for each place in its lists of tensors."""
+        self.written_lists = [n for n, x in enumerate(self.arguments) if x.is_written and x.is_list]
         self.returns = bool(schema.returns)
         self.generator = next(
             (n for n, x in enumerate(self.arguments) if "Generator" in x.kind), None

@@ -44,9 +44,23 @@ class ShapeHistory:
             family.whole.add(shapes)
         if shapes in family.whole or self._counts[shapes] >= OFTEN:
             return None
-        shared = [x in family.shared for x in trace.plans]
-        starts = [n for n in range(len(shared)) if not (n and shared[n] and shared[n - 1])]
-        return [slice(*x) for x in itertools.pairwise([*starts, len(shared)])]
+        return _runs([x in family.shared for x in trace.plans])
+
+
+def around_obstacles(trace: Trace) -> list[slice] | None:
+    """If a comparison has found some of its operations wrong since they were recorded."""
+    sound = [not x.obstacle for x in trace.plans]
+    return None if all(sound) else _runs(sound)
+
+
+def one_by_one(trace: Trace) -> list[slice]:
+    return _runs([False] * len(trace.plans))
+
+
+def _runs(joins: Sequence[bool]) -> list[slice]:
+    """A step that does not join its neighbours is alone."""
+    starts = [n for n in range(len(joins)) if not (n and joins[n] and joins[n - 1])]
+    return [slice(*x) for x in itertools.pairwise([*starts, len(joins)])]
 
 
 class Piece(NamedTuple):
@@ -72,6 +86,7 @@ def pieces_of(trace: Trace, runs: Sequence[slice]) -> Iterator[Piece]:
         piece = Trace(
             plans,
             tuple(tuple(own[x] for x in slots) for slots in used),
+            trace.guarded[steps],
             tuple(n for x, n in own.items() if x in valued),
             tuple(own[x] for x in outputs),
             frozenset(own[x] for x in outputs if x in trace.unwatched),

@@ -22,13 +22,15 @@ from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.operators import Mark, Operator, Signature
 from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.rules.table import Limit
 from gingham.frontends.pytorch.storage import Layout
+from gingham.frontends.pytorch.views import is_whole
 
 LARGEST_ON_CPU = 1 << 16
 """Elements in any operand or result."""
 _spare = torch.Generator()
 """A rehearsal must not draw on the script's random numbers."""
-NARROW = {torch.float16: 65504, torch.int8: 127, torch.uint8: 255, torch.int16: 32767}
+OVERWRITING, SAMPLING = ("copy_", "fill_", "zero_"), ("random_bits", "uniform_sample")
 
 
 @dataclass(eq=False)
@@ -41,13 +43,18 @@ class Plan:
     """The new tensors. None stands for a gradient that was not asked for."""
     pack: Callable[[list[Any]], Any]
     """Arranges them as the operator returns them."""
-    limit: float
-    """A scalar that is larger may be an error, since a narrow type cannot hold it."""
     writes: list[int] = field(default_factory=list)
     """Which of its cells change."""
     has_guards: bool = False
+    """Torch raises an error for some values of its tensors."""
+    limits: list[tuple[int, Limit]] = field(default_factory=list)
+    """The guards that only ask whether one of its cells is within a range."""
+    has_only_limits: bool = False
     obstacle: str = ""
     """Why it cannot be recorded."""
+    accepted: set[object] = field(default_factory=set)
+    """The kinds of unusual scalar to which torch has had no objection."""
+    is_sampled: bool = False
 
     @property
     def operator(self) -> Operator:
@@ -61,6 +68,44 @@ class Plan:
     def key(self) -> str:
         """The same in every process."""
         return digest(repr(self.signature), repr(self.results))
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """One for each of a step's slots."""
+        return [*self.operands, *filter(None, self.results)]
+
+    @functools.cached_property
+    def size(self) -> int:
+        """Elements in its largest tensor or storage."""
+        return max((x.reach for x in self.layouts), default=0)
+
+    @functools.cached_property
+    def ignores_first(self) -> bool:
+        """The value of its first cell makes no difference."""
+        name = self.operator.name
+        return name in SAMPLING or (name in OVERWRITING and is_whole(self.operands[0]))
+
+    @functools.cached_property
+    def is_mirrored(self) -> bool:
+        """It makes a few integers, which the CPU gives exactly and at little cost."""
+        layouts, count = self.layouts, len(self.operands)
+        made = [layouts[x] for x in self.written(range(len(layouts)))]
+        read = [] if self.operator.name == "_to_copy" else layouts[self.ignores_first : count]
+        if any(x.dtype.is_floating_point or x.dtype.is_complex for x in (*made, *read)):
+            return False
+        sizes = [x.reach for x in made] + [math.prod(x.shape) for x in read if not self.limits]
+        return max(sizes, default=0) <= LARGEST_ON_CPU
+
+    @functools.cached_property
+    def usual(self) -> tuple[float, float] | None:
+        """The scalars to which none of its types gives torch an objection."""
+        if not (self.scalars and self.operator.is_aten):
+            return None
+        dtypes = {x.dtype for x in self.layouts} - {torch.bool}
+        floats = {x for x in dtypes if x.is_floating_point or x.is_complex}
+        highs = [(torch.finfo if x in floats else torch.iinfo)(x).max for x in dtypes]
+        high = min(highs, default=math.inf)
+        return -high if floats == dtypes else math.ulp(0), high
 
 
 def call_with(
@@ -148,6 +193,5 @@ def _plan(
     ):
         return None
     layouts = [None if x is None else Layout.of(x) for x in results]
-    limit = min((NARROW.get(x.dtype, math.inf) for x in operands), default=math.inf)
     pack = (lambda xs: xs[0]) if is_single else tuple if isinstance(returned, tuple) else list
-    return Plan(signature, operands, scalars, layouts, pack, limit)
+    return Plan(signature, operands, scalars, layouts, pack)

@@ -20,6 +20,7 @@ Overload: TypeAlias = Any
 
 NAME = "gingham"
 KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
+VMAP_KEY = "FuncTorchBatchedDecomposition"
 SPARSE_KEY = "SparsePrivateUse1"
 COMPRESSED_KEY = "SparseCsrPrivateUse1"
 OTHER_LAYOUT_KEYS = SPARSE_KEY, COMPRESSED_KEY, "QuantizedPrivateUse1"
@@ -31,9 +32,9 @@ _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 sequence_number = _C._autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
-under_functorch = _C._are_functorch_transforms_active
 without_any_autocast = _C._DisableAutocast
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
 tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
@@ -43,8 +44,8 @@ require = torch._assert_async
 indices_of, values_of = Tensor._indices, Tensor._values
 
 
-def register_device(module: object, at_first_use: Callable[[], None]) -> None:
-    vars(module).update(_lazy_init=at_first_use, _initialized=True, _is_in_bad_fork=lambda: False)
+def register_device(module: object) -> None:
+    vars(module).update(_lazy_init=lambda: None, _initialized=True, _is_in_bad_fork=lambda: False)
     answer = unwinding.method_giving(_C._autograd.DeviceType.PrivateUse1)
     guard = type("Guard", (_C._acc.DeviceGuard,), {"type_": answer})
     _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard())
@@ -72,6 +73,7 @@ def tensor_over(
 
 STORAGE_EDITS = "_byteswap", "_set_from_file", "_write_file"
 STORAGE_SHARING = "_share_fd_cpu_", "_share_filename_cpu_"
+LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 LEGACY_LOAD, MAY_SWAP_DATA = "_legacy_load", "_has_compatible_shallow_copy_type"
 
 
@@ -143,6 +145,13 @@ def decomposition(overload: Overload) -> Callable[..., Any] | None:
     return found
 
 
+def is_transformed(*tensors: Tensor) -> bool:
+    """By `torch.func`, by forward mode, or by the older vmap with which autograd batches gradients."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    is_batched = any(map(_C._functorch.is_legacy_batchedtensor, tensors))
+    return bool(is_dual or is_batched or _C._are_functorch_transforms_active())
+
+
 def sequence_number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
@@ -170,6 +179,15 @@ def with_autograd() -> Iterator[None]:
 
 
 # Functions that are replaced
+
+ADAM_FOR_LISTS, DEFAULT_FORM = "_multi_tensor_adam", "_default_to_fused_or_foreach"
+group_by_type = torch.optim.Optimizer._group_tensors_by_device_and_dtype
+foreach_add_ = torch._foreach_add_
+
+
+def hide_from_fast_paths() -> None:
+    """Transformer layers take this for the name of a device that has their fused kernels."""
+    vars(torch.utils.backend_registration)["_privateuse1_backend_name"] = "privateuseone"
 
 
 def factories() -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,21 +12,20 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 
-from gingham.base.dtypes import I64, DType, is_float
-from gingham.base.errors import GinghamError
+from gingham.base.dtypes import I64
 from gingham.engine import local
 from gingham.frontends.pytorch import comparison, pieces
 from gingham.frontends.pytorch.importer import Interface, Trace, import_trace
-from gingham.frontends.pytorch.places import Place, Site, location_at, relocated
+from gingham.frontends.pytorch.places import Place, Site, relocated
 from gingham.frontends.pytorch.scalars import Pattern
+from gingham.frontends.pytorch.signals import interruptible
 from gingham.graph.nodes import Graph
 from gingham.runtime.executable import Executable
 from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 
-MOST_PROGRAMS, MOST_CALLERS, MOST_VERDICTS = 512, 128, 4
-LATE = "The device works in the background, so this error is raised after its line has run."
+MOST_PROGRAMS, MOST_CALLERS = 512, 128
 Values = dict[int, Allocation]
 """By slot."""
 
@@ -40,6 +38,18 @@ class Work(NamedTuple):
     """For each step."""
     sites: Sequence[Site]
 
+    def part(self, piece: pieces.Piece) -> Work:
+        return Work(piece.trace, self.numbers[piece.steps], self.sites[piece.steps])
+
+
+@dataclasses.dataclass
+class StepError(Exception):
+    """A guard has found a value for which torch's CPU raises this."""
+
+    step: int
+    kind: type[Exception]
+    text: str
+
 
 @dataclasses.dataclass(eq=False)
 class Compiled:
@@ -47,8 +57,9 @@ class Compiled:
     program: Program
     interface: Interface
     is_compared: bool = False
-    is_mistranslated: bool = False
-    uploaded: dict[DType, tuple[bytes, Allocation]] = dataclasses.field(default_factory=dict)
+    is_misfused: bool = False
+    """Its operations are right one by one, and wrong together."""
+    uploaded: dict[int, tuple[bytes, Allocation]] = dataclasses.field(default_factory=dict)
     """The numbers of its last call."""
     loaded: LRUCache[tuple[Place, ...], Executable] = dataclasses.field(
         default_factory=lambda: LRUCache(MOST_CALLERS)
@@ -56,34 +67,46 @@ class Compiled:
     """For each run of lines that has called it, so that a finding names the right ones."""
 
 
-class _Verdict(NamedTuple):
-    """Whether a call has met an index out of range, which is not known until it has run."""
-
-    allocation: Allocation
-    interface: Interface
-    work: Work
-
-
 class Programs:
     def __init__(self) -> None:
         self._compiled: LRUCache[Trace, Compiled] = LRUCache(MOST_PROGRAMS)
         self._shapes = pieces.ShapeHistory()
-        self._verdicts: deque[_Verdict] = deque()
 
-    def run(self, work: Work, inputs: Mapping[int, Allocation]) -> Values:
+    @interruptible
+    def run(self, work: Work, inputs: Mapping[int, Allocation], count: int) -> Values:
+        """Its first so many steps. Gives what they write, if it is an output or a later step uses it."""
         trace = work.trace
+        if count < len(trace.plans):
+            return self._in_pieces(work, inputs, [slice(0, count)])
+        if not (trace.outputs or any(trace.guarded)):
+            return {}
         if (compiled := self._compiled.get(trace)) or (runs := self._shapes.cut(trace)) is None:
             return self._call(work, compiled, inputs)
-        values = dict(inputs)
-        for piece in pieces.pieces_of(trace, runs):
-            if piece.trace.outputs or any(x.has_guards for x in piece.trace.plans):
-                part = Work(piece.trace, work.numbers[piece.steps], work.sites[piece.steps])
-                given = {x: values[piece.slots[x]] for x in piece.trace.inputs}
-                made = self._call(part, self._compiled.get(piece.trace), given, piece.intermediates)
-                values |= {piece.slots[x]: value for x, value in made.items()}
+        return self._in_pieces(work, inputs, runs)
+
+    def _in_pieces(
+        self,
+        work: Work,
+        inputs: Mapping[int, Allocation],
+        runs: Sequence[slice],
+        compares_again: bool = False,
+    ) -> Values:
+        values: Values = {}
+        for piece in pieces.pieces_of(work.trace, runs):
+            if piece.trace.outputs or any(piece.trace.guarded):
+                slots, compiled = piece.slots, self._compiled.get(piece.trace)
+                if compiled and compares_again:
+                    compiled.is_compared = False
+                given = {x: values.get(slots[x]) or inputs[slots[x]] for x in piece.trace.inputs}
+                try:
+                    made = self._call(work.part(piece), compiled, given, piece.intermediates)
+                except StepError as failure:
+                    failure.step += piece.steps.start
+                    raise
+                values |= {slots[x]: value for x, value in made.items()}
             for slot in piece.last_used:
                 values.pop(slot, None)
-        return {x: values[x] for x in trace.outputs}
+        return values
 
     def _call(
         self,
@@ -94,6 +117,11 @@ class Programs:
     ) -> Values:
         engine, trace = local.engine(), work.trace
         numbers = list(itertools.chain.from_iterable(work.numbers))
+        if compiled is None and (runs := pieces.around_obstacles(trace)):
+            self._compiled.pop(trace, None)
+            if len(runs) == 1:
+                return comparison.on_cpu(trace, numbers, inputs)
+            return self._in_pieces(work, inputs, runs)
         if compiled is None or not compiled.pattern.fits(numbers):
             pairs = zip(trace.plans, work.numbers, strict=True)
             roles = [plan.operator for plan, own in pairs for _ in own]
@@ -101,8 +129,8 @@ class Programs:
                 trace, Pattern(numbers, roles, compiled.pattern if compiled else None)
             )
             self._compiled[trace] = compiled
-        if compiled.is_mistranslated:
-            return comparison.on_cpu(trace, numbers, inputs)
+        if compiled.is_misfused:
+            return self._in_pieces(work, inputs, pieces.one_by_one(trace))
         places = tuple([site.place for site in work.sites])
         if (executable := compiled.loaded.get(places)) is None:
             executable = compiled.loaded[places] = _load(compiled.program, places)
@@ -112,35 +140,29 @@ class Programs:
             executable.reads_early = True
             executable.intermediates = {results[x].slot for x in intermediates}
         arguments = [inputs[x] for x in compiled.interface.inputs] + _scalars(compiled, numbers)
+        call = None
+        if not compiled.is_compared or engine.observer.wants_verdict(executable):
+            call = comparison.Call(trace, work.numbers, places, inputs, executable, arguments)
+            comparison.sample_if_large(call)
+            if pieces.around_obstacles(trace):
+                return self._call(work, None, inputs)
         made = engine.call(executable, arguments)
         if compiled.interface.complaints:
-            self._verdicts.append(_Verdict(made[-1], compiled.interface, work))
-        if not compiled.is_compared or engine.observer.wants_verdict(executable):
-            call = comparison.Call(trace, numbers, places, inputs, executable, arguments, made)
-            compiled.is_mistranslated = not comparison.agrees(call)
+            engine.download_early(made[-1], verdict := np.empty(2, I64))
+            if verdict[0]:
+                step, (kind, text) = compiled.interface.complaints[verdict[0] - 1]
+                raise StepError(step, kind, text.format(verdict[1]))
+        if call:
+            unfused = functools.partial(
+                self._in_pieces, work, inputs, pieces.one_by_one(trace), True
+            )
+            compiled.is_misfused = comparison.is_misfused(call, made, unfused)
             compiled.is_compared, made = True, call.results
-            if compiled.is_mistranslated:
-                return comparison.on_cpu(trace, numbers, inputs)
+            if pieces.around_obstacles(trace):
+                return self._call(work, None, inputs)
+            if compiled.is_misfused:
+                return unfused()
         return dict(zip(trace.outputs, made, strict=False))
-
-    def raise_owed(self, unread: int = 0) -> None:
-        """Raises what torch's CPU would have raised in earlier calls. The latest may stay `unread`."""
-        while len(self._verdicts) > unread:
-            allocation, interface, work = self._verdicts[0]
-            try:
-                local.engine().download_early(allocation, verdict := np.empty(2, I64))
-            except GinghamError:
-                self._verdicts.popleft()
-                raise
-            self._verdicts.popleft()
-            number, value = verdict.tolist()
-            if number:
-                self._verdicts.clear()  # Whatever follows may be its consequence.
-                step, (kind, text) = interface.complaints[number - 1]
-                where = location_at(work.trace.plans[step].operator.name, work.sites[step].place)
-                error = kind(f"{text.format(value)} (from {where})")
-                error.add_note(LATE)
-                raise error
 
 
 def _compile(trace: Trace, pattern: Pattern) -> Compiled:
@@ -152,7 +174,7 @@ def _compile(trace: Trace, pattern: Pattern) -> Compiled:
         return compile_graph(graph, "", engine.device.info.target, unwatched=unwatched), interface
 
     keys = [x.key for x in trace.plans], [*map(pattern.key, range(len(pattern.first)))]
-    source = repr((torch.__version__, keys, trace[1:4], sorted(trace.unwatched)))
+    source = repr((torch.__version__, keys, trace[1:5], sorted(trace.unwatched)))
     return Compiled(pattern, *engine.programs.get(source.encode(), compile_))
 
 
@@ -163,10 +185,7 @@ def _load(program: Program, places: Sequence[Place]) -> Executable:
 
 
 def _scalars(compiled: Compiled, numbers: Sequence[Any]) -> list[Allocation]:
-    for dtype, places in compiled.interface.numbers.items():
-        with np.errstate(over="ignore"):
-            wide = np.array([numbers[x] for x in places], float if is_float(dtype) else I64)
-            values = wide.astype(dtype)
-        if values.tobytes() != compiled.uploaded.get(dtype, [None])[0]:
-            compiled.uploaded[dtype] = values.tobytes(), local.engine().upload(values)
+    for number, values in enumerate(compiled.interface.scalars(numbers)):
+        if values.tobytes() != compiled.uploaded.get(number, [None])[0]:
+            compiled.uploaded[number] = values.tobytes(), local.engine().upload(values)
     return [allocation for _, allocation in compiled.uploaded.values()]

@@ -6,6 +6,7 @@ a seed, are not the CPU's, and leave the CPU's stream alone.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ from gingham.frontends.pytorch.private import Tensor
 from gingham.graph.lowering.generators import KEY_PARITY, ROTATIONS
 
 aten = torch.ops.aten
+SEED_MASK = 0x5EED_0D3C
+"""What falls back to the CPU must not repeat the CPU's own stream."""
+CUDA_STATE_BYTES = 16
+PICKLED_DEVICE = torch.device("cpu", 103)
+"""Stands for the device in a pickled generator, which plain torch can then open too."""
 
 
 class Generator(torch.Generator):  # type: ignore[misc]
@@ -31,6 +37,31 @@ class Generator(torch.Generator):  # type: ignore[misc]
     @property
     def device(self) -> torch.device:
         return torch.device(private.NAME, 0)
+
+    def manual_seed(self, seed: int) -> "Generator":
+        super().manual_seed(operator.index(seed) ^ SEED_MASK)
+        return self
+
+    def initial_seed(self) -> int:
+        return int(super().initial_seed()) ^ SEED_MASK
+
+    def seed(self) -> int:
+        super().seed()
+        return self.initial_seed()
+
+    def set_state(self, new_state: Tensor) -> "Generator":
+        """A state that real CUDA has saved is only a seed and an offset."""
+        if (state := new_state.cpu()).numel() == CUDA_STATE_BYTES:
+            return self.manual_seed(hash(tuple(state.tolist())))
+        super().set_state(state)
+        return self
+
+    def clone_state(self) -> "Generator":
+        return Generator().set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _, _, state = super().__reduce__()
+        return torch.Generator, (PICKLED_DEVICE,), state
 
 
 generator = Generator()

@@ -9,11 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import dropout, linear
 
 from gingham.frontends.pytorch import private
-from gingham.frontends.pytorch.own_operators import define, operators
+from gingham.frontends.pytorch.own_operators import (
+    define,
+    is_first_order,
+    operators,
+    plain_gradients,
+)
 from gingham.frontends.pytorch.private import Tensor
 
 MODES = "lstm", "gru", "rnn_tanh", "rnn_relu"
@@ -53,6 +57,12 @@ def _step_by_step(
         )
         rows.append([own, *state])
     return [torch.stack(x) for x in zip(*rows, strict=True)]
+
+
+def _unrolled(*arguments: Any) -> Tensors:
+    """All of h, and then the last state."""
+    _, *states = _step_by_step(*arguments)
+    return states[0], *(x[-1] for x in states)
 
 
 def _histories(_: str, given: Tensor, start: Tensors, *rest: Any) -> list[Tensor]:
@@ -118,16 +128,22 @@ class _Recurrence(torch.autograd.Function):  # type: ignore[misc]
         active: Tensor | None,
         *start: Tensor,
     ) -> Tensors:
-        """All of h, and then the last state."""
         own, *states = operators.recurrence(mode, given, start, weight, bias, active)
         context.mode = mode
-        context.save_for_backward(given, own, weight, active, *start, *states)
+        context.save_for_backward(given, own, weight, bias, active, *start, *states)
         return states[0], *(x[-1].clone() for x in states)
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, upstream: Tensor, *last: Tensor) -> Sequence[Tensor | None]:
-        given, own, weight, active, *rest = context.saved_tensors
+        given, own, weight, bias, active, *rest = context.saved_tensors
+        if not is_first_order(upstream, *last):
+
+            def plainly(given: Tensor, weight: Tensor, bias: Tensor, *start: Tensor) -> Tensors:
+                return _unrolled(context.mode, given, start, weight, bias, active)
+
+            operands = given, weight, bias, *rest[: len(last)]
+            plain = plain_gradients(plainly, operands, (upstream, *last))
+            return None, *plain[:3], None, *plain[3:]
         before = [
             torch.cat([x[None], xs[:-1]]) for x, xs in zip(rest, rest[len(last) :], strict=False)
         ]
@@ -145,9 +161,8 @@ def _direction(
     for_input, for_state, *rest = weights
     biases = rest[:2] if has_biases else [None, for_state.new_zeros(len(for_state))]
     given, projections = linear(x, for_input, biases[0]), rest[2 * has_biases :]
-    if projections or private.under_functorch() or not torch.backends.cudnn.enabled:
-        _, *states = _step_by_step(mode, given, start, for_state, biases[1], active, *projections)
-        return states[0], *(y[-1] for y in states)
+    if projections or private.is_transformed():
+        return _unrolled(mode, given, start, for_state, biases[1], active, *projections)
     results: Tensors = _Recurrence.apply(mode, given, for_state, biases[1], active, *start)
     return results
 
@@ -225,5 +240,5 @@ def _single(
 KERNELS: dict[str, Callable[..., Any]] = {
     **{f"{mode}.input": functools.partial(_padded, mode) for mode in MODES},
     **{f"{mode}.data": functools.partial(_packed, mode) for mode in MODES},
-    **{f"{mode}_cell": functools.partial(_single, mode) for mode in ("lstm", "gru")},
+    **{f"{mode}_cell": functools.partial(_single, mode) for mode in MODES},
 }

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from gingham.base.errors import UnsupportedError
 from gingham.frontends.pytorch import private, transfers
 from gingham.frontends.pytorch.aliases import replace, resolved
 from gingham.frontends.pytorch.private import Tensor
@@ -45,21 +44,13 @@ def _through_host(original: Callable[..., Any], storage: Any, *arguments: Any) -
     return storage.copy_(copy)
 
 
-def _refuse_sharing(original: Callable[..., Any], storage: Any, *arguments: Any) -> Any:
-    if _is_ours(storage):
-        raise UnsupportedError(
-            "Processes cannot share a tensor on the device. Send x.cpu() instead."
-        )
-    return original(storage, *arguments)
-
-
 def _with_flag(original: Callable[..., Any], x: Tensor) -> Any:
     return original(x) | {FLAG: True} if is_ours(x) else original(x)
 
 
 def _obey_flag(original: Callable[..., Any], x: Tensor, metadata: dict[str, bool]) -> None:
-    if metadata.get(FLAG) and x.is_cpu and _honours_flag.get():
-        storage = x.untyped_storage()
+    storage = x.untyped_storage()
+    if metadata.get(FLAG) and x.is_cpu and (_honours_flag.get() or hasattr(storage, "is_unmapped")):
         if not hasattr(storage, "twin"):  # Tensors that shared a storage do so again.
             storage.twin = _on_device(storage)
         x.data = private.tensor_over(storage.twin, x.dtype, x.storage_offset(), x.shape, x.stride())
@@ -77,7 +68,14 @@ def _honouring(honours: bool, function: Callable[..., Any], *arguments: Any, **o
 def _load(
     original: Callable[..., Any], f: Any, map_location: Any = None, *rest: Any, **options: Any
 ) -> Any:
-    """A `map_location` decides by itself. One that is a table speaks of CUDA."""
+    """A `map_location` decides by itself, unless it declines. One that is a table speaks of CUDA."""
+    if callable(choose := map_location):
+
+        def map_location(storage: Any, place: str) -> Any:
+            if (chosen := choose(storage, place)) is None:
+                storage.is_unmapped = True
+            return chosen
+
     target = map_location.get("cuda:0", DEVICE) if isinstance(map_location, dict) else map_location
     honours = target is None or resolved(target) is DEVICE
     return _honouring(honours, original, f, map_location, *rest, **options)
@@ -113,8 +111,6 @@ def install() -> None:
     replace(kind, "new", lambda original, x: new_storage(0) if _is_ours(x) else original(x))
     for name in private.STORAGE_EDITS:
         replace(kind, name, _through_host)
-    for name in private.STORAGE_SHARING:
-        replace(kind, name, _refuse_sharing)
     replace(private.utilities, "get_tensor_metadata", _with_flag)
     replace(private.utilities, "set_tensor_metadata", _obey_flag)
     replace(torch, "load", _load)

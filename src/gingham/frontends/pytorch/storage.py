@@ -5,6 +5,7 @@ into it, which torch keeps itself. So views alias exactly as they do on the CPU.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +18,7 @@ from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.private import Tensor
 
 if TYPE_CHECKING:
+    from gingham.frontends.pytorch.mirrors import Mirror
     from gingham.runtime.memory import Allocation
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
@@ -34,7 +36,7 @@ _addresses = itertools.count(1 << 60, 1 << 20)
 class Cell:
     """A storage's contents. It dies with the last tensor, and then nobody needs its value."""
 
-    __slots__ = ("__weakref__", "allocation", "loss", "nbytes", "slot", "tape")
+    __slots__ = ("__weakref__", "allocation", "loss", "mirror", "nbytes", "slot", "tape")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -43,8 +45,9 @@ class Cell:
         self.tape: object = None
         self.slot = 0
         """Its number on that tape."""
-        self.loss = ""
-        """Why it will never have a value."""
+        self.loss: str | None = None
+        """Why it has no value, if the operation that was to give it one has failed."""
+        self.mirror: Mirror | None = None
 
 
 class Layout(NamedTuple):
@@ -68,6 +71,11 @@ class Layout(NamedTuple):
         span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
         return cls(tuple(shape), tuple(strides), dtype, 0 if 0 in shape else span * dtype.itemsize)
 
+    @property
+    def reach(self) -> int:
+        """Elements in it or in its storage, whichever has more."""
+        return max(math.prod(self.shape), self.nbytes // self.dtype.itemsize)
+
     def over(self, data: Tensor, offset: int) -> Tensor:
         """On the CPU, where `data` has the storage's bytes."""
         x = torch.empty(0, dtype=self.dtype, device="cpu")
@@ -81,6 +89,12 @@ def new_storage(nbytes: int) -> Any:
     storage = private.storage_at(next(_addresses) if nbytes else 0, DEVICE, nbytes)
     storage.cell = Cell(nbytes)
     return storage
+
+
+def all_bytes(cell: Cell) -> Tensor:
+    storage = private.storage_at(next(_addresses), DEVICE, cell.nbytes)
+    storage.cell = cell
+    return private.tensor_over(storage, torch.uint8, 0, [cell.nbytes], [1])
 
 
 def new_tensor(layout: Layout) -> Tensor:

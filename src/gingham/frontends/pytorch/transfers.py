@@ -1,27 +1,51 @@
 """Copies between the host and the device."""
 
+import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from gingham.base.errors import OutOfMemoryError
 from gingham.engine import local
 from gingham.frontends.pytorch import private, views
+from gingham.frontends.pytorch.mirrors import Mirror
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
-from gingham.frontends.pytorch.storage import DTYPES, Layout, bytes_of, cell_of, is_ours, new_tensor
+from gingham.frontends.pytorch.signals import holding, interruptible
+from gingham.frontends.pytorch.storage import (
+    DTYPES,
+    Layout,
+    all_bytes,
+    bytes_of,
+    cell_of,
+    is_ours,
+    new_tensor,
+)
 
+T = TypeVar("T")
 LARGEST_READ_WHOLE = 1 << 20
 """Bytes. A small part of a larger storage is first cut out on the device."""
 
 
 def layout_in_storage(x: Tensor) -> Layout:
-    nbytes = x.untyped_storage().nbytes()
+    nbytes = cell_of(x).nbytes if is_ours(x) else x.untyped_storage().nbytes()
     return Layout(tuple(x.shape), x.stride(), x.dtype, nbytes, x.is_conj(), x.is_neg())
 
 
+def _with_room(copy: Callable[[], T]) -> T:
+    """The tape may hold memory that the script has let go."""
+    with contextlib.suppress(OutOfMemoryError):
+        return interruptible(copy)()
+    recorder.flush()
+    try:
+        return interruptible(copy)()
+    except OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(f"gingham is out of memory. {error}") from None
+
+
+@holding
 def to_host(x: Tensor) -> Tensor:
     """With the same strides, unless it is a small part of its storage."""
     cell = cell_of(x)
@@ -31,12 +55,13 @@ def to_host(x: Tensor) -> Tensor:
     allocation = recorder.value_of(cell)
     data = torch.empty(cell.nbytes, dtype=torch.uint8, device="cpu")
     if allocation and cell.nbytes:
-        local.engine().download_early(allocation, bytes_of(data))
+        _with_room(lambda: local.engine().download_early(allocation, bytes_of(data)))
     else:
         data.zero_()
     return layout_in_storage(x).over(data, x.storage_offset())
 
 
+@holding
 def to_device(x: Tensor) -> Tensor:
     """With the same strides, if it has no gaps."""
     x = x.resolve_conj().resolve_neg()
@@ -44,11 +69,10 @@ def to_device(x: Tensor) -> Tensor:
         layout = Layout.of(x := x.contiguous())
     result, start = new_tensor(layout), x.storage_offset() * x.itemsize
     if layout.nbytes:
-        upload = local.engine().upload
-        try:
-            cell_of(result).allocation = upload(bytes_of(x)[start : start + layout.nbytes])
-        except OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(f"gingham is out of memory. {error}") from None
+        cell, data = cell_of(result), bytes_of(x)[start : start + layout.nbytes]
+        recorder.make_room(layout.nbytes)
+        cell.allocation = _with_room(lambda: local.engine().upload(data))
+        cell.mirror = Mirror.of_upload(data, layout.dtype)
     return result
 
 
@@ -61,7 +85,8 @@ def overwrite(target: Tensor, source: Tensor) -> None:
                 layout.shape, layout.strides, dtype=layout.dtype, device="cpu"
             )
             source = like.copy_(source)
-        recorder.replace(cell_of(target), cell_of(to_device(source)).allocation)
+        new = cell_of(to_device(source))
+        recorder.replace(cell_of(target), new.allocation, new.mirror)
     elif target.dtype in DTYPES:
         target.copy_(to_device(source.to(target.dtype)))
     else:
@@ -70,8 +95,7 @@ def overwrite(target: Tensor, source: Tensor) -> None:
 
 def edit_on_host(target: Tensor, edit: Callable[[Tensor], Any]) -> None:
     """Through its whole storage, which serves any type and any strides."""
-    storage = target.untyped_storage()
-    whole = private.tensor_over(storage, torch.uint8, 0, [storage.nbytes()], [1])
+    whole = all_bytes(cell_of(target))
     edit(layout_in_storage(target).over(data := to_host(whole), target.storage_offset()))
     overwrite(whole, data)
 

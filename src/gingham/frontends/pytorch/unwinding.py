@@ -9,9 +9,7 @@ run, and calls the method. Two things would fail there:
 A Python function would itself run handlers, so both steps are chains of built-in iterators.
 """
 
-import _signal  # type: ignore[import-not-found]
 import _thread
-import contextlib
 import ctypes
 import functools
 import operator
@@ -45,28 +43,11 @@ def method_giving(answer: object) -> property:
     return property(functools.partial(next, lookup))
 
 
-class _Deferring:
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self.handler = handler
-
-    def __call__(self, number: int, frame: object) -> Any:
-        return _deferred.append(number) if _askers else self.handler(number, frame)
-
-
-def defer_signals() -> None:
-    """For today's handlers and later ones. Whoever asks for a handler gets the plain one."""
-    put, get = _signal.signal, _signal.getsignal
-
-    def plain(handler: Any) -> Any:
-        return handler.handler if isinstance(handler, _Deferring) else handler
-
-    _signal.signal = lambda n, handler: plain(
-        put(n, _Deferring(handler) if callable(handler) else handler)
-    )
-    _signal.getsignal = lambda n: plain(get(n))
-    with contextlib.suppress(ValueError):  # Only the main thread may set one.
-        for number in filter(lambda n: callable(get(n)), range(1, _signal.NSIG)):
-            _signal.signal(number, get(number))
+def defers(number: int) -> bool:
+    """Notes the signal, if torch is between the lookup and the call."""
+    if _askers:
+        _deferred.append(number)
+    return bool(_askers)
 
 
 def raising_it(backward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

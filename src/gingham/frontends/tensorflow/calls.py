@@ -19,8 +19,7 @@ from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Tensor, tf
 from gingham.frontends.tensorflow.segments import Segment, Values
 from gingham.frontends.tensorflow.versions import Version, Versions
-
-COMPARED = "segments compared with TensorFlow"
+from gingham.runtime.report import SEGMENTS_COMPARED
 
 
 class DeviceSegment:
@@ -71,6 +70,7 @@ class DeviceSegment:
         is_due = not version.compared and engine.device.checked
         if not version.comparable or not (asked or (is_due and comparison.is_affordable(version))):
             version.compared = True
+            engine.report.not_compared.update([version.executable.name] * is_due)
             return True
 
         def compare() -> Verdict | RefusedError | None:
@@ -88,8 +88,9 @@ class DeviceSegment:
             return False
         version.compared = True
         if verdict is None:
+            engine.report.not_compared.add(version.executable.name)
             return True
-        engine.report.counts[COMPARED] += 1
+        engine.report.counts[SEGMENTS_COMPARED] += 1
         if asked:
             engine.observer.take_verdict(engine, version.executable, *verdict)
         if divergence := verdict.divergence:

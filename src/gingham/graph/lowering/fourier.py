@@ -56,9 +56,16 @@ def _table(values: Array, like: Complex) -> Complex:
     return Complex(*(constant(np.array(x, like.real.dtype)) for x in (values.real, values.imag)))
 
 
-def _matrices(turns: Array, like: Tensor) -> Tensor:
-    """From [..., terms, results] to the real [..., terms, parts, results, parts] that turn numbers so far."""
-    factors = np.exp(-2j * np.pi * (turns % 1))
+def _roots(steps: Array, count: int) -> Array:
+    """exp(-2 pi i steps / count). Whole quarter turns come off first, since a large angle rounds badly."""
+    quarters = (8 * steps + count) // (2 * count)
+    rest = (4 * steps - quarters * count) / count
+    roots: Array = np.exp(-0.5j * np.pi * rest) * np.array([1, -1j, -1, 1j])[quarters % 4]
+    return roots
+
+
+def _matrices(factors: Array, like: Tensor) -> Tensor:
+    """From [..., terms, results] to the real [..., terms, parts, results, parts] that multiply by them."""
     rows = np.stack([factors, 1j * factors][: like.shape[-1]], -2)
     return constant(np.stack([rows.real, rows.imag], -1).astype(like.dtype))
 
@@ -77,7 +84,7 @@ def _transform(x: Tensor, kept: int) -> Tensor:
     """Of [lines, length, parts]."""
     lines, length, parts = x.shape
     if length <= LARGEST_DIRECT:
-        matrix = _matrices(np.outer(np.arange(length), np.arange(kept)) / length, x)
+        matrix = _matrices(_roots(np.outer(np.arange(length), np.arange(kept)), length), x)
         return dot_general(x, matrix, ([], []), ([1, 2], [0, 1]), x.dtype)
     radix = next((n for n in range(LARGEST_DIRECT // 2, 1, -1) if length % n == 0), None)
     if radix is None:
@@ -85,15 +92,14 @@ def _transform(x: Tensor, kept: int) -> Tensor:
         return stack([z.real, z.imag]).slice_axis(1, range(kept))
     rest, wanted = length // radix, ceil_div(kept, radix)
     first = _along(x.reshape(lines, radix, rest, parts), 1)
-    turns = np.outer(np.arange(radix), np.arange(rest)) / length
+    steps = np.outer(np.arange(radix), np.arange(rest))
     if rest <= LARGEST_DIRECT // 2 and lines >= MANY_LINES:
         # A table for each of the first results has the twiddle factors in it, which saves a pass.
-        tables = _matrices(
-            turns[..., None] + np.outer(np.arange(rest), np.arange(wanted)) / rest, first
-        )
+        steps = steps[..., None] + np.outer(np.arange(rest), np.arange(wanted)) * radix
+        tables = _matrices(_roots(steps, length), first)
         second = dot_general(first, tables, ([1], [0]), ([3, 2], [2, 1]), x.dtype).move_axis(0, 1)
     else:
-        twiddled = _complex(first) * _table(np.exp(-2j * np.pi * turns), _complex(x))
+        twiddled = _complex(first) * _table(_roots(steps, length), _complex(x))
         second = _along(stack([twiddled.real, twiddled.imag]), 2, wanted)
     return second.transpose(0, 2, 1, 3).reshape(lines, wanted * radix, 2).slice_axis(1, range(kept))
 
@@ -102,7 +108,7 @@ def _by_convolution(z: Complex) -> Complex:
     """Bluestein's algorithm, for lengths with no small factor."""
     length = z.shape[-1]
     size = power_of_two_above(2 * length - 1)
-    chirp = np.exp(-1j * np.pi * (np.arange(length) ** 2 % (2 * length)) / length)
+    chirp = _roots(np.arange(length) ** 2 % (2 * length), 2 * length)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
     padded = (z * _table(chirp, z)).map(lambda x: x.pad_axis(-1, 0, size - length))
     convolved = fft(fft(padded, [-1]) * _table(np.fft.fft(kernel), z), [-1], inverse=True)

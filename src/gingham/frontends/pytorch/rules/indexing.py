@@ -11,6 +11,8 @@ import numpy as np
 from gingham.base.dtypes import I32, I64, is_float
 from gingham.base.target import LARGEST_32_BIT
 from gingham.frontends.pytorch.rules.table import (
+    Complaint,
+    Limit,
     NotOnDeviceError,
     Operation,
     Value,
@@ -56,9 +58,9 @@ def checked(
     """As a position on that axis. If it `wraps`, a negative one counts from the end."""
     if index.dtype not in (I32, I64):
         raise NotOnDeviceError(f"its indices are {index.dtype}")
-    extent, index = x.shape[dim], index.astype(I64)
+    extent = x.shape[dim]
     text = f"index {{}} is out of bounds for dimension {dim % x.rank} with size {extent}"
-    op.forbid((index < -extent * wraps) | (index >= extent), index, kind, text)
+    op.confine(index, Limit(-extent * wraps, extent - 1, None, Complaint(kind, text)))
     index = index.astype(I32 if x.size < LARGEST_32_BIT else I64)
     return where(index < 0, index + extent, index) if wraps else index
 

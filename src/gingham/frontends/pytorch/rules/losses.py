@@ -7,7 +7,15 @@ from typing import Any
 from gingham.base.dtypes import I32, I64
 from gingham.frontends.pytorch.rules.indexing import take_rows
 from gingham.frontends.pytorch.rules.pointwise import Formula, clamp, in_common_type, sign
-from gingham.frontends.pytorch.rules.table import NotOnDeviceError, Operation, rule, total, wide
+from gingham.frontends.pytorch.rules.table import (
+    Complaint,
+    Limit,
+    NotOnDeviceError,
+    Operation,
+    rule,
+    total,
+    wide,
+)
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.special import exp, log, log1p
 from gingham.graph.tensor import Tensor, apply, iota, where
@@ -44,8 +52,8 @@ def nll_loss(
 ) -> list[Any]:
     axis, labels, weights = _labels(x := wide(x), labels, weight, ignored)
     counts = labels.ne(ignored)
-    is_wrong = counts & ((labels < 0) | (labels >= x.shape[axis]))
-    op.forbid(is_wrong, labels, IndexError, "Target {} is out of bounds.")
+    complaint = Complaint(IndexError, "Target {} is out of bounds.")
+    op.confine(labels, Limit(0, x.shape[axis] - 1, ignored, complaint))
     losses = where(counts, -take_along(x, labels, axis) * weights, 0) if x.size else weights
     if reduction == NONE and x.rank > 1:
         return [losses, 0]

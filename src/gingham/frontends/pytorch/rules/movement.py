@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham.base.dtypes import F32, F64, I64, U32, U64
+from gingham.base.dtypes import BOOL, F32, F64, I64, U32, U64
 from gingham.frontends.pytorch.rules.table import (
+    Complaint,
+    Limit,
     Operation,
     Value,
     axes_of,
@@ -81,7 +83,8 @@ def uniform_sample(op: Operation, like: Tensor, key: Value, *options: Any) -> Te
 def require(
     op: Operation, holds: Tensor, text: str = "An assertion on the device has failed"
 ) -> None:
-    op.forbid(holds.eq(0), holds, RuntimeError, text.replace("{", "{{").replace("}", "}}"))
+    complaint = Complaint(RuntimeError, text.replace("{", "{{").replace("}", "}}"))
+    op.confine(holds.astype(BOOL), Limit(1, 1, None, complaint))
 
 
 @linear_rule()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from gingham.base.dtypes import F32, widened
 from gingham.frontends.pytorch.rules.pointwise import lerp
@@ -44,47 +43,44 @@ class _Update:
         return new
 
 
-def _adam(is_decoupled: bool) -> Any:
-    def lower(
-        op: Operation,
-        parameters: Tensors,
-        grads: Tensors,
-        means: Tensors,
-        squares: Tensors,
-        peaks: Tensors,
-        steps: list[Value],
-        rate: Value,
-        beta1: Value,
-        beta2: Value,
-        decay: Value,
-        epsilon: Value,
-        amsgrad: bool,
-        maximises: bool,
-        *scaler: Tensor | None,
-    ) -> None:
-        for n, parameter in enumerate(parameters):
-            update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
-            g, scalars = update.gradient, (rate, beta1, beta2, steps[n], decay, epsilon)
-            lr, b1, b2, step, shrink, tiny = map(update.number, scalars)
-            x, g = (x * (1 - lr * shrink), g) if is_decoupled else (x, g + x * shrink)
-            mean = update.write(means[n], lerp(wide(means[n]), g, 1 - b1))
-            square = update.write(squares[n], wide(squares[n]) * b2 + g * g * (1 - b2))
-            if amsgrad:
-                square = update.write(peaks[n], apply("maximum", wide(peaks[n]), square))
-            first, second = _one_minus_power(b1, step), _one_minus_power(b2, step)
-            update.write(parameter, x - lr / first * mean / (sqrt(square) / sqrt(second) + tiny))
+@rule()
+def fused_adam(
+    op: Operation,
+    parameters: Tensors,
+    grads: Tensors,
+    means: Tensors,
+    squares: Tensors,
+    peaks: Tensors,
+    steps: list[Value],
+    rate: Value,
+    pace1: Value,
+    pace2: Value,
+    decay: Value,
+    epsilon: Value,
+    is_decoupled: bool,
+    maximises: bool,
+    *scaler: Tensor | None,
+) -> None:
+    for n, parameter in enumerate(parameters):
+        update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
+        g, scalars = update.gradient, (rate, pace1, pace2, steps[n], decay, epsilon)
+        lr, p1, p2, step, shrink, tiny = map(update.number, scalars)
+        if is_decoupled:
+            x *= 1 - lr * shrink
+        else:  # An infinite weight times no decay is no NaN.
+            g = where(shrink.eq(0), g, g + x * shrink)
+        mean = update.write(means[n], lerp(wide(means[n]), g, p1))
+        square = update.write(squares[n], wide(squares[n]) * (1 - p2) + g * p2 * g)
+        if peaks:
+            square = update.write(peaks[n], apply("maximum", wide(peaks[n]), square))
+        first, second = _correction(p1, step), _correction(p2, step)
+        update.write(parameter, x - lr / first * mean / (sqrt(square) / sqrt(second) + tiny))
 
-    return lower
 
-
-def _one_minus_power(beta: Tensor, step: Tensor) -> Tensor:
-    """It is kept in an array of its own, so that no kernel computes it for every element."""
-    value = -apply("exponential_minus_one", apply("log_plus_one", beta - 1) * step)
+def _correction(pace: Tensor, step: Tensor) -> Tensor:
+    """1 - beta ** step, in an array of its own, so that no kernel computes it for every element."""
+    value = -apply("exponential_minus_one", apply("log_plus_one", -pace) * step)
     return Tensor(Node(Copy(), [value.node], value.dtype, 1), ())
-
-
-rule("_fused_adam")(_adam(is_decoupled=False))
-rule("_fused_adamw")(_adam(is_decoupled=True))
 
 
 @rule("_fused_sgd")

@@ -217,10 +217,6 @@ def round_to(op: Operation, x: Tensor, decimals: int) -> Tensor:
 def pow_(op: Operation, base: Value, exponent: Exponent) -> Tensor:
     x, power = in_common_type(op, (base, exponent))
     simple: dict[Any, Formula] = {2: lambda: x * x, 3: lambda: x * x * x}
-    if isinstance(exponent, Number) and not is_float(x.dtype):
-        op.forbid(
-            power < 0, power, RuntimeError, "Integers to negative integer powers are not allowed."
-        )
     if is_float(x.dtype):
         simple |= {0.5: lambda: sqrt(x), -0.5: lambda: apply("rsqrt", x)}
         simple |= {-1: lambda: 1 / x, -2: lambda: 1 / (x * x)}
@@ -233,8 +229,7 @@ def pow_(op: Operation, base: Value, exponent: Exponent) -> Tensor:
 
 def _operands_of_division(op: Operation, a: Value, b: Value) -> list[Tensor]:
     dividend, divisor = in_common_type(op, (a, b))
-    is_safe = isinstance(b, Number) and b.known
-    if not (is_float(divisor.dtype) or is_safe):
+    if not (is_float(divisor.dtype) or isinstance(b, Number)):  # A scalar has been rehearsed.
         op.forbid(divisor.eq(0), divisor, RuntimeError, "ZeroDivisionError")
     return [dividend, divisor]
 

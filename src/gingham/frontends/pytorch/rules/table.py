@@ -68,6 +68,15 @@ class Complaint(NamedTuple):
     """With a place for the value at fault."""
 
 
+class Limit(NamedTuple):
+    """Each element must be from `low` to `high`, or be the `ignored` one."""
+
+    low: int
+    high: int
+    ignored: int | None
+    complaint: Complaint
+
+
 @dataclasses.dataclass
 class Operation:
     types: list[tuple[Shape, DType] | None]
@@ -75,6 +84,8 @@ class Operation:
     writes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     """Operands, and their new values."""
     guards: list[tuple[Complaint, Tensor]] = dataclasses.field(default_factory=list)
+    limits: list[tuple[Tensor, Limit]] = dataclasses.field(default_factory=list)
+    """The guards that the host can check too, if it knows the operand."""
 
     @property
     def shape(self) -> Shape:
@@ -85,11 +96,18 @@ class Operation:
         return next(filter(None, self.types))[1]
 
     def forbid(self, is_wrong: Tensor, value: Tensor, kind: type[Exception], text: str) -> None:
-        """The error is raised when the program's results are read."""
+        """The error is raised once the program has run."""
         if is_wrong.size:
             faults = where(is_wrong, apply("maximum", value.astype(I64), IN_RANGE + 1), IN_RANGE)
             worst = reduce_with("maximum", faults, range(faults.rank))
             self.guards.append((Complaint(kind, text), worst))
+
+    def confine(self, x: Tensor, limit: Limit) -> None:
+        value = x.astype(I64)
+        is_wrong = (value < limit.low) | (value > limit.high)
+        is_wrong = is_wrong if limit.ignored is None else is_wrong & value.ne(limit.ignored)
+        self.forbid(is_wrong, value, *limit.complaint)
+        self.limits.extend([(x, limit)] if x.size else [])
 
 
 class Rule(NamedTuple):

@@ -1,0 +1,62 @@
+"""What happens around a backward pass.
+
+The tape runs as the pass ends, so that a failure of the step is raised by `backward()`, before any optimizer
+sees it. The gradients are then as they were before the call.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gingham.frontends.pytorch import authors, private, unwinding
+from gingham.frontends.pytorch.aliases import replace
+from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.recorder import recorder
+from gingham.frontends.pytorch.storage import Cell, is_ours
+
+
+def _grad(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    origin = authors.current.origin
+    with authors.writing_as(origin if origin.is_backward else authors.Origin(origin.author, True)):
+        return unwinding.raising_it(original, *arguments, **options)
+
+
+def _backward(original: Callable[..., Any], tensors: Any, *arguments: Any, **options: Any) -> None:
+    roots = private.tree_leaves(tensors)
+    try:
+        for cell in filter(None, map(_cell_of, roots)):
+            recorder.require_sound(cell)
+        _grad(original, tensors, *arguments, **options)
+        if not authors.current.origin.is_backward:  # A checkpoint runs one pass inside another.
+            recorder.flush()
+    except Exception:
+        for leaf in _leaves(roots):
+            if (own := _cell_of(leaf.grad)) and own.loss:
+                leaf.grad = None
+        raise
+
+
+def _cell_of(x: Any) -> Cell | None:
+    with contextlib.suppress(AttributeError, RuntimeError):  # A subclass may have no storage.
+        if is_ours(x):
+            cell: Cell = (private.values_of(x) if x.is_sparse else x).untyped_storage().cell
+            return cell
+    return None
+
+
+def _leaves(roots: list[Any]) -> Iterator[Tensor]:
+    nodes = [getattr(x, "grad_fn", getattr(x, "node", None)) for x in roots]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [x for x, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                yield leaf
+
+
+def install() -> None:
+    replace(torch.autograd, "grad", _grad)
+    replace(torch.autograd, "backward", _backward)

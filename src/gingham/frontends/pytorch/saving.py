@@ -1,0 +1,71 @@
+"""Keeps gingham's errors away from a file that is half written.
+
+Opening a file for writing empties it. Eager torch has raised every error by then, so the tape runs first. A
+device can still fail while it is read, so `torch.save` writes a draft, which then takes the old file's place.
+"""
+
+import builtins
+import functools
+import io
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gingham.base import files
+from gingham.base.forks import is_forked
+from gingham.engine import local
+from gingham.frontends.pytorch import authors, signals
+from gingham.frontends.pytorch.aliases import replace
+from gingham.frontends.pytorch.recorder import recorder
+
+
+def _may_owe() -> bool:
+    """Gingham writes files of its own too, in the midst of its work."""
+    if is_forked() or not authors.current.origin.author.has_recorded:
+        return False
+    caller = sys._getframe(1)  # Its own frame, kept in a variable, would keep all the others alive.
+    modules = {x.f_globals.get("__name__") for x, _ in traceback.walk_stack(caller)}
+    return not signals.is_holding(caller) and files.__name__ not in modules
+
+
+def _open(
+    original: Callable[..., Any], file: Any, mode: Any = "r", *rest: Any, **options: Any
+) -> Any:
+    if isinstance(mode, str) and mode.strip("rbt") and _may_owe():
+        recorder.synchronize() if "w" in mode else recorder.flush()
+    return original(file, mode, *rest, **options)
+
+
+def _save(original: Callable[..., None], obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
+    if _may_owe():
+        recorder.flush()
+    path = Path(os.path.realpath(f)) if isinstance(f, str | os.PathLike) else None
+    if not (local.opened and path and _is_replaceable(path)):
+        return original(obj, f, *arguments, **options)
+    with tempfile.TemporaryDirectory(".draft", ".", path.parent) as folder:
+        draft = Path(folder, Path(f).name)  # The archive has its file's name inside it.
+        original(obj, draft, *arguments, **options)
+        if path.exists():
+            shutil.copymode(path, draft)
+        shutil.move(draft, path)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Otherwise torch writes to the pipe, or names the mistake."""
+    is_plain = not path.exists() or (path.is_file() and os.access(path, os.W_OK))
+    return is_plain and path.parent.is_dir() and os.access(path.parent, os.W_OK)
+
+
+def install() -> None:
+    # Unlike a function, and like the built-in, this does not become a method in a class.
+    opener = functools.update_wrapper(functools.partial(_open, io.open), io.open)
+    vars(builtins)["open"] = vars(io)["open"] = opener
+    replace(torch, "save", _save)
+    torch.serialization.save = torch.save

@@ -1,0 +1,164 @@
+"""The operations that have been recorded and have not run yet.
+
+Each storage that they use has a slot. The tape holds the values that it starts from, and holds its storages
+only weakly. Those that the script has dropped are never stored, which is what lets a whole step fuse.
+
+An operation that fails is struck out, with whatever depends on it. A new tensor among those is **lost**, and
+an older one keeps the value that it had. All the rest still runs, as it would have in eager torch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gingham.frontends.pytorch import mirrors
+from gingham.frontends.pytorch.authors import Origin
+from gingham.frontends.pytorch.importer import Trace
+from gingham.frontends.pytorch.places import Site
+from gingham.frontends.pytorch.plans import Plan
+from gingham.frontends.pytorch.programs import Work
+from gingham.frontends.pytorch.storage import Cell, new_tensor
+from gingham.runtime.memory import Allocation
+
+
+class Step(NamedTuple):
+    plan: Plan
+    slots: tuple[int, ...]
+    numbers: list[Any]
+    site: Site
+    is_guarded: bool
+    origin: Origin
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.site: Site | None = None
+        self.inputs: dict[int, Allocation] = {}
+        self.mark = object()
+        """What its cells hold, since they must not keep its inputs alive."""
+        self.uploaded = 0
+        """Bytes, since it was last looked at for that reason."""
+        self._cells: list[weakref.ref[Cell]] = []
+        """By slot."""
+        self._written: dict[int, None] = {}
+        self._scaled: set[int] = set()
+
+    def _admit(self, cell: Cell) -> int:
+        cell.slot, cell.tape = len(self._cells), self.mark
+        self._cells.append(weakref.ref(cell))
+        if cell.allocation:
+            self.inputs[cell.slot] = cell.allocation
+        return cell.slot
+
+    def _cell(self, slot: int) -> Cell | None:
+        """Unless the script has dropped it, or has given it a whole new value."""
+        cell = self._cells[slot]()
+        return cell if cell and cell.tape is self.mark and cell.slot == slot else None
+
+    def add(
+        self,
+        plan: Plan,
+        cells: Sequence[Cell],
+        numbers: list[Any],
+        site: Site,
+        is_guarded: bool,
+        origin: Origin,
+        is_scaled: bool,
+    ) -> list[Any]:
+        """Returns the new tensors."""
+        mark = self.mark
+        slots = [x.slot if x.tape is mark else self._admit(x) for x in cells]
+        results, changed = [], [cells[x] for x in plan.writes]
+        for layout in plan.results:
+            results.append(tensor := layout and new_tensor(layout))
+            if layout:
+                changed.append(cell := tensor.untyped_storage().cell)  # type: ignore[union-attr]
+                slots.append(self._admit(cell))
+        step = plan, tuple(slots), numbers, site, is_guarded, origin
+        self.steps.append(tuple.__new__(Step, step))  # Quicker than its own constructor.
+        self.site = site
+        derived = mirrors.derive(plan, cells, slots, numbers) if plan.is_mirrored else None
+        for cell in changed:
+            self._written[cell.slot] = cell.allocation = cell.mirror = cell.loss = None
+        if derived:
+            for cell, mirror in zip(changed, derived, strict=True):
+                cell.mirror = mirror
+        if is_scaled:
+            self._scaled.update([x.slot for x in changed])
+        return results
+
+    def work(self) -> Work:
+        plans, slots, numbers, sites, guarded, _ = zip(*self.steps, strict=True)
+        outputs = tuple(filter(self._cell, self._written))
+        trace = Trace(plans, slots, guarded, tuple(self.inputs), outputs, frozenset(self._scaled))
+        return Work(trace, numbers, sites)
+
+    def advance(self, count: int, values: Mapping[int, Allocation]) -> None:
+        """Its first steps have run, and have made these values."""
+        self.inputs.update(values)
+        self._keep(self.steps[count:])
+
+    def strike(self, number: int, why: str) -> None:
+        """A backward pass goes whole, since its gradients need not depend on the loss's value."""
+        failed, kept, valued = self.steps[number].origin, [], set(self.inputs)
+        spoilt: set[int] = set()
+        for at, step in enumerate(self.steps):
+            plan, slots, *_, origin = step
+            written = plan.written(slots)
+            # An older tensor can still be updated in place, from the value that it has kept.
+            read = set(slots[plan.ignores_first : len(plan.operands)]) - (valued & set(written))
+            is_due = origin is failed or (at > number and origin.author is failed.author)
+            if at == number or read & spoilt or (origin.is_backward and is_due):
+                spoilt.update(written)
+            else:
+                kept.append(step)
+                valued.update(written)
+                spoilt.difference_update(written if plan.ignores_first else ())
+        self._spoil(spoilt, valued, why)
+        self._keep(kept)
+
+    def abandon(self, why: str) -> None:
+        self._spoil(set(self._written), set(self.inputs), why)
+        self._keep([])
+
+    def _spoil(self, slots: set[int], valued: set[int], why: str) -> None:
+        for cell in filter(None, map(self._cell, slots)):
+            cell.mirror, cell.loss = None, None if cell.slot in valued else why
+
+    def _keep(self, steps: list[Step]) -> None:
+        """Cells that these do not write get their values, and leave the tape."""
+        pending = dict.fromkeys(x for step in steps for x in step.plan.written(step.slots))
+        mark = object()
+        for slot in self._written:
+            if cell := self._cell(slot):
+                if slot in pending:
+                    cell.tape = mark
+                else:
+                    cell.allocation = self.inputs.get(slot)
+        used = set(itertools.chain.from_iterable(x.slots for x in steps))
+        self.inputs = {x: self.inputs[x] for x in sorted(used) if x in self.inputs}
+        for slot in self.inputs.keys() - pending.keys():
+            if (cell := self._cell(slot)) and cell.allocation is self.inputs[slot]:
+                cell.tape = mark
+        self.steps, self._written, self.mark = steps, pending, mark
+
+    def dead_bytes(self) -> int:
+        """Of the inputs that only the tape still holds."""
+        return sum(x.capacity for slot, x in self.inputs.items() if not self._cell(slot))
+
+    def first_too_large(self, room: int, largest: int) -> int | None:
+        """The step at which eager torch would have run out of memory, if any."""
+        last = {slot: at for at, step in enumerate(self.steps) for slot in step.slots}
+        room, sizes = room + self.dead_bytes(), dict[int, int]()
+        for at, (plan, slots, *_) in enumerate(self.steps):
+            for slot, layout in zip(slots, plan.layouts, strict=True):
+                if slot not in self.inputs and slot not in sizes:
+                    sizes[slot], room = layout.nbytes, room - layout.nbytes
+                    if room < 0 or layout.nbytes > largest:
+                        return at
+            room += sum(sizes.get(x, 0) for x in set(slots) if last[x] == at and not self._cell(x))
+        return None
