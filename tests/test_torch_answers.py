@@ -13,7 +13,7 @@ from torch import func, nn, optim
 from torch.autograd import forward_ad
 from torch.autograd.functional import jacobian
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch_harness import assert_agrees, using_torch
+from torch_harness import assert_agrees, using_torch, with_gradients
 
 from gingham.cli.script import summary
 from gingham.frontends.pytorch import planner, private, programs, replay, samples
@@ -285,6 +285,14 @@ def test_a_wrong_rule_is_caught_in_a_program_too_large_to_repeat(large, monkeypa
         torch.testing.assert_close((x.cuda() * 2).cosh().log().cpu(), (x * 2).cosh().log())
     assert capsys.readouterr().err.count("gingham's translation") == 1
     assert large.report.on_host == {"everything", "torch's cosh"} and large.report.findings == []
+
+
+def test_made_up_values_alone_convict_nothing(large, monkeypatch):
+    monkeypatch.delitem(samples.CONDITIONS, "log_sigmoid_backward")
+    for _ in range(2):
+        assert_agrees(large, with_gradients(nn.LogSigmoid, (9,)))
+    assert large.report.on_host == {"everything"}
+    assert large.report.not_compared == {"torch's log_sigmoid_backward"}
 
 
 def test_each_operation_of_a_large_step_is_compared_or_named(large, monkeypatch):

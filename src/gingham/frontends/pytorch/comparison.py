@@ -3,9 +3,10 @@
 A program that the CPU can repeat in a few seconds is compared whole, on its real values. Of any other, each
 distinct operation is compared alone, on `samples`. What neither way can judge is named in the summary.
 
-A difference proves little by itself, since one last bit can decide a later test for equality. So the program
-is then run one operation at a time, and each is compared on the very operands that it had. Only an operation
-that is wrong there goes to the CPU. If none is, and the difference has gone, the fault is in the fusion.
+A difference proves little by itself. One last bit can decide a later test for equality, and made-up values can
+break an operator's conditions. So the suspects are then run one at a time, and each is compared on the very
+operands that it had. Only an operation that is wrong there goes to the CPU. If none is, and a whole program's
+difference has gone, the fault is in its fusion.
 """
 
 from __future__ import annotations
@@ -76,6 +77,8 @@ class Call:
     def is_affordable(self) -> bool:
         """Torch's CPU stores every result, where the program has fused them away."""
         plans = self.trace.plans
+        if len(plans) == 1 and plans[0].is_suspect:
+            return True
         if sum(x.nbytes for plan in plans for x in plan.results if x) > agreement.MOST_BYTES:
             return False
         has_halves = precision_of(self.trace) > epsilon(F32)
@@ -103,10 +106,12 @@ class Call:
         return self.judged(dict(zip(self.trace.outputs, self.results, strict=False)))
 
 
-def sample_if_large(call: Call) -> None:
-    """Before the call, in which a wrong operation could have a NaN blamed on the model."""
-    if local.engine().device.checked and not (call.is_asked or call.is_affordable):
-        _compare_each(call)
+def passes_samples(call: Call) -> bool:
+    """If it is large. This comes before the call, where a wrong operation's NaN would be the model's."""
+    if not local.engine().device.checked or call.is_asked or call.is_affordable:
+        return True
+    _compare_each(call)
+    return not any(x.is_suspect for x in call.trace.plans)
 
 
 def is_misfused(
@@ -116,7 +121,12 @@ def is_misfused(
     engine, plans, call.results = local.engine(), call.trace.plans, results
     if not (call.is_asked or (engine.device.checked and call.is_affordable)):
         return False
-    if (verdict := contained(call.verdict, engine.report)) is None:
+    verdict = contained(call.verdict, engine.report)
+    if len(plans) == 1 and plans[0].is_suspect:
+        plans[0].is_suspect = False
+        if not (verdict and verdict.divergence):  # These values may have hidden a fault.
+            engine.report.not_compared.add(_name_of(plans[0]))
+    if verdict is None:
         _compare_each(call)
         return False
     engine.report.counts[PROGRAMS_COMPARED] += 1
@@ -135,16 +145,20 @@ def is_misfused(
     return is_to_blame
 
 
+def _name_of(plan: Plan) -> str:
+    return f"torch's {plan.operator.name}"
+
+
 def _convict(plan: Plan, divergence: Divergence, place: Place) -> None:
     where = f" at {place}" * bool(place.source)
-    notices.stays_on_cpu("torch", f"torch's {plan.operator.name}", divergence.message, where)
+    notices.stays_on_cpu("torch", _name_of(plan), divergence.message, where)
     plan.obstacle = divergence.message
 
 
 def _compare_each(call: Call) -> None:
     engine = local.engine()
     passed = AuditCache(engine.device.repairs.folder, engine.device.quota)
-    for plan, numbers, place in zip(call.trace.plans, call.numbers, call.places, strict=True):
+    for plan, numbers in zip(call.trace.plans, call.numbers, strict=True):
         if plan.is_sampled or not (plan.writes or plan.results):
             continue
         key = f"{source_digest()} {torch.__version__} {plan.key}"
@@ -152,9 +166,9 @@ def _compare_each(call: Call) -> None:
         if (
             verdict := Verdict() if key in passed else contained(verdict_on, engine.report)
         ) is None:
-            engine.report.not_compared.add(f"torch's {plan.operator.name}")
+            engine.report.not_compared.add(_name_of(plan))
         elif verdict.divergence:
-            _convict(plan, verdict.divergence, place)
+            plan.is_suspect = True
         else:
             passed.add(key)
         engine.report.counts[OPERATIONS_COMPARED] += verdict is not None

@@ -47,9 +47,9 @@ class ShapeHistory:
         return _runs([x in family.shared for x in trace.plans])
 
 
-def around_obstacles(trace: Trace) -> list[slice] | None:
-    """If a comparison has found some of its operations wrong since they were recorded."""
-    sound = [not x.obstacle for x in trace.plans]
+def around_doubts(trace: Trace) -> list[slice] | None:
+    """If a comparison has faulted some of its operations since they were recorded."""
+    sound = [not (x.obstacle or x.is_suspect) for x in trace.plans]
     return None if all(sound) else _runs(sound)
 
 

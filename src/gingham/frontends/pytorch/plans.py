@@ -55,6 +55,8 @@ class Plan:
     accepted: set[object] = field(default_factory=set)
     """The kinds of unusual scalar to which torch has had no objection."""
     is_sampled: bool = False
+    is_suspect: bool = False
+    """On made-up values it has differed from torch's CPU, and real ones have yet to decide."""
 
     @property
     def operator(self) -> Operator:

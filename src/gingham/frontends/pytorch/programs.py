@@ -117,11 +117,11 @@ class Programs:
     ) -> Values:
         engine, trace = local.engine(), work.trace
         numbers = list(itertools.chain.from_iterable(work.numbers))
-        if compiled is None and (runs := pieces.around_obstacles(trace)):
-            self._compiled.pop(trace, None)
-            if len(runs) == 1:
+        if compiled is None and (runs := pieces.around_doubts(trace)):
+            if len(runs) > 1:
+                return self._in_pieces(work, inputs, runs)
+            if trace.plans[0].obstacle:
                 return comparison.on_cpu(trace, numbers, inputs)
-            return self._in_pieces(work, inputs, runs)
         if compiled is None or not compiled.pattern.fits(numbers):
             pairs = zip(trace.plans, work.numbers, strict=True)
             roles = [plan.operator for plan, own in pairs for _ in own]
@@ -140,29 +140,38 @@ class Programs:
             executable.reads_early = True
             executable.intermediates = {results[x].slot for x in intermediates}
         arguments = [inputs[x] for x in compiled.interface.inputs] + _scalars(compiled, numbers)
-        call = None
-        if not compiled.is_compared or engine.observer.wants_verdict(executable):
-            call = comparison.Call(trace, work.numbers, places, inputs, executable, arguments)
-            comparison.sample_if_large(call)
-            if pieces.around_obstacles(trace):
-                return self._call(work, None, inputs)
-        made = engine.call(executable, arguments)
-        if compiled.interface.complaints:
-            engine.download_early(made[-1], verdict := np.empty(2, I64))
-            if verdict[0]:
-                step, (kind, text) = compiled.interface.complaints[verdict[0] - 1]
-                raise StepError(step, kind, text.format(verdict[1]))
-        if call:
-            unfused = functools.partial(
-                self._in_pieces, work, inputs, pieces.one_by_one(trace), True
-            )
-            compiled.is_misfused = comparison.is_misfused(call, made, unfused)
-            compiled.is_compared, made = True, call.results
-            if pieces.around_obstacles(trace):
-                return self._call(work, None, inputs)
-            if compiled.is_misfused:
-                return unfused()
-        return dict(zip(trace.outputs, made, strict=False))
+        if compiled.is_compared and not engine.observer.wants_verdict(executable):
+            made = _guarded_call(executable, arguments, compiled.interface)
+            return dict(zip(trace.outputs, made, strict=False))
+        call = comparison.Call(trace, work.numbers, places, inputs, executable, arguments)
+        return self._call_and_compare(work, compiled, call)
+
+    def _call_and_compare(self, work: Work, compiled: Compiled, call: comparison.Call) -> Values:
+        trace, inputs = work.trace, call.inputs
+        unfused = functools.partial(self._in_pieces, work, inputs, pieces.one_by_one(trace), True)
+        if comparison.passes_samples(call):
+            results = _guarded_call(call.executable, call.arguments, compiled.interface)
+            compiled.is_misfused = comparison.is_misfused(call, results, unfused)
+            compiled.is_compared = True
+            if not pieces.around_doubts(trace):
+                made = dict(zip(trace.outputs, call.results, strict=False))
+                return unfused() if compiled.is_misfused else made
+        for doubted in [*filter(pieces.around_doubts, self._compiled)]:
+            del self._compiled[doubted]
+        return self._call(work, None, inputs)
+
+
+def _guarded_call(
+    executable: Executable, arguments: Sequence[Allocation], interface: Interface
+) -> list[Allocation]:
+    """It waits for the guards, if there are any, but not for the rest of the call."""
+    made = local.engine().call(executable, arguments)
+    if interface.complaints:
+        local.engine().download_early(made[-1], verdict := np.empty(2, I64))
+        if verdict[0]:
+            step, (kind, text) = interface.complaints[verdict[0] - 1]
+            raise StepError(step, kind, text.format(verdict[1]))
+    return made
 
 
 def _compile(trace: Trace, pattern: Pattern) -> Compiled:

@@ -7,13 +7,13 @@ the reference evaluates it, so nothing is built. The audit holds the device's ke
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from gingham.base.dtypes import BOOL, Array, is_float
+from gingham.base.dtypes import BOOL, U8, Array, is_float
 from gingham.base.settings import Settings
 from gingham.checks.agreement import Verdict
 from gingham.devices.host import HostDriver
@@ -81,11 +81,11 @@ def _made_up(plan: Plan) -> Iterator[list[Array]]:
             elif dtype == BOOL:
                 x = random.integers(is_mild, 2, size)
             else:
-                count = max(limits.get(cell) or min(extents, default=9), 1)
+                count = max(limits.get(cell) or min(extents, default=2 if is_mild else 9), 1)
                 x = random.integers(min(is_mild, count - 1), count, size)
             given.append(x.astype(dtype))
-        if plan.operator.name.endswith("_with_indices_backward"):
-            _choose_winners(plan, given)
+        if mend := CONDITIONS.get(plan.operator.name):
+            mend(plan, given)
         yield given
 
 
@@ -97,6 +97,30 @@ def _choose_winners(plan: Plan, given: list[Array]) -> None:
     whole = torch.from_numpy(given[-1])
     found = forward(torch.rand(x.shape, generator=torch.Generator(), device="cpu"), *window)[1]
     places.over(whole, 0).copy_(found)
+
+
+def _sort_all(_: Plan, given: list[Array]) -> None:
+    for x in given:
+        x.sort()
+
+
+def _fill_buffer(plan: Plan, given: list[Array]) -> None:
+    """The CPU's kernel takes part of its answer from the forward pass."""
+    _, x, buffer = (
+        layout.over(torch.from_numpy(y.view(U8)), 0)
+        for layout, y in zip(plan.operands, given, strict=True)
+    )
+    buffer.copy_(x.abs().neg().exp())
+
+
+CONDITIONS: dict[str, Callable[[Plan, list[Array]], None]] = {
+    "max_pool2d_with_indices_backward": _choose_winners,
+    "max_pool3d_with_indices_backward": _choose_winners,
+    "searchsorted": _sort_all,
+    "bucketize": _sort_all,
+    "log_sigmoid_backward": _fill_buffer,
+}
+"""For the operators whose operands cannot be just any numbers."""
 
 
 @functools.cache
