@@ -99,17 +99,18 @@ class Script:
         self.device, self.seen = device, []
         self.trouble, self.troubled_step = TROUBLES[seed % len(TROUBLES)], chance.randrange(4)
         self.dtype = chance.choice([torch.float32, torch.float64])
-        # A batch that is tried again would count twice in the running statistics.
-        kinds = [
-            x for x in Block.KINDS if x != "batch norm" or self.trouble not in ("full", "token")
-        ]
+        self.penalises, self.clips, self.accumulates = (chance.random() < 0.25 for _ in "abc")
+        # Running statistics count a batch that is tried again, and sound work after a late failure.
+        counts = self.trouble in ("full", "token") or (
+            self.penalises and self.trouble in ("label", "huge")
+        )
+        kinds = [x for x in Block.KINDS if x != "batch norm" or not counts]
         self.model = Model(chance, kinds).to(device, self.dtype)
         self.average = [x.detach().clone() for x in self.model.state_dict().values()]
         self.best = copy.deepcopy(self.model.state_dict())
         self.views = [torch.randn(3, 4, 5, dtype=self.dtype).to(device)]
         self.kind, self.options = chance.choice(OPTIMIZERS)
         self.optimizer = self.new_optimizer()
-        self.penalises, self.clips, self.accumulates = (chance.random() < 0.25 for _ in "abc")
         self.to_none, self.reads = chance.random() < 0.7, chance.random()
         if chance.random() < 0.4:
             self.model.head.weight.register_hook(lambda g: g.clamp(-0.2, 0.2))
@@ -152,17 +153,15 @@ class Script:
                 scores = scores + scores[0, 0].expand(MEMORY).cumsum(0).sort()[0][:CLASSES]
             loss = F.cross_entropy(scores, labels)
             if self.penalises:
-                with nn.attention.sdpa_kernel(self.backends()):
-                    (slope,) = torch.autograd.grad(self.model(x).sum(), x, create_graph=True)
-                    (loss + slope.square().mean()).backward()
-            else:
-                loss.backward()
+                (slope,) = torch.autograd.grad(self.model(x).sum(), x, create_graph=True)
+                loss = loss + slope.square().mean()
+            loss.backward()
         if self.clips:
             nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
         return loss.detach()
 
     def backends(self):
-        """Only the CPU needs to be told."""
+        """Only the CPU needs to be told that there may be a second derivative."""
         kinds = nn.attention.SDPBackend
         return [kinds.MATH] + [kinds.FLASH_ATTENTION] * (self.device != "cpu")
 
@@ -228,7 +227,7 @@ class Script:
         self.optimizer.load_state_dict(state)
 
     def run(self):
-        with self.disturbed():
+        with self.disturbed(), nn.attention.sdpa_kernel(self.backends()):
             for number in range(4):
                 for _ in range(self.chance.randrange(4)):
                     self.meanwhile()

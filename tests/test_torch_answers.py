@@ -218,9 +218,10 @@ def test_a_tensor_that_grows_keeps_its_aliases(engine):
 
 def test_bytes_survive_a_write_through_a_view_of_booleans(engine):
     def run(device):
-        x = torch.tensor([0, 5, 200, 1], dtype=torch.uint8, device=device)
-        x.view(torch.bool)[0] = True
-        return x
+        x, y = torch.tensor([0, 5, 200, 1], dtype=torch.uint8).to(device), torch.randn(3).to(device)
+        x.view(torch.bool)[:1].logical_not_()
+        y.view(torch.bool)[:4].zero_()
+        return x, y
 
     assert_agrees(engine, run)
 
@@ -238,6 +239,8 @@ def test_a_map_location_that_declines_leaves_each_tensor_where_it_was(engine):
     torch.save([torch.ones(2).cuda(), torch.ones(2)], file := io.BytesIO())
     for choose, kinds in ((lambda *_: None, [True, False]), (lambda x, _: x, [False, False])):
         assert [x.is_cuda for x in torch.load(io.BytesIO(file.getvalue()), choose)] == kinds
+    torch.save(torch.ones(2).cuda(), file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert torch.load(io.BytesIO(file.getvalue()), lambda *_: None).tolist() == [1, 1]
 
 
 def test_autocast_casts_for_every_operator_that_cudas_does(engine):

@@ -46,3 +46,12 @@ assert trained() == trained()
 given = Input((2,))
 square = Model(input=given, output=keras.layers.multiply([given, given]))
 np.testing.assert_allclose(K.function([given], K.gradients(square.output, given))([x])[0], 2 * x)
+
+a, b = np.random.randn(2, 2, 3, 4, 5).astype("f")
+for left, right, axes, formula in (
+    (a, b, 3, "bhik,bhjk->bhij"),
+    (a[..., :4], b, None, "bhik,bhkj->bhij"),
+    (a[..., 0], b, [2, 2], "bhk,bhkj->bhj"),
+):
+    product = K.eval(K.batch_dot(K.constant(left), K.constant(right), axes))
+    np.testing.assert_allclose(product, np.einsum(formula, left, right), 1e-4, 1e-5)

@@ -41,6 +41,18 @@ def _set_image_dim_ordering(ordering: str) -> None:
     backend.set_image_data_format({x: name for name, x in ORDERINGS.items()}[ordering])
 
 
+def _batch_dot(x: Any, y: Any, axes: Any = None) -> Any:
+    """Up to Keras 2.2.4, all but the last two axes were the batch. Later only the first was."""
+    ranks = backend.ndim(x), backend.ndim(y)
+    if (rank := max(ranks)) <= 3 or min(ranks) < rank - 1:
+        return backend.batch_dot(x, y, axes)
+    axes = (axes, axes) if isinstance(axes, int) else axes or (ranks[0] - 1, ranks[1] - 2)
+    x, y = (z if n == rank else z[..., None] for z, n in zip((x, y), ranks, strict=True))
+    sums_last = [axis % n == rank - 1 for axis, n in zip(axes, ranks, strict=True)]
+    product = tf.matmul(x, y, not sums_last[0], sums_last[1])
+    return product if ranks[0] == ranks[1] else tf.squeeze(product, -2 if ranks[0] < rank else -1)
+
+
 ADDED: dict[str, dict[str, Any]] = {
     "keras": {"__version__": tf_keras.__version__},
     "keras.backend": {
@@ -48,6 +60,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "set_image_dim_ordering": _set_image_dim_ordering,
         "normalize_data_format": tf_keras.src.utils.conv_utils.normalize_data_format,
         "_get_available_gpus": lambda: ["/device:GPU:0"],
+        "batch_dot": _batch_dot,
         "is_tensor": tf.is_tensor,
         "slice": tf.slice,
         "tf": tf.compat.v1,

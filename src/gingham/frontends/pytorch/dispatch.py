@@ -101,8 +101,10 @@ def kernel_for(name: str) -> Callable[..., Any]:
 
 def _share_storage(writes: Sequence[int], cells: Sequence[Cell]) -> bool:
     """A rule reads all its operands first, where torch goes through a list in turn."""
+    if len(set(cells)) == len(cells):
+        return False
     counts = Counter(cells)
-    return len(counts) < len(cells) and any(counts[cells[x]] > 1 for x in writes)
+    return any(counts[cells[x]] > 1 for x in writes)
 
 
 def _require_no_partial_overlap(target: Tensor, *others: Any) -> None:

@@ -4,6 +4,7 @@ In evaluation that path leaves out padded positions, and puts zeros in their pla
 model that pools over all positions sees the difference.
 """
 
+import contextvars
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 import torch
 import wrapt
 
-from gingham.frontends.pytorch import private
-from gingham.frontends.pytorch.aliases import replace
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.storage import is_ours
 
+_is_on_device = contextvars.ContextVar("is_on_device", default=False)
 
-def _forward(original: Callable[..., Tensor], encoder: Any, arguments: Any, options: Any) -> Tensor:
+
+def _with_blanks(
+    original: Callable[..., Tensor], encoder: Any, arguments: Any, options: Any
+) -> Tensor:
     result = original(*arguments, **options)
     given = inspect.signature(original).bind(*arguments, **options).arguments
     padding = given.get("src_key_padding_mask")
@@ -40,8 +43,24 @@ def _would_skip(encoder: Any, x: Tensor) -> bool:
     return bool(is_on and not is_off and is_ours(x) and x.dim() == 3)
 
 
+def _without_fast_path(original: Callable[..., Any], _: Any, arguments: Any, options: Any) -> Any:
+    token = _is_on_device.set(
+        is_ours(arguments[0] if arguments else options.get("src", options.get("query")))
+    )
+    try:
+        return original(*arguments, **options)
+    finally:
+        _is_on_device.reset(token)
+
+
 def install() -> None:
-    private.hide_from_fast_paths()
-    replace(torch, private.LEFT_ALIGNED, lambda ask, x, mask: not is_ours(x) and ask(x, mask))
-    # TorchScript sees through this kind of wrapper.
-    wrapt.wrap_function_wrapper(torch.nn.TransformerEncoder, "forward", _forward)
+    """TorchScript sees through these wrappers."""
+    wrap, nn = wrapt.wrap_function_wrapper, torch.nn
+    wrap(
+        torch.backends.mha,
+        "get_fastpath_enabled",
+        lambda ask, *_: ask() and not _is_on_device.get(),
+    )
+    for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+        wrap(kind, "forward", _without_fast_path)
+    wrap(nn.TransformerEncoder, "forward", _with_blanks)

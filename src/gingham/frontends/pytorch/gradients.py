@@ -4,7 +4,6 @@ The tape runs as the pass ends, so that a failure of the step is raised by `back
 sees it. The gradients are then as they were before the call.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from gingham.frontends.pytorch import authors, private, unwinding
 from gingham.frontends.pytorch.aliases import replace
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
-from gingham.frontends.pytorch.storage import Cell, is_ours
+from gingham.frontends.pytorch.storage import find_cell
 
 
 def _grad(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -26,31 +25,25 @@ def _grad(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 def _backward(original: Callable[..., Any], tensors: Any, *arguments: Any, **options: Any) -> None:
     roots = private.tree_leaves(tensors)
     try:
-        for cell in filter(None, map(_cell_of, roots)):
+        for cell in filter(None, map(find_cell, roots)):
             recorder.require_sound(cell)
         _grad(original, tensors, *arguments, **options)
         if not authors.current.origin.is_backward:  # A checkpoint runs one pass inside another.
             recorder.flush()
     except Exception:
         for leaf in _leaves(roots):
-            if (own := _cell_of(leaf.grad)) and own.loss:
+            grad = leaf.grad
+            is_sparse = grad is not None and grad.is_sparse
+            if (own := find_cell(private.values_of(grad) if is_sparse else grad)) and own.loss:
                 leaf.grad = None
         raise
 
 
-def _cell_of(x: Any) -> Cell | None:
-    with contextlib.suppress(AttributeError, RuntimeError):  # A subclass may have no storage.
-        if is_ours(x):
-            cell: Cell = (private.values_of(x) if x.is_sparse else x).untyped_storage().cell
-            return cell
-    return None
-
-
 def _leaves(roots: list[Any]) -> Iterator[Tensor]:
-    nodes = [getattr(x, "grad_fn", getattr(x, "node", None)) for x in roots]
+    nodes = [getattr(x, "grad_fn", x) for x in roots]
     seen = set()
     while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
+        if hasattr(node := nodes.pop(), "next_functions") and node not in seen:
             seen.add(node)
             nodes += [x for x, _ in node.next_functions]
             if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):

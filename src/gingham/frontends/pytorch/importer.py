@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from gingham.base.dtypes import I64, Array, DType, is_float
+from gingham.base.dtypes import BOOL, I64, U8, Array, DType, is_float
 from gingham.frontends.pytorch import views
 from gingham.frontends.pytorch.memory_order import MemoryOrder
 from gingham.frontends.pytorch.plans import Plan
@@ -126,6 +127,9 @@ class _Importer:
                 raise NotOnDeviceError("it writes to a tensor on the CPU")
             _, slot, layout, offset = operands[cell := cell_of[id(target)]]
             value = fitted(value, layout.shape, views.dtype_of(layout))
+            if layout.dtype == torch.bool and not views.is_whole(layout):
+                # The rest of its storage may be bytes of another type.
+                layout, value = layout._replace(dtype=torch.uint8), fitted(value, layout.shape, U8)
             self.flats[slot] = views.written(self._flat(slot, layout, ""), layout, offset, value)
             self.versions[slot] += 1
             changed.append(slot)
@@ -169,8 +173,10 @@ class _Importer:
         )
         shape = layout.shape if is_plain else (size,)
         named = Argument(self.here.op, self.here.raw, name=name, shape=shape)
-        self.parameters[slot] = Node(Parameter(-1), (), dtype, size, named)
-        return self.flats.setdefault(slot, Tensor(self.parameters[slot], (size,)))
+        # Booleans come in as bytes, which another view may need whole.
+        self.parameters[slot] = Node(Parameter(-1), (), U8 if dtype == BOOL else dtype, size, named)
+        self.flats[slot] = Tensor(self.parameters[slot], (size,))
+        return views.reinterpreted(self.flats[slot], dtype)
 
     def _number(self, kind: Any) -> Number:
         place = next(self.places)

@@ -13,7 +13,7 @@ from gingham.frontends.pytorch.aliases import replace
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import is_late, recorder
 from gingham.frontends.pytorch.signals import holding
-from gingham.frontends.pytorch.storage import Cell
+from gingham.frontends.pytorch.storage import find_cell
 
 PLAIN = Tensor, torch.nn.Parameter
 CHOICES = "capturable", "differentiable", "has_complex"
@@ -29,20 +29,10 @@ class _Snapshot:
             x for x in (*optimizer.param_groups, *optimizer.state.values()) if type(x) is dict
         ]
         self.tables = [(x, x.copy()) for x in tables]
-        self.counts: list[tuple[Tensor, Any]] = []
-        cells: list[Cell] = []
         held = [x for group in optimizer.param_groups for x in group["params"]]
-        for x in held + [x for table in tables for x in table.values()]:
-            if type(x) not in PLAIN:
-                continue
-            if not x.is_cpu:
-                cells += (
-                    [x.untyped_storage().cell]
-                    if x.device.type == private.NAME and not x.is_sparse
-                    else []
-                )
-            elif not x.dim():
-                self.counts.append((x, x.item()))
+        held = [x for x in held + [y for x in tables for y in x.values()] if type(x) in PLAIN]
+        self.counts = [(x, x.item()) for x in held if x.is_cpu and not x.dim()]
+        cells = filter(None, [find_cell(x) for x in held if not x.is_cpu])
         self.values = [(x, x.allocation or recorder.value_of(x)) for x in cells if not x.loss]
 
     @holding

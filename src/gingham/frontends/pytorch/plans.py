@@ -30,7 +30,7 @@ LARGEST_ON_CPU = 1 << 16
 """Elements in any operand or result."""
 _spare = torch.Generator()
 """A rehearsal must not draw on the script's random numbers."""
-OVERWRITING, SAMPLING = ("copy_", "fill_", "zero_"), ("random_bits", "uniform_sample")
+OVERWRITING = "copy_", "fill_", "zero_"
 
 
 @dataclass(eq=False)
@@ -84,8 +84,7 @@ class Plan:
     @functools.cached_property
     def ignores_first(self) -> bool:
         """The value of its first cell makes no difference."""
-        name = self.operator.name
-        return name in SAMPLING or (name in OVERWRITING and is_whole(self.operands[0]))
+        return self.operator.name in OVERWRITING and is_whole(self.operands[0])
 
     @functools.cached_property
     def is_mirrored(self) -> bool:
@@ -96,7 +95,7 @@ class Plan:
         if any(x.dtype.is_floating_point or x.dtype.is_complex for x in (*made, *read)):
             return False
         sizes = [x.reach for x in made] + [math.prod(x.shape) for x in read if not self.limits]
-        return max(sizes, default=0) <= LARGEST_ON_CPU
+        return self.operator.is_aten and max(sizes, default=0) <= LARGEST_ON_CPU
 
     @functools.cached_property
     def usual(self) -> tuple[float, float] | None:

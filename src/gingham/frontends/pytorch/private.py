@@ -73,7 +73,6 @@ def tensor_over(
 
 STORAGE_EDITS = "_byteswap", "_set_from_file", "_write_file"
 STORAGE_SHARING = "_share_fd_cpu_", "_share_filename_cpu_"
-LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 LEGACY_LOAD, MAY_SWAP_DATA = "_legacy_load", "_has_compatible_shallow_copy_type"
 
 
@@ -183,11 +182,6 @@ def with_autograd() -> Iterator[None]:
 ADAM_FOR_LISTS, DEFAULT_FORM = "_multi_tensor_adam", "_default_to_fused_or_foreach"
 group_by_type = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 foreach_add_ = torch._foreach_add_
-
-
-def hide_from_fast_paths() -> None:
-    """Transformer layers take this for the name of a device that has their fused kernels."""
-    vars(torch.utils.backend_registration)["_privateuse1_backend_name"] = "privateuseone"
 
 
 def factories() -> list[str]:

@@ -26,7 +26,7 @@ from gingham.frontends.pytorch.authors import Author
 from gingham.frontends.pytorch.places import Sites, location_at
 from gingham.frontends.pytorch.plans import Plan
 from gingham.frontends.pytorch.programs import Programs, StepError
-from gingham.frontends.pytorch.signals import holding
+from gingham.frontends.pytorch.signals import holding, interruptible
 from gingham.frontends.pytorch.storage import Cell
 from gingham.frontends.pytorch.tape import Tape
 from gingham.runtime.memory import Allocation
@@ -143,7 +143,7 @@ class Recorder:
                     tape.abandon(str(error))
                 raise
             engine = local.engine()
-            engine.release_scratch()
+            interruptible(engine.release_scratch)()
             pool = engine.device.pool
             room = pool.ceiling - (pool.reserved - pool.idle)
             culprit = tape.first_too_large(room, pool.target.buffer_bytes)
@@ -171,7 +171,7 @@ class Recorder:
         with self.lock:
             self.flush()
             if local.opened:
-                local.engine().settle()
+                interruptible(local.engine().settle)()
 
     def finish(self) -> None:
         """What nobody has read matters only if it holds an error, whichever thread's."""

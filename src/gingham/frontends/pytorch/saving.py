@@ -35,12 +35,20 @@ def _may_owe() -> bool:
     return not signals.is_holding(caller) and files.__name__ not in modules
 
 
-def _open(
-    original: Callable[..., Any], file: Any, mode: Any = "r", *rest: Any, **options: Any
-) -> Any:
-    if isinstance(mode, str) and mode.strip("rbt") and _may_owe():
-        recorder.synchronize() if "w" in mode else recorder.flush()
-    return original(file, mode, *rest, **options)
+class _Open:
+    """Like the built-in, and unlike a function, it does not become a method in a class."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._original = original
+        functools.update_wrapper(self, original)
+
+    def __call__(self, file: Any, mode: Any = "r", *rest: Any, **options: Any) -> Any:
+        if isinstance(mode, str) and mode.strip("rbt") and _may_owe():
+            (recorder.synchronize if "w" in mode else recorder.flush)()
+        return self._original(file, mode, *rest, **options)
+
+    def __reduce__(self) -> str:
+        return "open"
 
 
 def _save(original: Callable[..., None], obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
@@ -64,8 +72,6 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def install() -> None:
-    # Unlike a function, and like the built-in, this does not become a method in a class.
-    opener = functools.update_wrapper(functools.partial(_open, io.open), io.open)
-    vars(builtins)["open"] = vars(io)["open"] = opener
+    vars(builtins)["open"] = vars(io)["open"] = _Open(io.open)
     replace(torch, "save", _save)
     torch.serialization.save = torch.save

@@ -5,6 +5,7 @@ metadata, which plain torch ignores, and by which gingham puts it back on the de
 """
 
 import contextvars
+import functools
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -19,7 +20,9 @@ from gingham.frontends.pytorch.storage import DEVICE, is_ours, new_storage
 FLAG = "gingham, version 1"
 PRIORITY = 5
 """Before all of torch's own."""
-_honours_flag = contextvars.ContextVar("honours_flag", default=True)
+Test = Callable[[Any], bool]
+_returns_to_device = contextvars.ContextVar[Test]("returns_to_device", default=lambda _: True)
+"""Of a flagged tensor's storage."""
 
 
 def _is_ours(storage: Any) -> bool:
@@ -50,35 +53,40 @@ def _with_flag(original: Callable[..., Any], x: Tensor) -> Any:
 
 def _obey_flag(original: Callable[..., Any], x: Tensor, metadata: dict[str, bool]) -> None:
     storage = x.untyped_storage()
-    if metadata.get(FLAG) and x.is_cpu and (_honours_flag.get() or hasattr(storage, "is_unmapped")):
+    if metadata.get(FLAG) and x.is_cpu and _returns_to_device.get()(storage):
         if not hasattr(storage, "twin"):  # Tensors that shared a storage do so again.
             storage.twin = _on_device(storage)
         x.data = private.tensor_over(storage.twin, x.dtype, x.storage_offset(), x.shape, x.stride())
     original(x, {key: value for key, value in metadata.items() if key != FLAG})
 
 
-def _honouring(honours: bool, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    token = _honours_flag.set(honours)
+def _is_unmapped(storage: Any) -> bool:
+    return bool(getattr(storage, "is_unmapped", False))
+
+
+def _load_with(test: Test, load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    token = _returns_to_device.set(test)
     try:
-        return function(*arguments, **options)
+        return load(*arguments, **options)
     finally:
-        _honours_flag.reset(token)
+        _returns_to_device.reset(token)
 
 
 def _load(
     original: Callable[..., Any], f: Any, map_location: Any = None, *rest: Any, **options: Any
 ) -> Any:
     """A `map_location` decides by itself, unless it declines. One that is a table speaks of CUDA."""
-    if callable(choose := map_location):
 
-        def map_location(storage: Any, place: str) -> Any:
-            if (chosen := choose(storage, place)) is None:
-                storage.is_unmapped = True
-            return chosen
+    def noting(storage: Any, place: str) -> Any:
+        chosen = map_location(storage, place)
+        storage.is_unmapped = chosen is None
+        return chosen
 
+    if callable(map_location):
+        return _load_with(_is_unmapped, original, f, noting, *rest, **options)
     target = map_location.get("cuda:0", DEVICE) if isinstance(map_location, dict) else map_location
-    honours = target is None or resolved(target) is DEVICE
-    return _honouring(honours, original, f, map_location, *rest, **options)
+    returns = target is None or resolved(target) is DEVICE
+    return _load_with(lambda _: returns, original, f, map_location, *rest, **options)
 
 
 def _load_script(
@@ -123,6 +131,6 @@ def install() -> None:
     replace(
         torch.serialization,
         private.LEGACY_LOAD,
-        lambda *arguments, **options: _honouring(False, *arguments, **options),
+        functools.partial(_load_with, lambda _: False),
     )
     private.print_from(lambda x: transfers.to_host(x) if is_ours(x) else x)

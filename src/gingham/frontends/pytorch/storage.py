@@ -6,6 +6,7 @@ into it, which torch keeps itself. So views alias exactly as they do on the CPU.
 
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,7 +37,7 @@ _addresses = itertools.count(1 << 60, 1 << 20)
 class Cell:
     """A storage's contents. It dies with the last tensor, and then nobody needs its value."""
 
-    __slots__ = ("__weakref__", "allocation", "loss", "mirror", "nbytes", "slot", "tape")
+    __slots__ = ("__weakref__", "allocation", "loss", "mirror", "nbytes", "ref", "slot", "tape")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -48,6 +49,8 @@ class Cell:
         self.loss: str | None = None
         """Why it has no value, if the operation that was to give it one has failed."""
         self.mirror: Mirror | None = None
+        self.ref = weakref.ref(self)
+        """Made once, since each new object hastens Python's next full collection."""
 
 
 class Layout(NamedTuple):
@@ -104,6 +107,15 @@ def new_tensor(layout: Layout) -> Tensor:
 
 def is_ours(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.device.type == private.NAME
+
+
+def find_cell(x: Any) -> Cell | None:
+    """None for a tensor that is elsewhere, or that has no storage, as a sparse one has not."""
+    try:
+        cell: Cell = x.untyped_storage().cell
+    except (AttributeError, RuntimeError):
+        return None
+    return cell
 
 
 def cell_of(x: Tensor) -> Cell:

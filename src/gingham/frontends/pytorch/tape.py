@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gingham.frontends.pytorch import mirrors
@@ -49,15 +49,15 @@ class Tape:
 
     def _admit(self, cell: Cell) -> int:
         cell.slot, cell.tape = len(self._cells), self.mark
-        self._cells.append(weakref.ref(cell))
+        self._cells.append(cell.ref)
         if cell.allocation:
             self.inputs[cell.slot] = cell.allocation
         return cell.slot
 
-    def _cell(self, slot: int) -> Cell | None:
-        """Unless the script has dropped it, or has given it a whole new value."""
-        cell = self._cells[slot]()
-        return cell if cell and cell.tape is self.mark and cell.slot == slot else None
+    def _alive(self, slots: Iterable[int]) -> dict[int, Cell]:
+        """Without those that the script has dropped, or has given a whole new value."""
+        refs, mark = self._cells, self.mark
+        return {n: x for n in slots if (x := refs[n]()) and x.tape is mark and x.slot == n}
 
     def add(
         self,
@@ -93,7 +93,7 @@ class Tape:
 
     def work(self) -> Work:
         plans, slots, numbers, sites, guarded, _ = zip(*self.steps, strict=True)
-        outputs = tuple(filter(self._cell, self._written))
+        outputs = tuple(self._alive(self._written))
         trace = Trace(plans, slots, guarded, tuple(self.inputs), outputs, frozenset(self._scaled))
         return Work(trace, numbers, sites)
 
@@ -126,39 +126,36 @@ class Tape:
         self._keep([])
 
     def _spoil(self, slots: set[int], valued: set[int], why: str) -> None:
-        for cell in filter(None, map(self._cell, slots)):
+        for cell in self._alive(slots).values():
             cell.mirror, cell.loss = None, None if cell.slot in valued else why
 
     def _keep(self, steps: list[Step]) -> None:
         """Cells that these do not write get their values, and leave the tape."""
         pending = dict.fromkeys(x for step in steps for x in step.plan.written(step.slots))
         mark = object()
-        for slot in self._written:
-            if cell := self._cell(slot):
-                if slot in pending:
-                    cell.tape = mark
-                else:
-                    cell.allocation = self.inputs.get(slot)
+        for slot, cell in self._alive(self._written).items():
+            if slot not in pending:
+                cell.allocation = self.inputs.get(slot)
         used = set(itertools.chain.from_iterable(x.slots for x in steps))
         self.inputs = {x: self.inputs[x] for x in sorted(used) if x in self.inputs}
-        for slot in self.inputs.keys() - pending.keys():
-            if (cell := self._cell(slot)) and cell.allocation is self.inputs[slot]:
-                cell.tape = mark
+        for cell in self._alive([*self.inputs, *pending]).values():
+            cell.tape = mark
         self.steps, self._written, self.mark = steps, pending, mark
 
     def dead_bytes(self) -> int:
         """Of the inputs that only the tape still holds."""
-        return sum(x.capacity for slot, x in self.inputs.items() if not self._cell(slot))
+        alive = self._alive(self.inputs)
+        return sum(x.capacity for slot, x in self.inputs.items() if slot not in alive)
 
     def first_too_large(self, room: int, largest: int) -> int | None:
         """The step at which eager torch would have run out of memory, if any."""
         last = {slot: at for at, step in enumerate(self.steps) for slot in step.slots}
-        room, sizes = room + self.dead_bytes(), dict[int, int]()
+        room, sizes, alive = room + self.dead_bytes(), dict[int, int](), self._alive(last)
         for at, (plan, slots, *_) in enumerate(self.steps):
             for slot, layout in zip(slots, plan.layouts, strict=True):
                 if slot not in self.inputs and slot not in sizes:
                     sizes[slot], room = layout.nbytes, room - layout.nbytes
                     if room < 0 or layout.nbytes > largest:
                         return at
-            room += sum(sizes.get(x, 0) for x in set(slots) if last[x] == at and not self._cell(x))
+            room += sum(sizes.get(x, 0) for x in set(slots) if last[x] == at and x not in alive)
         return None

@@ -187,6 +187,7 @@ def tanh(z: Complex) -> Complex:
     scale = 1 + weight * sinh * sinh
     far = abs(z.real) > 20
     fading = 4 * tan / weight * apply("exponential", -2 * abs(z.real))
+    fading = where(abs(z.real).eq(math.inf), 0, fading)
     real = where(far, apply("sign", z.real), weight * sinh * cosh / scale)
     return Complex(real, where(far, fading, tan / scale))
 
