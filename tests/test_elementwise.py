@@ -333,3 +333,14 @@ def test_padding_converts_between_wide_types(engine):
         return [jnp.pad(x, (0, 1), constant_values=3).astype(t).max() for x in xs for t in types]
 
     assert_agrees(engine, totals, *(np.array([1, 2], t) for t in types), tolerance=0)
+
+
+def test_complex_functions_at_infinite_arguments(cpu_engine):
+    z = np.empty(25, np.complex64)
+    z.real, z.imag = every_pair([0, 1, -1, np.inf, -np.inf], np.float32)
+
+    def parts(z):
+        functions = jnp.exp, jnp.log, jnp.sqrt, jnp.tanh, jnp.sin, jnp.cos, jnp.expm1, jnp.log1p
+        return [part(f(z)) for f in functions for part in (jnp.real, jnp.imag)]
+
+    assert_agrees(cpu_engine, parts, z)

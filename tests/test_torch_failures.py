@@ -5,6 +5,7 @@ import copy
 import os
 import pickle
 import signal
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,6 +59,19 @@ def test_a_label_from_the_host_raises_at_its_own_line_and_needs_no_guard(engine,
     with pytest.raises(IndexError, match="Target 4 is out"):
         F.cross_entropy(x, WAYS[way](torch.tensor([1, -100, 4])))
     assert not engine.loaded
+
+
+def test_checking_labels_does_not_repeat_the_scripts_warnings(engine):
+    def step():
+        warnings.warn("once", stacklevel=1)
+        F.cross_entropy(torch.ones(3, 4).cuda(), WAYS["shifted"](torch.arange(3)))
+
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        step()
+        step()
+        shown.clear()
+        step()
+    assert not shown
 
 
 def test_a_mirror_does_not_outlast_a_write(engine):

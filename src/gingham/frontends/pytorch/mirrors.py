@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gingham.base.dtypes import Array
-from gingham.frontends.pytorch.plans import Plan, undisturbed
+from gingham.frontends.pytorch.plans import Plan, unseen
 from gingham.frontends.pytorch.replay import RefusedError, run_step
 from gingham.frontends.pytorch.storage import DTYPES, Cell, bytes_of
 
@@ -54,7 +54,7 @@ def _follow(
     plan: Plan, slots: Sequence[int], numbers: Sequence[Any], read: dict[int, Mirror], wanted: int
 ) -> Array:
     storages, written = {}, plan.written(slots)
-    with undisturbed():
+    with unseen():
         for slot, mirror in read.items():
             if (data := mirror.data()) is None:
                 raise RefusedError

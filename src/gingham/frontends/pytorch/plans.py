@@ -172,12 +172,15 @@ def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 
 
 @contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    with private.without_any_autocast(), private.without_modes():
+        yield
+
+
+@contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    with (
-        private.without_any_autocast(),
-        private.without_modes(),
-        warnings.catch_warnings(action="ignore"),
-    ):
+    """Not for every step, since it has Python show the script's own warnings again."""
+    with unseen(), warnings.catch_warnings(action="ignore"):
         yield
 
 

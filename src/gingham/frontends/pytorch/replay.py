@@ -42,7 +42,7 @@ def run_step(
     storages: dict[int, Tensor],
     exactly: bool = False,
 ) -> None:
-    """`storages` has bytes, and one that it lacks is zeros. The caller is `undisturbed`.
+    """`storages` has bytes, and one that it lacks is zeros. The caller is `unseen`.
 
     To compute `exactly` is to do so on contiguous copies in float64, and then to round once.
     """
