@@ -44,7 +44,7 @@ OPTIMIZERS = [
     (optim.AdamW, STEADY | {"foreach": False}),
     (optim.RMSprop, STEADY | {"momentum": 0.5, "centered": True}),
     *((x, STEADY) for x in (optim.NAdam, optim.RAdam, optim.Adamax, optim.Adagrad, optim.Adadelta)),
-    (optim.ASGD, {"t0": 1}),
+    (optim.ASGD, {"t0": 1, "foreach": True}),  # Torch's own two forms differ in the ninth digit.
 ]
 
 

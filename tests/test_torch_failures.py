@@ -135,6 +135,16 @@ def test_a_shortage_spares_earlier_and_unrelated_work(engine):
     assert weight.tolist() == [6, 6, 6]
 
 
+def test_earlier_work_waits_for_the_room_that_the_script_then_makes(engine):
+    weight = torch.ones(MEMORY // 4 // 8).cuda()
+    weight += 1
+    batch = torch.ones(MEMORY // 4 // 8 * 6 + 9999).cuda()
+    with pytest.raises(torch.OutOfMemoryError):
+        (batch * 2).cpu()
+    del batch
+    assert weight.cpu().unique().tolist() == [2]
+
+
 def test_work_that_fits_only_in_parts_runs_in_parts(engine):
     weights = [torch.ones(MEMORY // 4 // 12).cuda() for _ in range(8)]
     for x in weights:

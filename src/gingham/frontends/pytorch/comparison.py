@@ -90,11 +90,8 @@ class Call:
         """None if the CPU cannot tell."""
         trace, numbers = self.trace, [x for own in self.numbers for x in own]
         replay = Replay(trace, numbers)
-        given, got = (
-            _fetch(replay, self.inputs, trace.inputs),
-            _fetch(replay, results, trace.outputs),
-        )
-        return judge(trace, numbers, given, got, self.places)
+        given = _fetch(replay, self.inputs, trace.inputs)
+        return judge(trace, numbers, given, _fetch(replay, results, trace.outputs), self.places)
 
     def verdict(self) -> Verdict | None:
         verdict = self.judged(dict(zip(self.trace.outputs, self.results, strict=False)))
@@ -151,8 +148,8 @@ def _name_of(plan: Plan) -> str:
 
 def _convict(plan: Plan, divergence: Divergence, place: Place) -> None:
     where = f" at {place}" * bool(place.source)
-    notices.stays_on_cpu("torch", _name_of(plan), divergence.message, where)
     plan.obstacle = divergence.message
+    notices.stays_on_cpu("torch", _name_of(plan), plan.obstacle, where)
 
 
 def _compare_each(call: Call) -> None:
@@ -163,9 +160,8 @@ def _compare_each(call: Call) -> None:
             continue
         key = f"{source_digest()} {torch.__version__} {plan.key}"
         verdict_on = functools.partial(samples.verdict_on, plan, numbers)
-        if (
-            verdict := Verdict() if key in passed else contained(verdict_on, engine.report)
-        ) is None:
+        verdict = Verdict() if key in passed else contained(verdict_on, engine.report)
+        if verdict is None:
             engine.report.not_compared.add(_name_of(plan))
         elif verdict.divergence:
             plan.is_suspect = True

@@ -25,9 +25,8 @@ class _Snapshot:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.keys = set(map(id, optimizer.state))
-        tables = [
-            x for x in (*optimizer.param_groups, *optimizer.state.values()) if type(x) is dict
-        ]
+        tables = [*optimizer.param_groups, *optimizer.state.values()]
+        tables = [x for x in tables if type(x) is dict]
         self.tables = [(x, x.copy()) for x in tables]
         held = [x for group in optimizer.param_groups for x in group["params"]]
         held = [x for x in held + [y for x in tables for y in x.values()] if type(x) in PLAIN]
@@ -74,9 +73,9 @@ def _has_repeats(parameters: list[Tensor]) -> bool:
     return len(set(map(id, parameters))) < len(parameters)
 
 
-def _default_form(original: Callable[..., Any], parameters: list[Tensor], *a: Any, **k: Any) -> Any:
+def _default_form(original: Callable[..., Any], weights: Any, *rest: Any, **options: Any) -> Any:
     """A tied weight that is listed twice takes two whole steps, as on the CPU. On CUDA they race."""
-    return (False, False) if _has_repeats(parameters) else original(parameters, *a, **k)
+    return (False, False) if _has_repeats(weights) else original(weights, *rest, **options)
 
 
 def _adam(original: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
@@ -85,9 +84,8 @@ def _adam(original: Callable[..., None], *lists: list[Tensor], **options: Any) -
     has_floats = all(isinstance(options[x], int | float) for x in ("lr", "beta1", "beta2"))
     is_scaled = any(options[x] is not None for x in ("grad_scale", "found_inf"))
     is_plain = has_floats and not (is_scaled or any(map(options.get, CHOICES)))
-    if not (is_plain and parameters and {*map(type, parameters)} <= {*PLAIN}) or _has_repeats(
-        parameters
-    ):
+    are_plain = {*map(type, parameters)} <= {*PLAIN} and not _has_repeats(parameters)
+    if not (is_plain and parameters and are_plain):
         return original(*lists, **options)
     for (device, dtype), (group, _) in private.group_by_type(list(lists)).items():
         if device.type == private.NAME and dtype in (torch.float32, torch.float64):

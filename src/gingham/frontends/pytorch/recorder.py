@@ -147,6 +147,8 @@ class Recorder:
             pool = engine.device.pool
             room = pool.ceiling - (pool.reserved - pool.idle)
             culprit = tape.first_too_large(room, pool.target.buffer_bytes)
+            if culprit is None:  # It is no failure of the script's, and can wait for more room.
+                self.raise_owed()
             if culprit is not None or count == 1:
                 return self._strike(culprit or 0, torch.OutOfMemoryError, text)
             count //= 2
