@@ -259,6 +259,19 @@ def test_a_handler_saves_though_the_step_that_it_interrupts_has_failed(interrupt
     torch.testing.assert_close(torch.load(tmp_path / "last.pt"), before["weight"] + 1)
 
 
+def test_a_second_ctrl_c_reaches_a_scripts_handler_but_cannot_corrupt_the_tape(engine, interrupted):
+    def call_after_another(*arguments, real=engine.call):
+        engine.call = real
+        signal.raise_signal(signal.SIGINT)
+        return real(*arguments)
+
+    x, engine.call = torch.ones(2).cuda().add_(1), call_after_another
+    interrupted(signal.SIGINT, lambda *_: x.add_(1))
+    with pytest.raises(GinghamError, match="second Ctrl-C"):
+        x.tolist()
+    assert x.tolist() == [3, 3]  # The first one's handler has waited.
+
+
 def test_an_event_loop_hears_a_signal_once(interrupted):
     async def main():
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, events.append, "heard")

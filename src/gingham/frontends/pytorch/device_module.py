@@ -22,6 +22,7 @@ from gingham.frontends.pytorch import distributed
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.random import generator
 from gingham.frontends.pytorch.recorder import recorder
+from gingham.frontends.pytorch.signals import holding
 from gingham.frontends.pytorch.storage import DEVICE
 
 if TYPE_CHECKING:
@@ -203,6 +204,7 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
     return "\n".join(f"{name}: {amount(size)}" for name, size in memory_stats().items())
 
 
+@holding
 def empty_cache() -> None:
     if local.opened:
         local.engine().device.pool.release_idle()

@@ -48,13 +48,13 @@ class Recorder:
         """A loss scaler is at work, and will deal with any overflow."""
         self.is_making_state = False
         """An optimizer is taking its first step."""
-        self._tape, self._is_running = Tape(), False
+        self._tape, self._is_busy = Tape(), False
         self._owed: dict[Author, Exception] = {}
 
     def record(self, plan: Plan, cells: Sequence[Cell], numbers: list[Any]) -> list[Any]:
         """Returns the new tensors."""
         with self.lock:
-            if self._is_running:
+            if self._is_busy:
                 raise GinghamError(REENTERED)
             site = self.sites.after(self._tape.site, plan.operator)
             if site.begins_lap or site.depth >= LONGEST_TAPE:
@@ -66,7 +66,13 @@ class Recorder:
             is_guarded = plan.has_guards and self._needs_guard(plan, cells, numbers)
             origin = authors.current.origin
             origin.author.has_recorded = True
-            return self._tape.add(plan, cells, numbers, site, is_guarded, origin, self.is_scaling)
+            self._is_busy = True
+            try:
+                return self._tape.add(
+                    plan, cells, numbers, site, is_guarded, origin, self.is_scaling
+                )
+            finally:
+                self._is_busy = False
 
     def _needs_guard(self, plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> bool:
         """Autograd's own formulas use only the indices that the forward pass has used or made."""
@@ -115,14 +121,14 @@ class Recorder:
     def flush(self) -> None:
         """Starts all that has been recorded. After Ctrl-C, the rest is still there to be run."""
         with self.lock:
-            if self._is_running:
+            if self._is_busy:
                 raise GinghamError(REENTERED)
-            self._is_running = True
+            self._is_busy = True
             try:
                 while self._tape.steps:
                     self._run_start()
             finally:
-                self._is_running = False
+                self._is_busy = False
             self._tape = Tape()
             self.raise_owed()
 
