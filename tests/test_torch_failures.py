@@ -272,6 +272,20 @@ def test_a_second_ctrl_c_reaches_a_scripts_handler_but_cannot_corrupt_the_tape(e
     assert x.tolist() == [3, 3]  # The first one's handler has waited.
 
 
+def test_a_handler_finds_an_optimizers_step_whole(interrupted):
+    class Halves(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            weight.add_(1)
+            signal.raise_signal(signal.SIGUSR1)
+            weight.add_(1)
+
+    weight, seen = nn.Parameter(torch.zeros(1).cuda()), []
+    signal.signal(signal.SIGUSR1, lambda *_: seen.append(weight.item()))
+    Halves([weight]).step()
+    assert seen == [2]
+
+
 def test_an_event_loop_hears_a_signal_once(interrupted):
     async def main():
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, events.append, "heard")

@@ -9,6 +9,7 @@ asks. An index that has passed needs no guard on the device, and no wait for tha
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch
 from gingham.base.dtypes import Array
 from gingham.frontends.pytorch.plans import Plan, unseen
 from gingham.frontends.pytorch.replay import RefusedError, run_step
-from gingham.frontends.pytorch.storage import DTYPES, Cell, bytes_of
+from gingham.frontends.pytorch.storage import DTYPES, Cell, Mirror, bytes_of
 
 LARGEST_INDICES, LARGEST_OTHER = 64 << 20, 64 << 10
 """Bytes. A small array of another type may yet be converted to indices, or mask them."""
@@ -26,41 +27,26 @@ DEEPEST = 48
 """Operations behind a mirror that has not been computed. It ends a counter's endless chain."""
 
 
-class Mirror:
-    __slots__ = ("_data", "_recipe", "depth")
-
-    def __init__(self, data: Array | None = None, recipe: _Recipe | None = None, depth: int = 0):
-        self._data, self._recipe, self.depth = data, recipe, depth
-
-    @classmethod
-    def of_upload(cls, data: Array, dtype: torch.dtype) -> Mirror | None:
-        largest = LARGEST_INDICES if dtype in (torch.int32, torch.int64) else LARGEST_OTHER
-        return cls(data.copy()) if data.nbytes <= largest else None
-
-    def data(self) -> Array | None:
-        """Its bytes, unless the CPU refuses an operation behind it."""
-        if recipe := self._recipe:
-            with contextlib.suppress(RefusedError):
-                self._data = _follow(*recipe)
-            self._recipe, self.depth = None, 0
-        return self._data
-
-
-_Recipe = tuple[Plan, Sequence[int], Sequence[Any], dict[int, Mirror], int]
-"""An operation with its slots and numbers, the mirrors that it reads, and the slot that is wanted."""
+def of_upload(data: Array, dtype: torch.dtype) -> Mirror | None:
+    if data.nbytes > (LARGEST_INDICES if dtype in (torch.int32, torch.int64) else LARGEST_OTHER):
+        return None
+    kept = data.copy()
+    return Mirror(lambda: kept)
 
 
 def _follow(
     plan: Plan, slots: Sequence[int], numbers: Sequence[Any], read: dict[int, Mirror], wanted: int
-) -> Array:
+) -> Array | None:
+    """None if the CPU refuses this operation, or one behind it."""
     storages, written = {}, plan.written(slots)
-    with unseen():
+    with unseen(), contextlib.suppress(RefusedError):
         for slot, mirror in read.items():
             if (data := mirror.data()) is None:
-                raise RefusedError
+                return None
             storages[slot] = torch.from_numpy(data.copy() if slot in written else data)
         run_step(plan, slots, iter(numbers), storages)
         return bytes_of(storages[wanted])
+    return None
 
 
 def derive(
@@ -73,7 +59,10 @@ def derive(
             return None
         read[slot] = cell.mirror
     depth = 1 + max((x.depth for x in read.values()), default=0)
-    return [Mirror(None, (plan, slots, numbers, read, x), depth) for x in plan.written(slots)]
+    recipes = (
+        functools.partial(_follow, plan, slots, numbers, read, x) for x in plan.written(slots)
+    )
+    return [Mirror(x, depth) for x in recipes]
 
 
 def check(plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> bool:

@@ -48,6 +48,8 @@ class _Snapshot:
 
 
 def _whole(step: Callable[..., Any]) -> Callable[..., Any]:
+    undivided = holding(step)  # A signal's handler may save the state, and must find a whole one.
+
     @functools.wraps(step)
     def whole_step(optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
         # Only a fused optimizer is handed gradients that may have overflowed.
@@ -56,7 +58,9 @@ def _whole(step: Callable[..., Any]) -> Callable[..., Any]:
         snapshot = _Snapshot(optimizer)
         try:
             recorder.is_making_state = not optimizer.state
-            result = step(optimizer, *arguments, **options)
+            has_closure = any(map(callable, (*arguments, *options.values())))
+            run = undivided if snapshot.values and not has_closure else step
+            result = run(optimizer, *arguments, **options)
             recorder.flush()
         except Exception as error:
             if snapshot.values and is_late(error):

@@ -27,7 +27,7 @@ from gingham.frontends.pytorch.places import Sites, location_at
 from gingham.frontends.pytorch.plans import Plan
 from gingham.frontends.pytorch.programs import Programs, StepError
 from gingham.frontends.pytorch.signals import holding, interruptible
-from gingham.frontends.pytorch.storage import Cell
+from gingham.frontends.pytorch.storage import Cell, Mirror
 from gingham.frontends.pytorch.tape import Tape
 from gingham.runtime.memory import Allocation
 
@@ -88,7 +88,7 @@ class Recorder:
 
     @holding
     def replace(
-        self, cell: Cell, allocation: Allocation | None, mirror: mirrors.Mirror | None = None
+        self, cell: Cell, allocation: Allocation | None, mirror: Mirror | None = None
     ) -> None:
         """Gives a storage a whole new value. Recorded operations keep the old one."""
         with self.lock:

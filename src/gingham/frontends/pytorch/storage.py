@@ -7,7 +7,7 @@ into it, which torch keeps itself. So views alias exactly as they do on the CPU.
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.private import Tensor
 
 if TYPE_CHECKING:
-    from gingham.frontends.pytorch.mirrors import Mirror
     from gingham.runtime.memory import Allocation
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
@@ -32,6 +31,23 @@ DEVICE = torch.device("privateuseone", 0)
 """It goes by gingham's name once the device has been added."""
 _addresses = itertools.count(1 << 60, 1 << 20)
 """Libraries tell storages apart by their addresses. No memory lies at these."""
+
+
+class Mirror:
+    """A storage's bytes on the host, or a way to compute them. See `mirrors`."""
+
+    __slots__ = ("_data", "_recipe", "depth")
+
+    def __init__(self, recipe: Callable[[], Array | None], depth: int = 0) -> None:
+        self._data: Array | None = None
+        self._recipe: Callable[[], Array | None] | None = recipe
+        self.depth = depth
+        """Operations behind it that have not been computed."""
+
+    def data(self) -> Array | None:
+        if self._recipe:
+            self._data, self._recipe, self.depth = self._recipe(), None, 0
+        return self._data
 
 
 class Cell:

@@ -9,8 +9,7 @@ import torch
 
 from gingham.base.errors import OutOfMemoryError
 from gingham.engine import local
-from gingham.frontends.pytorch import private, views
-from gingham.frontends.pytorch.mirrors import Mirror
+from gingham.frontends.pytorch import mirrors, private, views
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recorder import recorder
 from gingham.frontends.pytorch.signals import holding, interruptible
@@ -72,7 +71,7 @@ def to_device(x: Tensor) -> Tensor:
         cell, data = cell_of(result), bytes_of(x)[start : start + layout.nbytes]
         recorder.make_room(layout.nbytes)
         cell.allocation = _with_room(lambda: local.engine().upload(data))
-        cell.mirror = Mirror.of_upload(data, layout.dtype)
+        cell.mirror = mirrors.of_upload(data, layout.dtype)
     return result
 
 
