@@ -1,8 +1,8 @@
 """PyTorch's device "gingham". Importing this does not import torch.
 
 Tensors on it are plain tensors, and autograd, views and optimizers are torch's own. Only the kernels are
-ours, and they compute nothing: `recorder` notes each operation in a trace. When a result is read, or an
-optimizer has stepped, `importer` turns the trace into a graph, by the `rules`. From there on it is a
+ours, and they compute nothing: `recorder` notes each operation in a trace. When a result is read, or a backward
+pass or an optimizer's step ends, `importer` turns the trace into a graph, by the `rules`. From there on it is a
 program like any of JAX's, and `programs` finds it again when the next step records the same trace.
 """
 
