@@ -29,8 +29,7 @@ from torch.testing._internal.common_optimizers import optim_db
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gingham.checks import agreement
-from gingham.engine import local
+from gingham.engine import comparison, local
 from gingham.frontends import notices, pytorch
 from gingham.runtime.report import FAILED_CHECKS, PROGRAMS_UNFUSED
 
@@ -311,7 +310,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     if options.sampled:
-        os.environ["GINGHAM_CHECK"], agreement.MOST_BYTES = "on", -1
+        os.environ["GINGHAM_CHECK"], comparison.MOST_BYTES = "on", -1
     numbers = range(len(DATABASES[options.database][0]))
     chosen = [n for n in numbers if any(x in name_of(n, options) for x in options.only)]
     turns = itertools.zip_longest(*([n] * len(cases_of(n, options)) for n in chosen))

@@ -15,12 +15,19 @@ from pathlib import Path
 import wine
 from debian13 import PROJECT
 
-TRAININGS = (PROJECT / "tests/train.py", "20"), (PROJECT / "tests/train_torch.py",)
-RANDOM = ["tests/test_random_graphs.py", "-k", "gpu", "-m", "not slow"]
+TRAININGS = (
+    (PROJECT / "tests/programs/train.py", "20"),
+    (PROJECT / "tests/programs/train_torch.py",),
+)
+RANDOM = ["tests/passes/test_random_graphs.py", "-k", "gpu", "-m", "not slow"]
 TESTS = {
-    "vulkan": ["tests/test_routes.py", "tests/test_systems.py", "tests/test_small_cards.py"],
+    "vulkan": [
+        "tests/engine/test_routes.py",
+        "tests/devices/test_systems.py",
+        "tests/runtime/test_small_cards.py",
+    ],
     "Direct3D 12": RANDOM,
-    "opencl": ["tests/test_launcher.py", "tests/test_caches.py", "-m", "not slow"],
+    "opencl": ["tests/devices/test_launcher.py", "tests/runtime/test_caches.py", "-m", "not slow"],
 }
 
 

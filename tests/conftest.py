@@ -1,35 +1,10 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
-# JAX's CPU gives the independent answer. Tests put arrays on gingham explicitly.
-os.environ["JAX_PLATFORMS"] = "cpu,gingham"
-os.environ["KERAS_BACKEND"] = "jax"
-os.environ.setdefault("GINGHAM_DEVICE", "opencl")
-# Each of its programs runs once or twice, on small arrays.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
-)
 import pytest
-import startup.sitecustomize  # noqa: F401
-from harness import using_engine
 
-from gingham.graph.verifier import verify
-from gingham.passes.pipeline import PASSES
-
-
-def verified(rewrite):
-    def run(graph, target):
-        verify(graph)
-        verify(graph := rewrite(graph, target))
-        return graph
-
-    return run
-
-
-PASSES.update({name: verified(rewrite) for name, rewrite in PASSES.items()})
+from tests.helpers.harness import PROJECT, using_engine
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -69,6 +44,6 @@ def layer(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
     library = tmp_path_factory.mktemp("layer") / "faulty_layer.so"
-    source = Path(__file__).with_name("faulty_layer.c")
+    source = PROJECT / "tests/helpers/faulty_layer.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
     return library

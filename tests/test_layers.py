@@ -4,9 +4,8 @@ import ast
 import graphlib
 from pathlib import Path
 
-from harness import run_python
-
 import gingham
+from tests.helpers.harness import run_python
 
 ROOT = Path(gingham.__file__).parent
 LAYERS = "base graph reference passes kernels devices runtime checks tuning engine frontends diagnosis cli"

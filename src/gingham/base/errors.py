@@ -51,3 +51,7 @@ class DeviceLostError(DeviceError):
             "driver was reset, or the system's watchdog stopped a long kernel. Restart from a "
             "checkpoint; if it happens again, use a smaller batch, or a GPU that drives no display."
         )
+
+
+class NotOnDeviceError(Exception):
+    """No rule covers this form of an operation, so it takes another way. The text may say why."""

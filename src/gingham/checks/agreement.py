@@ -1,7 +1,8 @@
-"""Whether a call agrees with a framework's own CPU kernels. Only a clear difference counts.
+"""Whether a call's results agree with those of a framework's own CPU. Only a clear difference counts.
 
-The other checks hold each kernel to the graph. This holds the graph to the user's program, and so finds
-where gingham's translation is wrong.
+A result agrees if it is within an allowance of the CPU's, or else if the `baseline` shows that rounding can
+move it so far. Where the front end knows which results are variables, it is their step that gets the
+allowance.
 """
 
 import itertools
@@ -13,12 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gingham.base.dtypes import F32, Array
-from gingham.checks.baseline import TOLERANCE, Baseline, Divergence, distance_of, epsilon, norm
-from gingham.runtime.executable import Executable
+from gingham.checks.baseline import TOLERANCE, Baseline, distance_of, epsilon, norm, worst_pair
 
-SECONDS = 4
-"""For one run on the CPU."""
-CPU_FLOPS, MOST_BYTES = 3e10, 1 << 30
 PERTURBATIONS = (1, 1, 4, 16, 64, 64)
 """In last bits of float32. They grow, until a tie that the device broke otherwise shows as one."""
 NEGLIGIBLE = 1e-6
@@ -27,18 +24,20 @@ AFTER_MAGNIFYING = 0.05
 """The tolerance once a weight has taken another step, since the same call may go on to use it."""
 
 
-class Verdict(NamedTuple):
+class Divergence(NamedTuple):
+    layer: str
+    source: str
+    message: str
+
+
+Explain = Callable[[int, str, str], Divergence]
+"""Takes a result's number, and the device's and the CPU's value where they differ most."""
+
+
+class Agreement(NamedTuple):
     distance: float = 0.0
     """The largest among the results that agree, for their size."""
     divergence: Divergence | None = None
-
-
-def is_affordable(executable: Executable, overhead: float) -> bool:
-    """`overhead` is in seconds. A loop counts once."""
-    program = executable.program
-    work = sum(x.kernel.work for x in program.launches)
-    size = executable.bytes_needed + sum(x.nbytes for x in program.parameters)
-    return work / CPU_FLOPS + overhead <= SECONDS and size <= MOST_BYTES
 
 
 def baseline_for(
@@ -48,35 +47,56 @@ def baseline_for(
     return Baseline(run, arguments, [max(x * epsilon(F32), precision) for x in PERTURBATIONS])
 
 
-def judge(
+def of_values(got: Sequence[Array], baseline: Baseline, explain: Explain) -> Agreement:
+    """Each may be off by a share of its size, which its own type decides."""
+    outputs = [_Output(x, y, None) for x, y in zip(got, baseline.results, strict=True)]
+    return _compare(
+        outputs, lambda x: _share(epsilon(x.want.dtype)) * norm(x.want), baseline, explain
+    )
+
+
+def of_step(
     got: Sequence[Array],
     olds: Sequence[Array | None],
     baseline: Baseline,
     precision: float,
-    explain: Callable[[int, Array, Array], Divergence],
-) -> Verdict | None:
+    explain: Explain,
+) -> Agreement | None:
     """None if the CPU cannot tell. `olds` has the value that each variable started from.
 
-    `precision` is the coarsest rounding in the program. `explain` takes a result's number and both values.
+    `precision` is the coarsest rounding in the program.
     """
-    share, largest = max(TOLERANCE, 8 * precision), 0.0
-    pairs = list(map(_Pair, got, baseline.results, olds))
-    if _excuse_magnified(pairs, share):
+    share, outputs = _share(precision), list(map(_Output, got, baseline.results, olds))
+    if _excuse_magnified(outputs, share):
         share = max(share, AFTER_MAGNIFYING)
-    for n, pair in enumerate(pairs):
-        if not (distance := pair.distance):
+    found = _compare(outputs, lambda x: x.allowance(share), baseline, explain)
+    # How far a NaN spreads differs even between CPUs.
+    return None if found.divergence and baseline.takes_nan else found
+
+
+def _share(precision: float) -> float:
+    return precision and max(TOLERANCE, 8 * precision)
+
+
+def _compare(
+    outputs: Sequence["_Output"],
+    allowance: Callable[["_Output"], float],
+    baseline: Baseline,
+    explain: Explain,
+) -> Agreement:
+    largest = 0.0
+    for n, x in enumerate(outputs):
+        if not (distance := x.distance):
             continue
-        if distance <= pair.allowance(share):
-            largest = max(largest, distance / max(norm(pair.want), distance))
+        if distance <= allowance(x):
+            largest = max(largest, distance / max(norm(x.want), distance))
         elif not baseline.explains(n, distance):
-            if baseline.takes_nan:  # How far a NaN spreads differs even between CPUs.
-                return None
-            return Verdict(largest, explain(n, pair.got, pair.want))
-    return Verdict(largest)
+            return Agreement(largest, explain(n, *worst_pair(x.got, x.want)))
+    return Agreement(largest)
 
 
 @dataclass
-class _Pair:
+class _Output:
     """A result on the device and on the CPU. A variable also has the value that it started from."""
 
     got: Array
@@ -96,14 +116,14 @@ class _Pair:
         return share * step + 4 * last_bit * size + NEGLIGIBLE * math.sqrt(self.want.size)
 
 
-def _excuse_magnified(pairs: Sequence[_Pair], share: float) -> bool:
+def _excuse_magnified(outputs: Sequence[_Output], share: float) -> bool:
     """Drops the differences that an optimizer has made out of rounding, and says if there were any.
 
     Where a gradient's terms cancel, what is left depends on their order, which no perturbation
     changes. Adam then scales it up to a full step. Its moments show such places: they have the
     weight's shape, and there they differ by much of their own size, yet by a negligible amount.
     """
-    changed = [x for x in pairs if x.old is not None and 0 < x.distance < math.inf]
+    changed = [x for x in outputs if x.old is not None and 0 < x.distance < math.inf]
     agree = [x.distance <= x.allowance(share) for x in changed]
     excused = False
     for weight in (x for x, fine in zip(changed, agree, strict=True) if not fine):

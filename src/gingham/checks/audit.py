@@ -138,21 +138,12 @@ class Audit:
 
     def examine(self, execution: Execution, launch: Launch, notable: bool = True) -> Trial:
         """Does the launch's work, and leaves the right results."""
-        kernel, report = self.executable.kernels[launch.number], self.repairer.report
+        kernel, report = self.executable.kernels[launch.number], execution.device.report
         familiar = bool(kernel and self._lenient and kernel.source in self.passed)
         allowed = FAMILIAR_WORK if familiar else self.allowed if notable else LEAST_WORK_PER_KERNEL
         execution.synchronise()
-        oracle, journal = Oracle(self.program.fragment(launch), allowed), self.repairer.journal
-        trial = Trial(
-            self.executable,
-            launch,
-            execution.table,
-            oracle,
-            journal,
-            self._staging,
-            familiar,
-            notable,
-        )
+        oracle, table = Oracle(self.program.fragment(launch), allowed), execution.table
+        trial = Trial(self.executable, launch, table, oracle, self._staging, familiar, notable)
         report.counts["kernels audited"] += bool(kernel)
         self.first_trials += launch.number in self.executable.unaudited
         failure = None

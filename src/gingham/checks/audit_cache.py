@@ -1,28 +1,31 @@
 """The built-ins, kernels and programs that have passed a full audit on this device and driver."""
 
 import json
-from pathlib import Path
 
-from gingham.base.files import Cache, Quota, digest
+from gingham import __version__
+from gingham.base.files import Cache, digest
+from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
 
 
 class AuditCache:
-    """A built-in goes by its name, and a kernel by its source."""
+    """A built-in goes by its name, and a kernel by its source. Each release audits afresh."""
 
-    def __init__(self, folder: Path, quota: Quota) -> None:
-        self._cache = Cache(folder / "passed", quota)
+    def __init__(self, device: Device) -> None:
+        self._cache = Cache(device.repairs.folder / "passed", device.quota)
         self._known: set[str] = set()
 
     def __contains__(self, text: str) -> bool:
-        if (key := digest(text)) not in self._known and self._cache.get(key) is not None:
+        if (key := digest(__version__, text)) not in self._known and self._cache.get(
+            key
+        ) is not None:
             self._known.add(key)
         return key in self._known
 
     def add(self, text: str) -> None:
         if text not in self:
-            self._known.add(digest(text))
-            self._cache.put(digest(text), b"")
+            self._known.add(key := digest(__version__, text))
+            self._cache.put(key, b"")
 
     def add_program(self, executable: Executable, call: int) -> None:
         """It has passed its checks up to that call, but for the launches that none has reached."""
@@ -33,10 +36,11 @@ class AuditCache:
         if (stored := self._cache.get(_key(executable))) is None:
             return 0
         call, unaudited = json.loads(stored)
-        executable.unaudited = set(unaudited)
+        executable.unaudited.clear()
+        executable.unaudited.update(unaudited)
         return int(call)
 
 
 def _key(executable: Executable) -> str:
     sources = [x and x.source for x in dict.fromkeys(executable.kernels)]
-    return digest(executable.program.key, executable.device.sync, *sources)
+    return digest(__version__, executable.program.key, executable.device.sync, *sources)

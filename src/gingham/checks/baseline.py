@@ -7,7 +7,6 @@ difference counts only if it is far beyond what that does to the same result.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +15,6 @@ from gingham.base.dtypes import Array, DType, float_info, is_float
 TOLERANCE = 1e-3
 ROUNDING_ALLOWANCE = 10
 """A result may be so many times further off than perturbed arguments move it on the CPU."""
-
-
-class Divergence(NamedTuple):
-    layer: str
-    source: str
-    message: str
 
 
 class Baseline:
@@ -53,11 +46,6 @@ class Baseline:
 def epsilon(dtype: DType) -> float:
     """Zero for the exact types."""
     return float(float_info(dtype).eps) if is_float(dtype) or dtype.kind == "c" else 0.0
-
-
-def tolerance(dtype: DType) -> float:
-    """For a result's norm."""
-    return epsilon(dtype) and max(TOLERANCE, 8 * epsilon(dtype))
 
 
 def norm(values: Array) -> float:

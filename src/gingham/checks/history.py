@@ -32,6 +32,9 @@ class History:
     def put_on_probation(self, call: int) -> None:
         self.audited_until = max(self.calls, call) + PROBATION
 
+    def is_on_probation(self, call: int) -> bool:
+        return call <= self.audited_until
+
     def unchecked(self, call: int, consequence: str = LATE) -> str:
         """A sentence on the calls before that one, if any went unaudited."""
         return _since(self.last_good, call, consequence)

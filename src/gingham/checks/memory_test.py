@@ -21,23 +21,23 @@ PIECE = 64 << 20
 TRIES, MOST_SUSPECTS = 3, 8
 
 
-class Pattern(NamedTuple):
+class BitPattern(NamedTuple):
     """Word n is `n * factor ^ salt`."""
 
     factor: int
     salt: int
 
     @property
-    def inverse(self) -> "Pattern":
-        return Pattern(self.factor, self.salt ^ ALL_BITS)
+    def inverse(self) -> "BitPattern":
+        return BitPattern(self.factor, self.salt ^ ALL_BITS)
 
 
-ZEROS = Pattern(0, 0)
-NOISE = Pattern(0x9E3779B1, 0)
+ZEROS = BitPattern(0, 0)
+NOISE = BitPattern(0x9E3779B1, 0)
 """An odd factor gives each word of a block its own value, which shows a faulty address line."""
 
 
-def passes_for(patterns: Sequence[Pattern]) -> list[Array]:
+def passes_for(patterns: Sequence[BitPattern]) -> list[Array]:
     """The numbers for each run of the pattern kernel. The first only writes."""
     masks = [0, *[ALL_BITS] * len(patterns)]
     steps = zip(masks, [ZEROS, *patterns], [*patterns, ZEROS], strict=True)

@@ -13,22 +13,23 @@ Only the last two are the driver's, and get repairs. Every method needs the queu
 from __future__ import annotations
 
 import hashlib
-import weakref
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import BadMemoryError, DeviceError
 from gingham.base.messages import amount
 from gingham.checks.audit import Audit
-from gingham.checks.audit_cache import AuditCache
-from gingham.checks.history import History
+from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.memory_test import find_bad_word
+from gingham.checks.records import Records
 from gingham.checks.repairer import Repairer
 from gingham.checks.transfers import same_bytes
 from gingham.checks.twins import Twin, Twins
 from gingham.graph.location import Location
 from gingham.kernels.ir import DIFFERENCE
-from gingham.runtime.executable import Call, Executable
+from gingham.runtime.device import Device
+from gingham.runtime.executable import Call
 from gingham.runtime.executor import Execution, LostLaunchError
 from gingham.runtime.memory import Allocation
 from gingham.runtime.repairs import SyncMode
@@ -41,14 +42,41 @@ RACE_RUNS, RACES_NEEDED = 8, 5
 
 
 class Recovery:
-    def __init__(self, repairer: Repairer, passed: AuditCache) -> None:
-        self.repairer, self.device, self.passed = repairer, repairer.device, passed
-        self.reliability = repairer.reliability
-        self.twins = Twins(self.device, self.reliability)
-        self.histories: weakref.WeakKeyDictionary[Executable, History] = weakref.WeakKeyDictionary()
+    def __init__(self, device: Device, records: Records, repairer: Repairer) -> None:
+        self.device, self.records, self.repairer = device, records, repairer
+        self.reliability, self.histories = records.reliability, records.histories
+        self.twins = Twins(device, self.reliability)
 
     def audit_of(self, call: Call) -> Audit:
-        return Audit(call, self.repairer, self.passed, self.histories[call.executable])
+        return Audit(call, self.repairer, self.records.passed, self.histories[call.executable])
+
+    def replay(self, call: Call) -> Execution:
+        call.ran_twice = False
+        if self.reliability.twice:
+            return self.despite_bugs(call, self.agree)
+        return self.finished(call)
+
+    def despite_bugs(
+        self,
+        call: Call,
+        check: Callable[[Call], Execution],
+        on_bug: Callable[[], None] | None = None,
+    ) -> Execution:
+        """If the check breaks, the call is run without it. An error that comes again is the call's."""
+        started = time.perf_counter()
+        try:
+            return check(call)
+        except Exception as error:
+            if not is_a_bug(error):
+                raise
+            if on_bug:
+                on_bug()
+            self.device.status.reset()
+            execution = self.finished(call)
+            note_failed_check(error, self.device.report)
+        call.executable.unaudited.clear()
+        self.records.budget.spend(time.perf_counter() - started)
+        return execution
 
     # Until no launch is lost, and no buffer is known to be bad
 
@@ -75,7 +103,7 @@ class Recovery:
                 f"{self.device.info.name} no longer runs the kernels of {name}. Restart the "
                 f"program, or use another device.{note}"
             )
-            self.repairer.report.add(finding("race", locations, "none", text))
+            self.device.report.add(finding("race", locations, "none", text))
             raise DeviceError(text)
         problem = f"skipped a launch in or after call {call.number} of {name}"
         self.repairer.note_skip(SyncMode(self.device.sync + 1), problem, locations)
@@ -146,7 +174,7 @@ class Recovery:
             f"{call.number} of {call.executable.name}. Use another device, and test this one with "
             "`gingham doctor`."
         )
-        self.repairer.report.add(finding("wrong-result", _locations(call), "none", text))
+        self.device.report.add(finding("wrong-result", _locations(call), "none", text))
         raise DeviceError(text)
 
     def _inquire(self, call: Call) -> None:

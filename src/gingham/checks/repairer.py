@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 from gingham.base.errors import DeviceError
 from gingham.checks.history import History
-from gingham.checks.journal import Journal
 from gingham.checks.oracle import Failure
 from gingham.checks.reliability import Reliability
 from gingham.checks.trial import Trial
@@ -18,6 +17,8 @@ from gingham.graph.location import Location
 from gingham.graph.nodes import ancestors
 from gingham.kernels.variant import OWN_BUILT_IN, WITHOUT, Variant, Workaround
 from gingham.runtime.compiled_kernel import CompiledKernel
+from gingham.runtime.device import Device
+from gingham.runtime.executable import Executable
 from gingham.runtime.loader import NO_REPAIR, Loader
 from gingham.runtime.planning import key_of
 from gingham.runtime.program import Program
@@ -42,35 +43,40 @@ OnFault = Callable[[Fragment, CompiledKernel, Failure], None]
 
 
 class Repairer:
-    def __init__(self, loader: Loader, reliability: Reliability, on_fault: OnFault) -> None:
-        self.loader, self.device, self.report = loader, loader.device, loader.report
-        self.repairs, self.journal = loader.repairs, Journal(loader.repairs.folder)
-        self.reliability, self._on_fault = reliability, on_fault
+    def __init__(
+        self, device: Device, loader: Loader, reliability: Reliability, on_fault: OnFault
+    ) -> None:
+        self._device, self._report, self._repairs = device, device.report, device.repairs
+        self._loader, self._reliability, self._on_fault = loader, reliability, on_fault
         self.skips = 0
         """How often the device has lost launches."""
+
+    def equip(self, executable: Executable) -> None:
+        """Gives it its kernels, and mends those that do not build."""
+        self._loader.equip(executable, self._mend_build)
 
     def avoid_crashes(self, program: Program) -> None:
         """Nothing says why an earlier run crashed in a kernel, so every precaution is taken at once."""
         for launch in program.launches:
-            if (key := launch.kernel.watched) in self.journal.suspects:
-                self.journal.suspects.discard(key)
-                known = self.repairs.kernels.setdefault(key, set())
+            if (key := launch.kernel.watched) in self._device.journal.suspects:
+                self._device.journal.suspects.discard(key)
+                known = self._repairs.kernels.setdefault(key, set())
                 again = Workaround.NO_OPTIMISATION in known
                 own = (WITHOUT[x] for x in launch.kernel.built_ins)
                 known.update([Workaround.HOST] if again else [*own, *RESHAPINGS])
-                self.repairs.crashed.add(key)
-                self.repairs.save()
+                self._repairs.crashed.add(key)
+                self._repairs.save()
                 repair = str(Workaround.HOST) if again else "the plainest kernel"
                 locations = program.fragment(launch).locations()
                 text = (
-                    f"an earlier run crashed while {self.device.info.name} ran {locations[0]}. "
+                    f"an earlier run crashed while {self._device.info.name} ran {locations[0]}. "
                     f"It now gets {repair}. {HOW_TO_FORGET}"
                 )
-                self.report.add(finding("build-failure", locations, repair, text))
+                self._report.add(finding("build-failure", locations, repair, text))
 
-    def mend_build(self, fragment: Fragment, kernel: CompiledKernel) -> None:
+    def _mend_build(self, fragment: Fragment, kernel: CompiledKernel) -> None:
         """A full disk or a killed compiler fails a build too. That fails any kernel, and passes."""
-        log, cache = kernel.failure or "", self.device.kernel_cache
+        log, cache = kernel.failure or "", self._device.kernel_cache
         assert cache
         failure = Failure(f"does not build: {_gist(log)}", details={"log": log})
         lasting = cache.compiler_works()
@@ -89,7 +95,7 @@ class Repairer:
         if found := trial.bad_output():
             buffer, bad = found
             locations = trial.fragment.locations()
-            raise self.reliability.bad_memory([buffer], bad, locations, history.unrepeated(call))
+            raise self._reliability.bad_memory([buffer], bad, locations, history.unrepeated(call))
         # A kernel with barriers that keeps slipping has a race, and owes its good runs to luck.
         may_race = slips >= 2 and kernel.has_barriers
         if not may_race and any(not trial.attempt(kernel, again=True) for _ in range(RETRIES)):
@@ -102,7 +108,7 @@ class Repairer:
         better = self._climb(trial.fragment, kernel, failure, works)
         self._apply("wrong-result", trial.fragment, kernel, failure, better, note, not may_race)
         history.slips.pop(number, None)
-        self.loader.equip(executable, self.mend_build)
+        self.equip(executable)
         # The search may have ended on a candidate that failed, and left its results behind.
         if (new := executable.kernels[number]) and (failure_now := trial.attempt(new)):
             return self.mend(trial, new, failure_now, history, call)
@@ -116,7 +122,9 @@ class Repairer:
         problem = (
             f"ran the kernel for {locations[0]}, which {failure.text}, but was right when run again"
         )
-        self.reliability.note_fault(problem, locations, history.unrepeated(call), **failure.details)
+        self._reliability.note_fault(
+            problem, locations, history.unrepeated(call), **failure.details
+        )
 
     def _apply(
         self,
@@ -132,22 +140,20 @@ class Repairer:
         self._on_fault(fragment, kernel, failure)
         new = found.variant.workarounds - kernel.variant.workarounds if found else [Workaround.HOST]
         added = sorted(new, key=str)
-        hopeless = found is None and self.device.settings.host == "never"
+        hopeless = found is None and self._device.settings.host == "never"
         if kernel.edited:
-            self.repairs.unedited.add(fragment.key)
-            self.repairs.revision += 1
+            self._repairs.drop_edit(fragment.key)
         elif lasting and not hopeless:
             self._remember(fragment, added)
             note += f" {HOW_TO_FORGET}" * bool(COSTLY.intersection(added))
         elif not hopeless:
-            self.repairs.provisional.setdefault(fragment.key, set()).update(added)
-            self.repairs.revision += 1
+            self._repairs.add_provisional(fragment.key, added)
         locations = _suspects(fragment, failure, added)
         repair = "none" if hopeless else ", ".join(map(str, added))
         subject = (
             f"the edited kernel {kernel.entry.name} for"
             if kernel.edited
-            else f"on {self.device.info.name}, the kernel for"
+            else f"on {self._device.info.name}, the kernel for"
         )
         outcome = (
             NO_REPAIR
@@ -158,9 +164,9 @@ class Repairer:
         )
         text = f"{subject} {locations[0]} {failure.text}. {outcome}{note}"
         details = failure.details | {"kernel": kernel.entry.name}
-        if len(self.report.findings) < MOST_WITH_SOURCE:
+        if len(self._report.findings) < MOST_WITH_SOURCE:
             details["kernel_source"] = kernel.source
-        self.report.add(finding(kind, locations, repair, text, **details))
+        self._report.add(finding(kind, locations, repair, text, **details))
         if hopeless:
             raise DeviceError(text[0].upper() + text[1:])
 
@@ -171,7 +177,7 @@ class Repairer:
         failure: Failure,
         works: Callable[[CompiledKernel], bool],
     ) -> CompiledKernel | None:
-        kernel_cache = self.device.kernel_cache
+        kernel_cache = self._device.kernel_cache
         assert kernel_cache
 
         def tried(workarounds: Sequence[Workaround]) -> CompiledKernel | None:
@@ -181,7 +187,7 @@ class Repairer:
 
         if kernel.edited:
             return tried([Workaround.UNEDITED])
-        built_ins = key_of(fragment, target := self.device.info.target).built_ins
+        built_ins = key_of(fragment, target := self._device.info.target).built_ins
         rungs = [
             sorted({WITHOUT[x] for x in built_ins if x not in target.dialect.lacking}, key=str),
             *([x] for x in RESHAPINGS if x != Workaround.NO_BARRIERS or kernel.has_barriers),
@@ -201,7 +207,7 @@ class Repairer:
         return None
 
     def _remember(self, fragment: Fragment, workarounds: Sequence[Workaround]) -> None:
-        repairs = self.repairs
+        repairs = self._repairs
         repairs.kernels.setdefault(fragment.key, set()).update(workarounds)
         for workaround in set(workarounds) & FOR_EVERY_KERNEL.keys():
             if (
@@ -216,21 +222,21 @@ class Repairer:
         self.skips += 1
         if self.skips > 1:
             return self.slow_down(sync, problem, locations)
-        text = f"{self.device.info.name} {problem}. It was run again, and no result is affected."
-        self.report.add(finding("race", locations, RUN_AGAIN, text))
+        text = f"{self._device.info.name} {problem}. It was run again, and no result is affected."
+        self._report.add(finding("race", locations, RUN_AGAIN, text))
 
     def slow_down(
         self, sync: SyncMode, problem: str, locations: Sequence[Location], note: str = ""
     ) -> None:
         """A race concerns the whole device."""
-        if sync > self.device.sync:
-            self.repairs.sync = sync
-            self.repairs.save()
+        if sync > self._device.sync:
+            self._repairs.sync = sync
+            self._repairs.save()
             text = (
-                f"{self.device.info.name} {problem}. Repaired by {SYNC_REPAIRS[sync]}, which "
+                f"{self._device.info.name} {problem}. Repaired by {SYNC_REPAIRS[sync]}, which "
                 f"is slower.{note} {HOW_TO_FORGET}"
             )
-            self.report.add(finding("race", locations, SYNC_REPAIRS[sync], text))
+            self._report.add(finding("race", locations, SYNC_REPAIRS[sync], text))
 
 
 def _suspects(

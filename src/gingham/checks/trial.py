@@ -20,7 +20,6 @@ import numpy as np
 
 from gingham.base.dtypes import U8, Array, is_float
 from gingham.base.errors import DeviceError, DeviceLostError
-from gingham.checks.journal import Journal
 from gingham.checks.memory_test import BadWord, find_bad_word
 from gingham.checks.oracle import Failure, Oracle, poison_for, tolerance_for
 from gingham.checks.transfers import same_bytes
@@ -91,7 +90,6 @@ class Trial:
         launch: Launch,
         table: Table,
         oracle: Oracle,
-        journal: Journal,
         staging: Staging | None = None,
         familiar: bool = False,
         notable: bool = True,
@@ -102,7 +100,7 @@ class Trial:
         """
         self.executable, self.launch, self.table, self.oracle = executable, launch, table, oracle
         self.fragment, self.device = oracle.fragment, executable.device
-        self.journal, self.familiar, self.notable = journal, familiar, notable
+        self.familiar, self.notable = familiar, notable
         self.lost_launches = self.peak = 0
         self._spare, *space = (staging or Staging()).carve(launch)
         self.inputs = [
@@ -178,7 +176,7 @@ class Trial:
                     values = random.integers(1, 4, array.size, np.int8).astype(array.dtype)
                 device.copier.write(private[array.slot].buffer, values)
             table = {slot: x.buffer for slot, x in private.items()}
-            return test(Trial(self.executable, self.launch, table, self.oracle, self.journal))
+            return test(Trial(self.executable, self.launch, table, self.oracle))
         except MemoryError:
             device.status.reset()
             return None
@@ -219,7 +217,7 @@ class Trial:
             poison_outputs(self.device.driver, self.launch, self.table)
             self._disturbed |= self._overwritten
             try:
-                with self.journal.running(self.launch.kernel.watched):
+                with self.device.journal.running(self.launch.kernel.watched):
                     start()
                     self.device.status.expect(self.executable.program, self.launch.number)
                     self.device.driver.finish()

@@ -109,6 +109,10 @@ class Twins:
         self.borrowers: list[Executable] = []
         """Those whose twins must give their buffers back before the next call."""
 
+    def count_down(self) -> int:
+        self.countdown -= 1
+        return self.countdown
+
     def _gap(self) -> int:
         return self._random.randrange(1, 2 * CALLS_PER_TWIN)
 
@@ -176,7 +180,7 @@ class Twins:
             if all(alarms != [0, DIFFERENCE] for alarms in tries):
                 raise BuildError("the kernel that compares two runs is wrong")
         except BuildError as error:
-            note_failed_check(error, self.reliability.report)
+            note_failed_check(error, self.device.report)
             return False
         return True
 

@@ -8,19 +8,16 @@ from pathlib import Path
 
 from gingham.base.errors import GinghamError
 from gingham.cli import output, script
-from gingham.diagnosis.comparison import CpuComparison
+from gingham.diagnosis.comparison import Comparer
 from gingham.engine import local
 
 
 def compare(path: Path, arguments: Sequence[str], steps: int | None, as_json: bool) -> int:
-    local.observer = comparison = CpuComparison(steps)
+    local.observer = comparison = Comparer(steps)
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         ending = script.run(path, arguments)
-    divergence, calls, skipped = (
-        comparison.divergence,
-        comparison.compared.total(),
-        sorted(comparison.skipped),
-    )
+    divergence, calls = comparison.divergence, comparison.calls.total()
+    skipped = sorted(comparison.skipped)
     if not divergence and script.failed(ending) and not isinstance(ending, KeyboardInterrupt):
         script.end_as(ending, path)
     if not calls:
@@ -31,7 +28,7 @@ def compare(path: Path, arguments: Sequence[str], steps: int | None, as_json: bo
         output.as_json({
             "agree": not divergence,
             "parting": divergence and dataclasses.asdict(divergence),
-            "calls": dict(+comparison.compared),
+            "calls": dict(+comparison.calls),
             "largest_difference": comparison.largest,
             "not_compared": skipped,
         })  # fmt: skip
@@ -44,7 +41,7 @@ def compare(path: Path, arguments: Sequence[str], steps: int | None, as_json: bo
         output.line(divergence.message)
     else:
         output.line(
-            f"The device and the CPU agree on {calls:,} calls of {len(+comparison.compared)} programs. "
+            f"The device and the CPU agree on {calls:,} calls of {len(+comparison.calls)} programs. "
             f"The largest difference is {comparison.largest:.1e} of a result's size.",
             "bold green",
         )

@@ -57,8 +57,6 @@ def chosen(settings: Settings, turn: int = 0) -> list[DeviceInfo]:
     apis = [x for x in DRIVERS if x not in left_out]
     if settings.device:
         devices = list_devices(sorted(named) if named <= DRIVERS.keys() else apis)
-        if "vulkan" in named - {x.api for x in devices}:  # WebGPU reaches older versions of it.
-            devices = list_devices()
         try:
             return choose_all(devices, settings.device)
         except SettingError as error:

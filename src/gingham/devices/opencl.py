@@ -28,7 +28,7 @@ from gingham.devices.driver import (
 )
 from gingham.devices.families import APPLE
 from gingham.devices.opencl_errors import cl, translated
-from gingham.devices.opencl_launcher import BoundKernel, Launcher, Stretch
+from gingham.devices.opencl_launcher import Launcher, OpenCLKernel, Stretch
 
 if TYPE_CHECKING:
     from gingham.base.dtypes import Array
@@ -240,7 +240,7 @@ class OpenCL(KernelDriver):
         has_watchdog = self.info.kind != Kind.CPU
         share = work / watchdog.most_work(self.info, counted_units=True) * has_watchdog
         dispatches = watchdog.dispatches(groups, share, 1, groups)
-        return _Start(self, BoundKernel(program, name, dispatches, group_size, fixed, moving))
+        return _Start(self, OpenCLKernel(program, name, dispatches, group_size, fixed, moving))
 
     def can_split(self, source: str) -> bool:
         return "get_global_offset" in source
@@ -260,7 +260,7 @@ class OpenCL(KernelDriver):
 
 
 class _Start:
-    def __init__(self, driver: OpenCL, bound: BoundKernel) -> None:
+    def __init__(self, driver: OpenCL, bound: OpenCLKernel) -> None:
         self.driver, self.bound = driver, bound
 
     @functools.cached_property

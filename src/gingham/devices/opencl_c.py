@@ -1,13 +1,13 @@
 """Renders the kernel IR as OpenCL C 1.2."""
 
 import math
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gingham.base.dtypes import BOOL, F32, F64, DType, is_float, signed, unsigned
-from gingham.devices.spelling import Spelling, linear_sum
-from gingham.graph.index import Atom, Index, Quotient, Var
+from gingham.devices.c_like import CLikeRenderer
+from gingham.devices.spelling import Spelling
+from gingham.graph.index import Index, Var
 from gingham.graph.tensor import COMPARISONS
 from gingham.kernels import ir
 from gingham.kernels.ir import Buffer, Literal, Operand, Register
@@ -60,7 +60,6 @@ SPELLINGS: dict[str, Spelling] = {
     "le": Spelling("{0} <= {1}"),
 }
 ULPS = {name: spelling.ulps for name, spelling in SPELLINGS.items()}
-KEYWORDS = {"barrier": "barrier(CLK_LOCAL_MEM_FENCE);", "break": "break;", "return": "return;"}
 INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 
@@ -79,7 +78,9 @@ def render(kernel: ir.Kernel, name: str) -> str:
         ),
         f"  const {index} {kernel.group.name} = get_group_id(0) + {first_group};",
         f"  const {index} {kernel.item.name} = get_local_id(0);",
-        *_Renderer(kernel.index_dtype).block(kernel.body, 1),
+        *_OpenCLRenderer(kernel.index_dtype, "L" * (kernel.index_dtype.itemsize == 8)).block(
+            kernel.body
+        ),
     ]
     fusable = any(
         isinstance(x, ir.Let) and x.op == "fusable_multiply_add" for x in ir.walk(kernel.body)
@@ -166,19 +167,23 @@ def _expression(let: ir.Let) -> str:
     return _converted(text, BOOL, lanes) if wide and let.op in COMPARISONS else text
 
 
-class _Renderer:
-    def __init__(self, index_dtype: DType) -> None:
-        self.index_dtype = index_dtype
+class _OpenCLRenderer(CLikeRenderer):
+    BARRIER, IF = "barrier(CLK_LOCAL_MEM_FENCE);", "if ({})"
+    operand, expression = staticmethod(_operand), staticmethod(_expression)
 
-    def index(self, index: Index) -> str:
-        return linear_sum(index, self._atom, "L" * (self.index_dtype.itemsize == 8))
+    def divided(self, dividend: str, symbol: str, divisor: int) -> str:
+        return f"({_type(unsigned(self.index_dtype))})({dividend}) {symbol} {divisor}"
 
-    def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Var):
-            return atom.name
-        # Dividends are never negative, and unsigned division is the cheaper kind.
-        symbol = "/" if isinstance(atom, Quotient) else "%"
-        return f"({_type(unsigned(self.index_dtype))})({self.index(atom.dividend)}) {symbol} {atom.divisor}"
+    def declaration(self, register: Register, value: str) -> str:
+        return f"{_type(register.dtype, register.lanes)} {register.name} = {value};"
+
+    def definition(self, variable: Var, value: str, is_index: bool) -> str:
+        return f"const {_type(self.index_dtype)} {variable.name} = {value};"
+
+    def loop_headings(self, loop: ir.Loop, start: str, stop: str) -> list[str]:
+        name, pragma = loop.variable.name, f"#pragma unroll {loop.unroll}\n" * bool(loop.unroll)
+        counting = f"{name} = {start}; {name} < {stop}; {name} += {loop.step}"
+        return [f"{pragma}for ({_type(self.index_dtype)} {counting}) {{"]
 
     def _place(self, buffer: Buffer, address: Index, lanes: int) -> str | None:
         """An lvalue, unless a vector may be misaligned."""
@@ -186,70 +191,25 @@ class _Renderer:
         if lanes == 1:
             return element
         space = "local" if buffer.local else "global" if buffer.writable else "global const"
-        aligned = address.is_multiple_of(lanes) and lanes * buffer.dtype.itemsize <= (
-            32 if buffer.local else 64
-        )
+        widest = 32 if buffer.local else 64
+        aligned = address.is_multiple_of(lanes) and lanes * buffer.dtype.itemsize <= widest
         return f"*({space} {_type(buffer.dtype, lanes)} *)&{element}" if aligned else None
 
-    def block(self, body: Sequence[ir.Statement], depth: int) -> Iterator[str]:
-        indent = "  " * depth
-        for statement in body:
-            if isinstance(statement, ir.Loop):
-                if statement.unroll:
-                    yield f"{indent}#pragma unroll {statement.unroll}"
-                name, start, stop = (
-                    statement.variable.name,
-                    self.index(statement.start),
-                    self.index(statement.stop),
-                )
-                counting = f"{name} = {start}; {name} < {stop}; {name} += {statement.step}"
-                yield f"{indent}for ({_type(self.index_dtype)} {counting}) {{"
-            elif isinstance(statement, ir.If):
-                yield f"{indent}if ({_operand(statement.condition)}) {{"
-            else:
-                yield indent + self._simple(statement)
-                continue
-            yield from self.block(statement.body, depth + 1)
-            if isinstance(statement, ir.If) and statement.otherwise:
-                yield f"{indent}}} else {{"
-                yield from self.block(statement.otherwise, depth + 1)
-            yield f"{indent}}}"
+    def load(self, load: ir.Load) -> str:
+        buffer, dtype, lanes = load.buffer, load.result.dtype, load.result.lanes
+        place = self._place(buffer, load.address, lanes)
+        text = place or f"vload{lanes}(0, &{self._place(buffer, load.address, 1)})"
+        return text if buffer.dtype == dtype else _converted(text, dtype, lanes)
 
-    def _simple(self, statement: ir.Statement) -> str:
-        def declared(register: Register, text: str) -> str:
-            return f"{_type(register.dtype, register.lanes)} {register.name} = {text};"
-
-        match statement:
-            case ir.Let(result):
-                return declared(result, _expression(statement))
-            case ir.Assign(variable, value):
-                return f"{variable.name} = {_operand(value, variable.lanes)};"
-            case ir.Position(result, index):
-                return declared(result, self.index(index))
-            case ir.Define(variable, source):
-                text = self.index(source) if isinstance(source, Index) else _operand(source)
-                return f"const {_type(self.index_dtype)} {variable.name} = {text};"
-            case ir.Load(result, buffer, address):
-                text = self._place(buffer, address, result.lanes) or (
-                    f"vload{result.lanes}(0, &{buffer.name}[{self.index(address)}])"
-                )
-                return declared(
-                    result,
-                    text
-                    if buffer.dtype == result.dtype
-                    else _converted(text, result.dtype, result.lanes),
-                )
-            case ir.Store(buffer, address, value):
-                text = _operand(value)
-                text = (
-                    text
-                    if buffer.dtype == value.dtype
-                    else _converted(text, buffer.dtype, value.lanes)
-                )
-                if place := self._place(buffer, address, value.lanes):
-                    return f"{place} = {text};"
-                return f"vstore{value.lanes}({text}, 0, &{buffer.name}[{self.index(address)}]);"
-            case ir.Atomic(op, word, value):
-                return f"atomic_{op}(&status[{word}], {_operand(value)});"
-        assert isinstance(statement, ir.Keyword)
-        return KEYWORDS[statement.word]
+    def write(self, statement: ir.Store | ir.Patch | ir.Atomic) -> str:
+        text, lanes = _operand(statement.value), statement.value.lanes
+        if isinstance(statement, ir.Atomic):
+            return f"atomic_{statement.op}(&status[{statement.word}], {text});"
+        assert isinstance(statement, ir.Store)
+        buffer, address = statement.buffer, statement.address
+        text = (
+            text if buffer.dtype == statement.value.dtype else _converted(text, buffer.dtype, lanes)
+        )
+        if place := self._place(buffer, address, lanes):
+            return f"{place} = {text};"
+        return f"vstore{lanes}({text}, 0, &{self._place(buffer, address, 1)});"

@@ -58,7 +58,7 @@ _watched: dict[Any, Any] = {}
 """What watchers are using: each job, by its outcome. One whose wait was given up stays for good."""
 
 
-class BoundKernel:
+class OpenCLKernel:
     """A kernel whose fixed arguments are set. For each Kernel of its own, pyopencl would look up a
     Python function in a database, which takes longer than all the rest."""
 
@@ -99,7 +99,7 @@ class BoundKernel:
 class Stretch:
     """Launches in the form that `launch_loop.c` takes. Its table has only the places that they use."""
 
-    def __init__(self, launches: Sequence[BoundKernel], swaps: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, launches: Sequence[OpenCLKernel], swaps: Sequence[tuple[int, int]]) -> None:
         used = [*(x.moving.values() for x in launches), *swaps]
         self.places = list(dict.fromkeys(place for places in used for place in places))
         own = {place: number for number, place in enumerate(self.places)}
@@ -150,7 +150,7 @@ class Launcher:
             self._post(job, buffer, landing)
         elif status := lib.run_fence(self._handle, job):
             raise self._refusal(status)
-        return _Fence(self, job)
+        return _OpenCLFence(self, job)
 
     def drain(self) -> None:
         """Returns once the driver has been given all jobs."""
@@ -211,7 +211,7 @@ class Launcher:
         lib.post(self._native, job)
 
 
-class _Fence(NamedTuple):
+class _OpenCLFence(NamedTuple):
     launcher: Launcher
     job: Any
 

@@ -1,9 +1,7 @@
 """What the renderers share."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from gingham.graph.index import Atom, Index
 from gingham.kernels import ir
 
 CARRYING = ("add", "subtract", "multiply", "divide", "modulo", "negate")
@@ -15,17 +13,6 @@ class Spelling(NamedTuple):
     ulps: float = 0
     """The error that the API allows."""
     vectors: bool = True
-
-
-def linear_sum(index: Index, spell: Callable[[Atom], str], suffix: str) -> str:
-    """`suffix` gives a number the index's type."""
-    parts = [
-        f"{'-' if factor < 0 else '+'} {spell(atom)}{f' * {abs(factor)}{suffix}' * (abs(factor) != 1)}"
-        for atom, factor in index.terms.items()
-    ]
-    if index.offset or not parts:
-        parts.append(f"{'-' if index.offset < 0 else '+'} {abs(index.offset)}{suffix}")
-    return " ".join(parts).removeprefix("+ ")
 
 
 def whole_vector(access: ir.Load | ir.Store) -> int:

@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gingham.base.dtypes import BOOL, F32, I32, I64, U32, U64, DType, bits, is_float, unsigned
-from gingham.devices.spelling import CARRYING, Spelling, linear_sum, whole_vector
-from gingham.graph.index import ZERO, Atom, Index, Quotient, Var
+from gingham.devices.c_like import CLikeRenderer
+from gingham.devices.spelling import CARRYING, Spelling, whole_vector
+from gingham.graph.index import ZERO, Index, Var
 from gingham.kernels import ir, own_math
 from gingham.kernels.ir import Buffer, Literal, Operand, Register
 
@@ -61,7 +62,6 @@ LOGICAL = {"and": " && ", "or": " || "}
 LACKING = frozenset(own_math.OWN.keys() - SPELLINGS.keys())
 """WGSL has some of these, but allows them thousands of ulps, or any result outside a small range."""
 ULPS = {name: x.ulps for name, x in SPELLINGS.items()} | dict.fromkeys(LACKING, own_math.ULPS)
-KEYWORDS = {"barrier": "workgroupBarrier();", "break": "break;", "return": "return;"}
 SUFFIXES = {"i4": "i", "u4": "u", "f4": "f", "i8": "li", "u8": "lu", "f8": "lf"}
 
 
@@ -83,7 +83,7 @@ def interface(source: str) -> tuple[str, list[Binding]]:
 
 
 def render(kernel: ir.Kernel, name: str, unroll: bool = True) -> str:
-    renderer, index = _Renderer(kernel, unroll), _type(kernel.index_dtype)
+    renderer, index = _WgslRenderer(kernel, unroll), _type(kernel.index_dtype)
     bindings = [
         f"var<storage, read{'_write' * x.writable}> {x.name}: array<{renderer.element(x)}>;"
         for x in kernel.arguments
@@ -100,7 +100,7 @@ def render(kernel: ir.Kernel, name: str, unroll: bool = True) -> str:
         f"fn {name}(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) place: u32) {{",
         f"  let {kernel.group.name} = {index}(first_group + workgroup.x);",
         f"  let {kernel.item.name} = {index}(place);",
-        *renderer.block(kernel.body, 1),
+        *renderer.block(kernel.body),
         "}\n",
     ]
     return "\n".join(lines)
@@ -162,10 +162,13 @@ def _expression(let: ir.Let) -> str:
     return text
 
 
-class _Renderer:
+class _WgslRenderer(CLikeRenderer):
+    BARRIER, IF = "workgroupBarrier();", "if {}"
+    operand, expression = staticmethod(_operand), staticmethod(_expression)
+
     def __init__(self, kernel: ir.Kernel, unroll: bool) -> None:
-        self.index_dtype, self.unroll = kernel.index_dtype, unroll
-        statements = list(ir.walk(kernel.body))
+        super().__init__(index := kernel.index_dtype, SUFFIXES[index.str[1:]] * (index != I32))
+        self.unroll, statements = unroll, list(ir.walk(kernel.body))
         self.variables = {x.variable for x in statements if isinstance(x, ir.Assign)}
         self.atomic = {x.buffer for x in statements if isinstance(x, ir.Patch)}
         accesses: dict[Buffer, list[ir.Load | ir.Store]] = defaultdict(list)
@@ -177,17 +180,26 @@ class _Renderer:
     def element(self, buffer: Buffer) -> str:
         return "atomic<u32>" if buffer in self.atomic else _type(buffer.dtype, self.width[buffer])
 
-    def index(self, index: Index) -> str:
-        return linear_sum(
-            index, self._atom, SUFFIXES[self.index_dtype.str[1:]] * (self.index_dtype != I32)
-        )
+    def divided(self, dividend: str, symbol: str, divisor: int) -> str:
+        dividend = f"{_type(unsigned(self.index_dtype))}({dividend})"
+        return f"{_type(self.index_dtype)}({dividend} {symbol} {divisor})"
 
-    def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Var):
-            return atom.name
-        dividend = f"{_type(unsigned(self.index_dtype))}({self.index(atom.dividend)})"
-        symbol = "/" if isinstance(atom, Quotient) else "%"
-        return f"{_type(self.index_dtype)}({dividend} {symbol} {atom.divisor})"
+    def declaration(self, register: Register, value: str) -> str:
+        kind = "var" if register in self.variables else "let"
+        return f"{kind} {register.name}: {_type(register.dtype, register.lanes)} = {value};"
+
+    def definition(self, variable: Var, value: str, is_index: bool) -> str:
+        # WGSL refuses a constant subscript that is out of range, even where it is never reached.
+        kind = "let" if is_index else "var"
+        return f"{kind} {variable.name}: {_type(self.index_dtype)} = {value};"
+
+    def loop_headings(self, loop: ir.Loop, start: str, stop: str) -> list[str]:
+        """WGSL has no way to ask for unrolling, so a loop that wants it in full is written out."""
+        name, extent = loop.variable.name, loop.variable.extent
+        declared = f"{name}: {_type(self.index_dtype)}"
+        if self.unroll and (loop.unroll, loop.start, loop.stop) == (extent, ZERO, ZERO + extent):
+            return [f"{{ let {declared} = {n};" for n in range(0, extent, loop.step)]
+        return [f"for (var {declared} = {start}; {name} < {stop}; {name} += {loop.step}) {{"]
 
     def _place(self, buffer: Buffer, address: Index, lanes: int = 1) -> str:
         """Of one element, or of a whole vector if the buffer is an array of such."""
@@ -202,7 +214,7 @@ class _Renderer:
         vector, within = divmod(address, self.width[buffer])
         return buffer.name + subscript(vector) + subscript(within) * (lanes < self.width[buffer])
 
-    def _load(self, load: ir.Load) -> str:
+    def load(self, load: ir.Load) -> str:
         buffer, lanes = load.buffer, load.result.lanes
         if whole_vector(load) == self.width[buffer] > 1:
             return self._place(buffer, load.address, lanes)
@@ -210,78 +222,22 @@ class _Renderer:
         texts = ", ".join(f"atomicLoad(&{x})" if buffer in self.atomic else x for x in places)
         return texts if lanes == 1 else f"{_type(buffer.dtype, lanes)}({texts})"
 
-    def _store(self, store: ir.Store) -> str:
-        buffer, value = store.buffer, store.value
-        if whole_vector(store) == self.width[buffer]:
-            parts = [(self._place(buffer, store.address, value.lanes), _operand(value))]
+    def write(self, statement: ir.Store | ir.Patch | ir.Atomic) -> str:
+        value = statement.value
+        if isinstance(statement, ir.Atomic):
+            return f"atomic{statement.op.title()}(&status[{statement.word}], {_operand(value)});"
+        buffer, address = statement.buffer, statement.address
+        if isinstance(statement, ir.Patch):
+            word, mask = self._place(buffer, address), _operand(statement.mask)
+            return f"atomicAnd(&{word}, ~{mask}); atomicOr(&{word}, {_operand(value)});"
+        if whole_vector(statement) == self.width[buffer]:
+            parts = [(self._place(buffer, address, value.lanes), _operand(value))]
         else:
             parts = [
-                (self._place(buffer, store.address + n), _lane(value, n))
-                for n in range(value.lanes)
+                (self._place(buffer, address + n), _lane(value, n)) for n in range(value.lanes)
             ]
         form = "atomicStore(&{}, {});" if buffer in self.atomic else "{} = {};"
         return " ".join(form.format(*part) for part in parts)
-
-    def block(self, body: Sequence[ir.Statement], depth: int) -> Iterator[str]:
-        indent = "  " * depth
-        for statement in body:
-            if isinstance(statement, ir.Loop):
-                for heading in self._loop_headings(statement):
-                    yield indent + heading
-                    yield from self.block(statement.body, depth + 1)
-                    yield f"{indent}}}"
-            elif isinstance(statement, ir.If):
-                yield f"{indent}if {_operand(statement.condition)} {{"
-                yield from self.block(statement.body, depth + 1)
-                if statement.otherwise:
-                    yield f"{indent}}} else {{"
-                    yield from self.block(statement.otherwise, depth + 1)
-                yield f"{indent}}}"
-            else:
-                yield indent + self._simple(statement)
-
-    def _loop_headings(self, loop: ir.Loop) -> list[str]:
-        """WGSL has no way to ask for unrolling, so a loop that wants it in full is written out."""
-        name, extent = loop.variable.name, loop.variable.extent
-        declared = f"{name}: {_type(self.index_dtype)}"
-        if self.unroll and (loop.unroll, loop.start, loop.stop) == (extent, ZERO, ZERO + extent):
-            return [f"{{ let {declared} = {n};" for n in range(0, extent, loop.step)]
-        start, stop = self.index(loop.start), self.index(loop.stop)
-        return [f"for (var {declared} = {start}; {name} < {stop}; {name} += {loop.step}) {{"]
-
-    def _simple(self, statement: ir.Statement) -> str:
-        def declared(register: Register, text: str) -> str:
-            kind = "var" if register in self.variables else "let"
-            return f"{kind} {register.name}: {_type(register.dtype, register.lanes)} = {text};"
-
-        match statement:
-            case ir.Let(result):
-                return declared(result, _expression(statement))
-            case ir.Assign(variable, value):
-                return f"{variable.name} = {_operand(value, variable.lanes)};"
-            case ir.Position(result, index):
-                return declared(result, self.index(index))
-            case ir.Define(variable, source):
-                # WGSL refuses a constant subscript that is out of range, even where it is never reached.
-                kind, text = (
-                    ("let", self.index(source))
-                    if isinstance(source, Index)
-                    else ("var", _operand(source))
-                )
-                return f"{kind} {variable.name}: {_type(self.index_dtype)} = {text};"
-            case ir.Load(result):
-                return declared(result, self._load(statement))
-            case ir.Store():
-                return self._store(statement)
-            case ir.Patch(buffer, address, value, mask):
-                word = self._place(buffer, address)
-                return (
-                    f"atomicAnd(&{word}, ~{_operand(mask)}); atomicOr(&{word}, {_operand(value)});"
-                )
-            case ir.Atomic(op, word_number, value):
-                return f"atomic{op.title()}(&status[{word_number}], {_operand(value)});"
-        assert isinstance(statement, ir.Keyword)
-        return KEYWORDS[statement.word]
 
 
 def _best_width(buffer: Buffer, accesses: Sequence[ir.Load | ir.Store]) -> int:

@@ -29,6 +29,7 @@ from gingham.engine.observer import Observed, Observer
 from gingham.graph.fragment import Fragment
 from gingham.kernels.formats import storage
 from gingham.runtime.compiled_kernel import CompiledKernel
+from gingham.runtime.executable import Executable
 from gingham.runtime.report import Report
 
 MOST_SPELLED_OUT = 64
@@ -59,8 +60,8 @@ class FaultRecorder(Observer):
             inputs = [x.copy() for x in failure.inputs]
             self.fault = Fault(fragment, kernel.variant, inputs, failure.unfinished)
 
-    def called(self, engine: Observed, *_: object) -> None:
-        if has_fault(engine.report):
+    def called(self, engine: Observed, executable: Executable, *_: object) -> None:
+        if has_fault(executable.device.report):
             raise FaultFoundError("The device has shown a fault, so the script need not go on.")
 
 

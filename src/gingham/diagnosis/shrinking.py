@@ -164,8 +164,8 @@ def _try(
     results = [node.operands[0] if in_place(node) else node for node in fragment.outputs]
     program = plan(Schedule(Graph(fragment.inputs, results), [task]), "test", device.info.target)
     call = Executable(program, device).prepare([device.upload(x) for x in inputs])
-    oracle, journal = Oracle(fragment, MOST_WORK_PER_KERNEL), engine.repairer.journal
-    trial = Trial(call.executable, program.launches[0], call.table, oracle, journal)
+    oracle = Oracle(fragment, MOST_WORK_PER_KERNEL)
+    trial = Trial(call.executable, program.launches[0], call.table, oracle)
     expected = _expected(fragment, trial.attempt(kernel, again=True))
     return dataclasses.replace(reproducer, expected=expected) if expected else None
 

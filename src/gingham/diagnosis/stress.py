@@ -19,7 +19,7 @@ import numpy as np
 from gingham.base.dtypes import Array
 from gingham.base.errors import DeviceError, OutOfMemoryError
 from gingham.base.target import UNKNOWN_MEMORY
-from gingham.checks.memory_test import NOISE, ZEROS, Pattern, find_bad_word, passes_for
+from gingham.checks.memory_test import NOISE, ZEROS, BitPattern, find_bad_word, passes_for
 from gingham.devices.driver import DeviceInfo, Kind
 from gingham.engine.engine import Engine
 from gingham.kernels.scans import ScanKind
@@ -29,7 +29,7 @@ from gingham.runtime.scan import Scan
 Progress = Callable[[float], None]
 """Takes the share that is done."""
 BLOCK = 256 << 20
-CHEQUERED, ADDRESSES = Pattern(0, 0x55555555), Pattern(1, 0)
+CHEQUERED, ADDRESSES = BitPattern(0, 0x55555555), BitPattern(1, 0)
 LOAD_SECONDS, LOAD_SIZES, LIGHT_STEP = 4.0, (256, 1024, 4096), 5e-4
 
 
@@ -92,7 +92,7 @@ class MemoryTest:
                     return self._report(block)
                 yield rounds + number / len(passes)
 
-    def _patterns(self) -> list[Pattern]:
+    def _patterns(self) -> list[BitPattern]:
         """Each block's noise is its own, in case two blocks share their cells."""
         noise = NOISE._replace(salt=self._random.getrandbits(32))
         return [x for each in (ZEROS, CHEQUERED, ADDRESSES, noise) for x in (each, each.inverse)]

@@ -60,7 +60,12 @@ def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concaten
 
 class Engine:
     def __init__(
-        self, settings: Settings, driver: Driver, report: Report, observer: Observer | None = None
+        self,
+        settings: Settings,
+        driver: Driver,
+        report: Report,
+        observer: Observer | None = None,
+        on_host: Callable[[str], None] | None = None,
     ) -> None:
         self.lock, self._calling = threading.RLock(), False
         self.report, self.observer = report, observer or Observer()
@@ -75,17 +80,19 @@ class Engine:
             if settings.check == "off"
             else CheckedCopier(driver, repairs, self.reliability, settings.check == "strict")
         )
-        self.device = Device(driver, settings, repairs, copier)
+        self.device = Device(driver, settings, repairs, copier, report)
         self.programs = ProgramCache(self.device.quota, driver.info.target)
-        self.loader = Loader(self.device, report)
-        self.repairer = Repairer(self.loader, self.reliability, self.observer.found_fault)
-        self._tuner = Tuner(self.loader, self.repairer.journal, settings.tune)
+        self.loader = Loader(self.device, on_host)
+        self._repairer = Repairer(
+            self.device, self.loader, self.reliability, self.observer.found_fault
+        )
+        self._tuner = Tuner(self.loader, settings.tune)
         self._profiler = (
             Profiler(driver) if settings.profile and isinstance(driver, KernelDriver) else None
         )
         queue = self._profiler.queue if self._profiler else None
         self.dispatcher: Dispatcher[Any] = (
-            Supervisor(self.repairer, copier, queue)
+            Supervisor(self.device, self._repairer, copier, queue)
             if isinstance(copier, CheckedCopier)
             else Dispatcher(self.device, driver.fence, queue)
         )
@@ -99,38 +106,37 @@ class Engine:
         report.add_device(driver.info, remembered)
         if self._profiler:
             # Not at exit, when the card may be full, and Python 3.12.0 to 3.12.2 start no thread.
-            self._ceilings = measure_ceilings(self.repairer)
+            self._ceilings = measure_ceilings(self.device, self._repairer.equip)
             self.device.pool.release_idle()
         atexit.register(self._close_at_exit)
 
-    def compile(self, graph: Graph, name: str) -> Executable:
-        return self.load(compile_graph(graph, name, self.device.info.target))
+    def compile(self, graph: Graph, name: str, intermediates: Sequence[int] = ()) -> Executable:
+        return self.load(compile_graph(graph, name, self.device.info.target), intermediates)
 
     @_exclusive
-    def load(self, program: Program) -> Executable:
+    def load(
+        self, program: Program, intermediates: Sequence[int] = (), reads_early: bool = False
+    ) -> Executable:
         """One program serves every device that has the target which it was compiled for."""
         constants = sum(values.nbytes for values in program.constants.values())
+        make = functools.partial(Executable, program, self.device, intermediates, reads_early)
         try:
-            executable = self._with_room(constants, Executable, program, self.device)
+            executable = self._with_room(constants, make)
         except OutOfMemoryError as error:
-            raise self._with_advice(
-                error, program, sum(x.nbytes for x in program.parameters)
-            ) from None
+            arguments = sum(x.nbytes for x in program.parameters)
+            raise self._with_advice(error, program, arguments) from None
         self._executables.add(executable)
-        self.repairer.avoid_crashes(program)
-        equip = functools.partial(self._equip, executable)
+        self._repairer.avoid_crashes(program)
+        equip = functools.partial(self._repairer.equip, executable)
         self._with_room(executable.bytes_needed, self.dispatcher.admit, executable, equip)
         if self._tuner.seconds > 0:
             self._untuned.add(executable)
         return executable
 
-    def _equip(self, executable: Executable) -> None:
-        self.loader.equip(executable, self.repairer.mend_build)
-
     def _tune(self, call: Call) -> None:
         self._untuned.remove(call.executable)
         self.dispatcher.aside(lambda: contained(lambda: self._tuner.tune(call), self.report))
-        self._equip(call.executable)
+        self._repairer.equip(call.executable)
 
     def call(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
         """Returns at once. The results are judged before they can be read."""
@@ -160,7 +166,7 @@ class Engine:
         self.dispatcher.make_room()
         if executable.revision != self.device.repairs.revision:
             self.dispatcher.settle()
-            self._equip(executable)
+            self._repairer.equip(executable)
         call = executable.prepare(arguments)
         call.host_results = host_results
         if self._tuner.seconds > 0 and executable in self._untuned:
@@ -169,9 +175,11 @@ class Engine:
         return call.results
 
     @_exclusive
-    def distrust(self, executable: Executable) -> None:
-        """Has every kernel audited in its next call."""
+    def call_under_audit(
+        self, executable: Executable, arguments: Sequence[Allocation]
+    ) -> list[Allocation]:
         self.dispatcher.distrust(executable)
+        return self.call(executable, arguments)
 
     @_exclusive
     def stands_audit(
@@ -180,8 +188,7 @@ class Engine:
         """Whether an earlier call gives the same results under audit. Callbacks are not repeated."""
         if executable.program.calls_host:
             return True
-        self.distrust(executable)
-        again = self.call(executable, arguments)
+        again = self.call_under_audit(executable, arguments)
         return all(
             self.fetch(old, x.dtype, x.size).tobytes() == self.fetch(new, x.dtype, x.size).tobytes()
             for x, old, new in zip(executable.program.results, results, again, strict=True)
@@ -218,10 +225,10 @@ class Engine:
 
     def wait(self, allocation: Allocation) -> None:
         claim_drivers()
-        self._with_room(allocation.capacity, self._await_verdict, allocation)
+        self._with_room(allocation.capacity, self._await_judgement, allocation)
         _require_trusted([allocation])
 
-    def _await_verdict(self, allocation: Allocation) -> None:
+    def _await_judgement(self, allocation: Allocation) -> None:
         with self.lock:
             fence = self.dispatcher.fence_for(allocation)
         if fence:
@@ -268,7 +275,7 @@ class Engine:
     ) -> OutOfMemoryError:
         """`arguments` are the bytes that a call will bring along."""
         pool, copies = self.device.pool, 1 + (self.device.settings.check == "twice")
-        room = (pool.ceiling - max(pool.reserved - pool.idle, arguments)) // copies
+        room = (pool.ceiling - max(pool.in_use, arguments)) // copies
         return OutOfMemoryError(f"{error}{batch_advice(program, room, pool.target.buffer_bytes)}")
 
     def _close_at_exit(self) -> None:
@@ -283,7 +290,7 @@ class Engine:
                 self.dispatcher.conclude()
                 if self._profiler and (path := self.device.settings.profile):
                     self._profiler.finish(path, self._ceilings)
-        self.repairer.journal.close()
+        self.device.journal.close()
         if self.device.kernel_cache:
             self.device.kernel_cache.files.mention_unused()
             self.device.kernel_cache.builds.close()

@@ -32,6 +32,9 @@ class Job:
     def own(self) -> list[int]:
         return [device for device, owner in enumerate(self.owners) if owner == self.process]
 
+    def take_turn(self, turn: int) -> None:
+        self.turn = turn
+
     def name_of(self, info: DeviceInfo) -> str:
         return info.label
 

@@ -47,11 +47,9 @@ def engine(number: int = 0) -> Engine:
                 settings, devices, shared = _choice()
                 info = routes.working_route(devices[number], settings, number)
                 name = job.name_of(info) if len(job.owners) > 1 else ""
-                made = Engine(settings, open_driver(info, settings), shared.seen_by(name), observer)
-                made.loader.on_host = functools.partial(
-                    routes.note_host_share, info, settings, number
-                )
-                opened[number] = made
+                on_host = functools.partial(routes.note_host_share, info, settings, number)
+                driver = open_driver(info, settings)
+                opened[number] = Engine(settings, driver, shared.seen_by(name), observer, on_host)
     return opened[number]
 
 

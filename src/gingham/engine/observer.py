@@ -7,30 +7,25 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from gingham.base.dtypes import Array, DType
-    from gingham.checks.baseline import Divergence
+    from gingham.checks.agreement import Agreement
     from gingham.checks.oracle import Failure
     from gingham.graph.fragment import Fragment
     from gingham.graph.nodes import Graph
     from gingham.runtime.compiled_kernel import CompiledKernel
     from gingham.runtime.executable import Executable
     from gingham.runtime.memory import Allocation
-    from gingham.runtime.report import Report
 
 
 class Observed(Protocol):
     """What an observer may do with an engine."""
 
-    report: Report
+    observer: Observer
 
     def fetch(self, allocation: Allocation, dtype: DType, size: int, /) -> Array: ...
 
-    def stands_audit(
-        self,
-        executable: Executable,
-        arguments: Sequence[Allocation],
-        results: Sequence[Allocation],
-        /,
-    ) -> bool: ...
+    def call_under_audit(
+        self, executable: Executable, arguments: Sequence[Allocation], /
+    ) -> list[Allocation]: ...
 
 
 class Observer:
@@ -56,18 +51,12 @@ class Observer:
     ) -> None:
         """The results are not judged yet."""
 
-    def wants_verdict(self, executable: Executable) -> bool:
+    def wants_comparison(self, executable: Executable) -> bool:
         """Whether the next call is to be compared with the CPU, whatever that costs."""
         return False
 
-    def take_verdict(
-        self,
-        engine: Observed,
-        executable: Executable,
-        distance: float,
-        divergence: Divergence | None,
-    ) -> None:
-        """`distance` is the largest among the results that agree, for their size."""
+    def compared(self, executable: Executable, agreement: Agreement) -> None:
+        """The outcome of a comparison that it wanted."""
 
     def found_fault(self, fragment: Fragment, kernel: CompiledKernel, failure: Failure) -> None:
         """Before the kernel is repaired."""

@@ -10,7 +10,7 @@ from gingham.base.errors import OutOfMemoryError
 from gingham.base.settings import Settings
 from gingham.devices.driver import DeviceInfo
 from gingham.engine.engine import Engine, open_driver
-from gingham.engine.routes import Trial
+from gingham.engine.routes import RouteOutcome
 from gingham.graph.lowering.contractions import contract
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.nodes import Graph, Node, Parameter
@@ -34,6 +34,6 @@ def works(info: DeviceInfo, settings: Settings) -> bool:
 
 if __name__ == "__main__":
     try:
-        sys.exit(Trial.PASSED if works(*pickle.load(sys.stdin.buffer)) else 1)
+        sys.exit(RouteOutcome.PASSED if works(*pickle.load(sys.stdin.buffer)) else 1)
     except (MemoryError, OutOfMemoryError, KeyboardInterrupt):
-        sys.exit(Trial.UNDECIDED)
+        sys.exit(RouteOutcome.UNDECIDED)

@@ -25,7 +25,7 @@ START_UP = 30
 """Seconds that a trial has, beyond those for one build."""
 
 
-class Trial(enum.IntEnum):
+class RouteOutcome(enum.IntEnum):
     """As its process's exit status. Any other is a failure."""
 
     PASSED = 0
@@ -69,9 +69,9 @@ def _fault(info: DeviceInfo, settings: Settings) -> str:
             ).returncode
         except subprocess.TimeoutExpired:
             return "hangs on a small test program"
-    if status == Trial.PASSED:
+    if status == RouteOutcome.PASSED:
         _remember(info, settings, "")
-    return "cannot build and run a small test program" * (status not in list(Trial))
+    return "cannot build and run a small test program" * (status not in list(RouteOutcome))
 
 
 def working_route(first: DeviceInfo, settings: Settings, number: int) -> DeviceInfo:

@@ -1,1 +1,1 @@
-"""The ways in for frameworks that do not speak PJRT."""
+"""The ways in: JAX through PJRT and StableHLO, PyTorch, TensorFlow, and scripts for Keras 2."""

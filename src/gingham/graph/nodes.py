@@ -313,6 +313,12 @@ class Node:
         kept = self.operands if operands is None else operands
         return Node(op or self.op, kept, self.dtype, self.size, self.location)
 
+    def locate(self, location: Location) -> None:
+        """For a node that has just been made, with all that is in its regions."""
+        self.location = location
+        for inner in (x for region in self.regions for x in region.nodes):
+            inner.locate(location)
+
     def at(self, address: Index, position: Index) -> Index:
         """One of this node's addresses, for its element at `position`."""
         return address.substitute({element(self.size): position})

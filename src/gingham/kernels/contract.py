@@ -157,7 +157,7 @@ def finish(elements: Elements, part: Part, point: Sequence[Index], total: Value)
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class _ContractSchedule:
     part: Part
     op: Contract
     lanes: int
@@ -168,7 +168,7 @@ class _Schedule:
 
 
 @dataclass(frozen=True)
-class Tiled(_Schedule):
+class Tiled(_ContractSchedule):
     tile: Tile
     always_fetches: bool
     """The last step too, for nothing, so that no branch encloses the loads."""
@@ -193,7 +193,7 @@ class Tiled(_Schedule):
         own_slice, within = divmod(item, tile.group_size // tile.slices)
         down, across = self._arrangement(within)
         left, right = (
-            Loader(elements, operand, (lines, tile.depth), self.lanes, batch, origin, item)
+            TileLoader(elements, operand, (lines, tile.depth), self.lanes, batch, origin, item)
             for operand, origin, lines in zip(
                 self.operands, (tile_row, tile_column), tile[:2], strict=True
             )
@@ -288,7 +288,7 @@ class Tiled(_Schedule):
         return row, patch * width + column
 
 
-class Loader:
+class TileLoader:
     """One operand's tiles in local memory. With two `stages`, one is read while the other is filled."""
 
     def __init__(
@@ -362,7 +362,7 @@ def run_of(vector: Index, lanes: int) -> Index:
 
 
 @dataclass(frozen=True)
-class Direct(_Schedule):
+class Direct(_ContractSchedule):
     rows: int
     vectors: int
     steps: int

@@ -29,7 +29,7 @@ PACKED_GROUP = 64
 """That of the tiles that suit small products."""
 
 
-class Schedule(Protocol):
+class KernelSchedule(Protocol):
     """A template, with its choices made for one part."""
 
     @property
@@ -41,7 +41,7 @@ class Schedule(Protocol):
     def emit(self, elements: Elements, group: Index, item: Index) -> None: ...
 
 
-SOLITARY: dict[str, Callable[[Part, Target, Variant], Schedule | None]] = {
+SOLITARY: dict[str, Callable[[Part, Target, Variant], KernelSchedule | None]] = {
     "contract": schedule_on_units,
     "attention": schedule_attention,
     "scatter": schedule_scatter,
@@ -107,7 +107,7 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     return legalise(kernel, target, Workaround.NO_OPTIMISATION not in variant)
 
 
-def _schedules(fragment: Fragment, target: Target, variant: Variant) -> Sequence[Schedule]:
+def _schedules(fragment: Fragment, target: Target, variant: Variant) -> Sequence[KernelSchedule]:
     """The parts of one kernel have groups of one size, and share local memory of the same type."""
     schedule = SOLITARY.get(fragment.parts[0].kind)
     if plan := schedule and schedule(fragment.parts[0], target, variant):

@@ -50,16 +50,16 @@ def predicate(graph: Graph, target: Target) -> Graph:
     if not any(node.regions for node in graph.nodes):
         return graph
     selected: dict[Node, list[Node]] = {}
-    whole = _Cost.of([graph])
+    whole = _BranchCost.of([graph])
 
     def rebuild(node: Node, operands: list[Node]) -> Node:
         if isinstance(node.op, Result) and operands[0] in selected:
             return selected[operands[0]][node.op.number]
         node = node.changed(with_regions(node.op, lambda x: predicate(x, target)), operands)
         match node.op:
-            case Case(branches) if _may_select(_Cost.of(branches), whole, target):
+            case Case(branches) if _may_select(_BranchCost.of(branches), whole, target):
                 selected[node] = _select_among(node, branches)
-            case While(test, body, None) if _Cost.of([test, body]).is_cheap(
+            case While(test, body, None) if _BranchCost.of([test, body]).is_cheap(
                 MOST_KERNELS_IN_A_LOOP, target
             ):
                 return node.changed(While(test, _guarded(node, test, body), predicated=True))
@@ -68,7 +68,7 @@ def predicate(graph: Graph, target: Target) -> Graph:
     return graph.rebuilt(rebuild)
 
 
-class _Cost(NamedTuple):
+class _BranchCost(NamedTuple):
     work: int
     kernels: int
     largest_result: int
@@ -77,7 +77,7 @@ class _Cost(NamedTuple):
     updates_in_place: bool
 
     @classmethod
-    def of(cls, regions: Sequence[Graph]) -> "_Cost":
+    def of(cls, regions: Sequence[Graph]) -> "_BranchCost":
         nodes = [x for y in regions for x in y.nodes if not isinstance(x.op, Parameter | Constant)]
         results = [x for graph in regions for x in graph.results]
         steers = any(isinstance(x.op, Control | Exchange) for x in nodes)
@@ -98,7 +98,7 @@ class _Cost(NamedTuple):
         )
 
 
-def _may_select(sides: _Cost, whole: _Cost, target: Target) -> bool:
+def _may_select(sides: _BranchCost, whole: _BranchCost, target: Target) -> bool:
     return sides.is_cheap(MOST_KERNELS_IN_A_BRANCH, target) or (
         sides.is_plain
         and not sides.updates_in_place

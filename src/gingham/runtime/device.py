@@ -10,9 +10,11 @@ from gingham.base.files import Quota
 from gingham.base.settings import Settings
 from gingham.devices.driver import Buffer, Driver, KernelDriver
 from gingham.runtime.hangs import HangWatch
+from gingham.runtime.journal import Journal
 from gingham.runtime.kernel_cache import KernelCache
 from gingham.runtime.memory import Allocation, Pool, capacity_for
 from gingham.runtime.repairs import CopyMethod, Repairs, SyncMode
+from gingham.runtime.report import Report
 from gingham.runtime.status import Status
 
 PIECE = 16 << 10
@@ -52,9 +54,10 @@ class Copier:
 
 class Device:
     def __init__(
-        self, driver: Driver, settings: Settings, repairs: Repairs, copier: Copier
+        self, driver: Driver, settings: Settings, repairs: Repairs, copier: Copier, report: Report
     ) -> None:
         self.driver, self.info, self.settings = driver, driver.info, settings
+        self.report, self.journal = report, Journal(repairs.folder)
         self.repairs, self.copier, self.quota = repairs, copier, Quota(settings.cache_dir)
         self.pool, self.status = Pool(driver), Status(driver)
         self.kernel_cache = (

@@ -11,12 +11,9 @@ from typing import Generic
 from gingham.devices.driver import Fence
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Call, Executable
-from gingham.runtime.executor import Execution, Span, queue_call
+from gingham.runtime.executor import Execution, Queue, queue_call
 from gingham.runtime.in_flight import F, InFlight
 from gingham.runtime.memory import Allocation
-
-Queue = Callable[[Execution, Span], None]
-"""Queues a span that runs freely, in the profiler's way."""
 
 
 class Dispatcher(Generic[F]):
@@ -52,7 +49,7 @@ class Dispatcher(Generic[F]):
             self.settle()
         self._interrupted = True
         if self._is_profiled:
-            self._run_freely(Execution(call))
+            Execution(call).run(self._queue)
         elif call.executable.milestone:
             self._queue_with_milestone(call)
         else:
@@ -65,10 +62,6 @@ class Dispatcher(Generic[F]):
         execution.run_steps(0, step)
         call.milestone = step, self._mark()
         execution.run_steps(step, len(execution.program.steps))
-
-    def _run_freely(self, execution: Execution) -> None:
-        for span in execution.spans():
-            self._queue(execution, span)
 
     def aside(self, errand: Callable[[], object]) -> None:
         """Does something with the device that no result depends on, such as tuning."""
@@ -97,7 +90,7 @@ class Dispatcher(Generic[F]):
         return call.milestone[1] if call.milestone and 0 < step <= call.milestone[0] else None
 
     def is_sound_up_to(self, milestone: Fence, allocation: Allocation) -> bool:
-        """Once the device has passed it. Earlier batches get their verdicts first."""
+        """Once the device has passed it. Earlier batches are judged first."""
         while (
             batch := self._in_flight.maker_of(allocation)
         ) and batch is not self._in_flight.batches[0]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +22,13 @@ HostResults = dict[tuple[int, bytes], Sequence[Array]]
 
 
 class Executable:
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        intermediates: Iterable[int] = (),
+        reads_early: bool = False,
+    ) -> None:
         self.name, self.program, self.device = program.name, program, device
         if not device.pool.fits(capacity := capacity_for(program.largest)):
             raise device.pool.too_large(capacity, f"The result of {program.side.largest}")
@@ -34,9 +40,9 @@ class Executable:
         """Changes with its kernels and its scratch."""
         self.unaudited: set[int] = set()
         """Launches whose present kernels have not been on trial."""
-        self.intermediates: set[Slot] = set()
+        self.intermediates = {program.results[n].slot for n in intermediates}
         """Results that only the next part of the user's program sees. An infinity there is no news."""
-        self.reads_early, self.milestone = False, 0
+        self.reads_early, self.milestone = reads_early, 0
         """If so, results that are made before the step `milestone` can be read while the rest still runs."""
         self.bytes_needed = sum(program.scratch) + sum(program.fresh)
         self.scratch: list[Allocation] = []
@@ -58,7 +64,7 @@ class Executable:
                 self._replays.clear()
                 self.kernels[number] = new
                 self.generation += 1
-        self.is_whole = all(kernels)
+        self.revision, self.is_whole = self.device.repairs.revision, all(kernels)
 
     def bind(
         self, launch: Launch, kernel: CompiledKernel, own: Mapping[Slot, Buffer] | None = None

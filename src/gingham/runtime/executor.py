@@ -48,6 +48,10 @@ class Span(NamedTuple):
     """After each time."""
 
 
+Queue = Callable[["Execution", Span], None]
+"""Queues a span in a way of its own, as the profiler does."""
+
+
 def queue_call(call: Call) -> int:
     """As `Execution.run`, and returns its peak. Eager code makes many calls of one span, which need
     no execution."""
@@ -72,9 +76,9 @@ class Execution:
         """The sentinel's findings that have been collected so far."""
         self._host_turns = self._decisions = 0
 
-    def run(self) -> None:
+    def run(self, queue: Queue | None = None) -> None:
         for span in self.spans():
-            self.queue(span)
+            (queue or Execution.queue)(self, span)
 
     def run_steps(self, start: int, stop: int) -> None:
         """For a program that never calls the host. No loop may reach across either end."""
@@ -231,7 +235,7 @@ class Execution:
         return self.device.download(self.table[array.slot], array.dtype, array.size)
 
     def _decision(self, scalar: TypedSlot) -> int:
-        """A lost launch may send a call the wrong way, until its verdict has it run again. Launches
+        """A lost launch may send a call the wrong way, until it is judged and run again. Launches
         are counted here only so that it cannot loop for ever."""
         self._decisions += 1
         if self._decisions % DECISIONS_BETWEEN_COUNTS:

@@ -13,7 +13,6 @@ from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
 from gingham.runtime.kernel_cache import Request
 from gingham.runtime.program import KernelKey, Launch, Program
-from gingham.runtime.report import Report
 from gingham.runtime.tuned_tiles import TunedTiles
 
 MOST_EAGER_LAUNCHES, MOST_EAGER_WORK = 3, 1 << 24
@@ -23,11 +22,11 @@ NO_REPAIR = "No repair on the device works. Set GINGHAM_HOST=allow to run it on 
 
 
 class Loader:
-    def __init__(self, device: Device, report: Report) -> None:
-        self.device, self.report, self.repairs = device, report, device.repairs
+    def __init__(self, device: Device, on_host: Callable[[str], None] | None = None) -> None:
+        """`on_host` is told of a program much of which the device's faults have sent to the host."""
+        self.device, self.report, self.repairs = device, device.report, device.repairs
         self.tiles = TunedTiles(device.settings.cache_dir, device.info)
-        self.on_host: Callable[[str], None] = lambda name: None
-        """Told of a program much of which the device's faults have sent to the host."""
+        self._on_host = on_host
 
     def variant(self, key: KernelKey) -> Variant:
         unused = set(WITHOUT.values()) - {WITHOUT[name] for name in key.built_ins}
@@ -59,10 +58,9 @@ class Loader:
             on_failure(program.fragment(broken[0][0]), broken[0][1])
         kernels = dict(zip((x.kernel for x in launches), built, strict=True))
         executable.install([kernels.get(x.kernel) for x in program.launches])
-        executable.revision = self.repairs.revision
         failed = [x for x in distinct if x not in kernels and not x.needs] if cache else []
-        if len(failed) > max(MUCH * len(distinct), 1):
-            self.on_host(program.name)
+        if self._on_host and len(failed) > max(MUCH * len(distinct), 1):
+            self._on_host(program.name)
 
     def _request(self, program: Program, launch: Launch) -> Request:
         key = launch.kernel.watched if self.device.checked else launch.kernel.unwatched

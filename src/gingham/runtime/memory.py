@@ -79,6 +79,13 @@ class Pool:
     def idle(self) -> int:
         return sum(capacity * len(shelf) for capacity, shelf in list(self._shelves.items()))
 
+    @property
+    def in_use(self) -> int:
+        return self.reserved - self.idle
+
+    def reset_peak(self) -> None:
+        self.peak = self.reserved
+
     def take(self, capacity: int) -> Allocation:
         try:
             buffer = self._shelves[capacity].pop().buffer
@@ -165,7 +172,7 @@ class Pool:
         whole = f"of the {amount(total)} " * (total != UNKNOWN_MEMORY)
         need = f"This needs {amount(needed)}, and " * bool(needed)
         return OutOfMemoryError(
-            f"Out of device memory. {need}{amount(self.reserved - self.idle)} "
+            f"Out of device memory. {need}{amount(self.in_use)} "
             f"{whole}on {self.driver.info.name} is in use.{note} "
             "Use a smaller batch or model, delete arrays that you no longer need, or close other programs."
         )

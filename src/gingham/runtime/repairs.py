@@ -10,11 +10,11 @@ import enum
 import json
 import shutil
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import filelock
 
-from gingham import __version__
 from gingham.base.files import digest, make_folder, replace_file
 from gingham.devices.driver import DeviceInfo
 from gingham.kernels.variant import Workaround
@@ -29,6 +29,8 @@ COSTLY = {
     Workaround.NO_BARRIERS,
     Workaround.NO_MATRIX_UNITS,
 }
+FOLDER_SALT = "0.1.0"
+"""In every folder's name. It stays, since a driver's faults outlast an upgrade of gingham."""
 HOW_TO_FORGET = "`gingham cache --clear repairs` forgets all repairs."
 
 
@@ -54,7 +56,7 @@ COPY_REPAIRS = {CopyMethod.PIECES: "copies in small pieces", CopyMethod.MAPPED: 
 
 
 def folder_for(cache_dir: Path, info: DeviceInfo) -> Path:
-    return cache_dir / "repairs" / digest(info.api, info.name, info.driver, __version__)
+    return cache_dir / "repairs" / digest(info.api, info.name, info.driver, FOLDER_SALT)
 
 
 class Repairs:
@@ -116,6 +118,14 @@ class Repairs:
         shutil.rmtree(self.folder / "passed", ignore_errors=True)
         self.save(merge=False)
         return [x for x in before if x not in self.summary()]
+
+    def drop_edit(self, key: str) -> None:
+        self.unedited.add(key)
+        self.revision += 1
+
+    def add_provisional(self, key: str, workarounds: Iterable[Workaround]) -> None:
+        self.provisional.setdefault(key, set()).update(workarounds)
+        self.revision += 1
 
     def adopt(self, other: "Repairs") -> None:
         self._merge_stored(other.path)

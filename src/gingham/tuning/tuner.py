@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.progress import track
 
 from gingham.checks.audit import MOST_WORK_PER_KERNEL
-from gingham.checks.journal import Journal
 from gingham.checks.oracle import Oracle
 from gingham.checks.trial import Trial
 from gingham.graph.fragment import Fragment, in_place
@@ -32,8 +31,8 @@ MARGIN = 0.98
 
 
 class Tuner:
-    def __init__(self, loader: Loader, journal: Journal, seconds: float) -> None:
-        self.loader, self.tiles, self.journal = loader, loader.tiles, journal
+    def __init__(self, loader: Loader, seconds: float) -> None:
+        self.loader, self.tiles = loader, loader.tiles
         self.target, self.seconds = loader.device.info.target, seconds
 
     def tune(self, call: Call) -> None:
@@ -103,7 +102,7 @@ class Tuner:
         """The fastest that is right. The first is the default."""
         execution.synchronise()
         oracle = Oracle(fragment, MOST_WORK_PER_KERNEL)
-        trial = Trial(execution.executable, launch, execution.table, oracle, self.journal)
+        trial = Trial(execution.executable, launch, execution.table, oracle)
         seconds = {kernel: seconds_of(execution, launch, kernel) for kernel in kernels}
         seconds[kernels[0]] *= MARGIN
         for kernel in sorted(kernels, key=seconds.__getitem__):

@@ -20,7 +20,7 @@ EXACT_FLOAT16 = ("DenormPreserve", "RoundingModeRTE", "SignedZeroInfNanPreserve"
 _IN_AN_ID = str.maketrans({"-": "m", ".": "_", "+": None})
 
 
-class Module:
+class SpirvModule:
     def __init__(self) -> None:
         self.capabilities = {"Shader", "PhysicalStorageBufferAddresses"}
         self.code: list[str] = []

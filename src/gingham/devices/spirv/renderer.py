@@ -11,7 +11,7 @@ from gingham.base.target import Dialect
 from gingham.devices.spirv.buffers import Buffers
 from gingham.devices.spirv.lowering import ShaderIntegers
 from gingham.devices.spirv.matrices import Matrices
-from gingham.devices.spirv.module import Module
+from gingham.devices.spirv.module import SpirvModule
 from gingham.devices.spirv.values import Values
 from gingham.graph.index import Index
 from gingham.kernels import ir
@@ -24,14 +24,14 @@ HINTS = {0: "None", 1: "DontUnroll"}
 
 
 def render(kernel: ir.Kernel, name: str, dialect: Dialect, unroll: bool = True) -> str:
-    renderer = _Renderer(kernel := ShaderIntegers(kernel).rewritten(), dialect, unroll)
+    renderer = _SpirvRenderer(kernel := ShaderIntegers(kernel).rewritten(), dialect, unroll)
     renderer.block(kernel.body)
     return renderer.m.text(name, kernel.item.extent)
 
 
-class _Renderer:
+class _SpirvRenderer:
     def __init__(self, kernel: ir.Kernel, dialect: Dialect, unroll: bool) -> None:
-        self.m, self.unroll, self._loop_ends = Module(), unroll, list[str]()
+        self.m, self.unroll, self._loop_ends = SpirvModule(), unroll, list[str]()
         if any(isinstance(x, ir.OnMatrices) for x in ir.walk(kernel.body)):
             self.m.capabilities |= {"CooperativeMatrixKHR", "VulkanMemoryModel"}
         if dialect.float_controls:

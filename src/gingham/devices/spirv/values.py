@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Collection
 
 from gingham.base.dtypes import F16, F32, U32, DType, is_float, unsigned
-from gingham.devices.spirv.module import EXACT_FLOAT16, Module
+from gingham.devices.spirv.module import EXACT_FLOAT16, SpirvModule
 from gingham.devices.spirv.operations import INSTRUCTIONS
 from gingham.devices.spirv.vocabulary import EXTENDED
 from gingham.graph.index import Atom, Index, Quotient, Var
@@ -19,7 +19,9 @@ SUBGROUP_SCOPE = 3
 
 
 class Values:
-    def __init__(self, module: Module, index_dtype: DType, assigned: Collection[Register]) -> None:
+    def __init__(
+        self, module: SpirvModule, index_dtype: DType, assigned: Collection[Register]
+    ) -> None:
         self.m, self.index_dtype, self._assigned = module, index_dtype, assigned
         self.unknown_zero = ""
         self._registers: dict[Register, str] = {}

@@ -7,7 +7,7 @@ cut a recording short anywhere and leave it sound.
 from gingham.devices.native import lib
 from gingham.devices.vulkan.api import NULL, ffi, new
 from gingham.devices.vulkan.context import Context
-from gingham.devices.vulkan.memory import Block, Buffer
+from gingham.devices.vulkan.memory import MemoryBlock, VulkanBuffer
 
 KERNELS, COPIES, HOST, BOTTOM = 0x800, 0x1000, 0x4000, 0x2000
 """Stages of the pipeline."""
@@ -69,13 +69,15 @@ class Commands:
         self._last = self._any
         self._vk.vkCmdExecuteCommands(self.handle, 1, [recording])
 
-    def copy(self, source: Block, start: int, target: Block, place: int, size: int) -> None:
+    def copy(
+        self, source: MemoryBlock, start: int, target: MemoryBlock, place: int, size: int
+    ) -> None:
         self._barrier(COPIES)
         self._vk.vkCmdCopyBuffer(
             self.handle, source.handle, target.handle, 1, [[start, place, size]]
         )
 
-    def fill(self, buffer: Buffer, word: int, start: int, stop: int) -> None:
+    def fill(self, buffer: VulkanBuffer, word: int, start: int, stop: int) -> None:
         """Whole words only."""
         self._barrier(COPIES)
         for at in range(start, stop, FILL_WINDOW):
@@ -84,7 +86,7 @@ class Commands:
                 self.handle, buffer.block.handle, buffer.offset + at, size, word
             )
 
-    def update(self, buffer: Buffer, data: bytes) -> None:
+    def update(self, buffer: VulkanBuffer, data: bytes) -> None:
         """The bytes travel in the command buffer."""
         self._barrier(COPIES)
         for at in range(0, len(data), LARGEST_UPDATE):

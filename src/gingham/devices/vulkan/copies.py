@@ -13,25 +13,25 @@ from gingham.base.dtypes import Array
 from gingham.base.interruptions import is_interruption
 from gingham.base.threads import in_shares
 from gingham.devices.vulkan.commands import Commands
-from gingham.devices.vulkan.memory import Block, Buffer, Heap
+from gingham.devices.vulkan.memory import Heap, MemoryBlock, VulkanBuffer
 from gingham.devices.vulkan.timeline import Timeline
 
 PIECE, MOST_BYTES_READ = 16 << 20, 1024
 """The host reads so much of uncached memory in less time than it takes to submit a copy."""
 
 
-class Copies:
+class VulkanCopies:
     """In one direction."""
 
     def __init__(self, timeline: Timeline, pinned: Heap, uploads: bool) -> None:
         self._timeline, self._pinned, self._uploads = timeline, pinned, uploads
         self._lock, self._number, self._is_unsure = threading.Lock(), 0, False
         self._commands = Commands(timeline.context, timeline.family)
-        self._under_way: dict[int, Buffer] = {}
+        self._under_way: dict[int, VulkanBuffer] = {}
         """By its submission's number, the buffer that a copy keeps alive."""
 
     @functools.cached_property
-    def _staging(self) -> tuple[Buffer, Array]:
+    def _staging(self) -> tuple[VulkanBuffer, Array]:
         return (buffer := self._pinned.allocate(PIECE)), buffer.mapped()
 
     def land(self) -> None:
@@ -40,7 +40,7 @@ class Copies:
             self._timeline.wait(number)
             self._under_way.pop(number, None)
 
-    def move(self, buffer: Buffer, data: Array, offset: int, staged: bool) -> None:
+    def move(self, buffer: VulkanBuffer, data: Array, offset: int, staged: bool) -> None:
         is_quick = self._uploads or buffer.block.is_cached or data.size <= MOST_BYTES_READ
         if buffer.block.pointer and is_quick and not staged:
             if any(x is buffer for x in list(self._under_way.values())):
@@ -67,7 +67,7 @@ class Copies:
         in_shares(lambda share: target.__setitem__(share, source[share]), data.size)
 
     def _move_on_device(
-        self, buffer: Buffer, offset: int, host: Block, at: int, size: int, wait: bool
+        self, buffer: VulkanBuffer, offset: int, host: MemoryBlock, at: int, size: int, wait: bool
     ) -> None:
         ends = [(host, at), (buffer.block, buffer.offset + offset)]
         source, target = ends if self._uploads else ends[::-1]
@@ -80,7 +80,7 @@ class Copies:
                 self._await_stray_copy()
             raise
 
-    def _submit(self, left_running: Buffer | None = None) -> None:
+    def _submit(self, left_running: VulkanBuffer | None = None) -> None:
         self._is_unsure = True
         self._number += 1
         self._timeline.submit(self._commands, self._number)

@@ -18,11 +18,18 @@ from gingham.devices.spirv.renderer import render
 from gingham.devices.vulkan.api import ffi
 from gingham.devices.vulkan.cards import cards
 from gingham.devices.vulkan.context import Context
-from gingham.devices.vulkan.copies import MOST_BYTES_READ, Copies
-from gingham.devices.vulkan.launches import BoundKernel, Recording
-from gingham.devices.vulkan.memory import ON_DEVICE, ON_HOST, UNIFIED, WITHIN_REACH, Buffer, Heap
+from gingham.devices.vulkan.copies import MOST_BYTES_READ, VulkanCopies
+from gingham.devices.vulkan.launches import Recording, VulkanKernel
+from gingham.devices.vulkan.memory import (
+    ON_DEVICE,
+    ON_HOST,
+    UNIFIED,
+    WITHIN_REACH,
+    Heap,
+    VulkanBuffer,
+)
 from gingham.devices.vulkan.pipelines import Pipelines, create_layout
-from gingham.devices.vulkan.stream import Stream
+from gingham.devices.vulkan.stream import CommandStream
 from gingham.devices.vulkan.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -57,49 +64,53 @@ class Vulkan(KernelDriver):
         self._near = Heap(context, WITHIN_REACH, DEVICE_BLOCK if is_open else HOST_BLOCK)
         self._pinned = Heap(context, ON_HOST, HOST_BLOCK)
         self._uploads, self._downloads = (
-            Copies(timeline(context.for_copies), self._pinned, x) for x in (True, False)
+            VulkanCopies(timeline(context.for_copies), self._pinned, x) for x in (True, False)
         )
         most_work = watchdog.most_work(info, bool(context.card.units))
-        self._stream = Stream(timeline(context.for_kernels), most_work, self._uploads.land)
+        self._stream = CommandStream(timeline(context.for_kernels), most_work, self._uploads.land)
         self._layout = create_layout(context)
 
     # Memory and order
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> VulkanBuffer:
         return self._allocate(self._near if size <= self._largest_near else self._heap, size)
 
     def host_memory(self, size: int) -> Array:
         return self._allocate(self._pinned, size).mapped()
 
-    def _allocate(self, heap: Heap, size: int) -> Buffer:
+    def _allocate(self, heap: Heap, size: int) -> VulkanBuffer:
         self.context.sweep(self._stream.timeline.completed())
         with contextlib.suppress(DeviceFullError):
             return heap.allocate(size)
         self.finish()
         return heap.allocate(size)
 
-    def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+    def write(
+        self, buffer: VulkanBuffer, data: Array, offset: int = 0, mapped: bool = False
+    ) -> None:
         """`mapped` asks for the other way, which here is the device's own copy."""
         self._uploads.move(buffer, data, offset, staged=mapped)
 
-    def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+    def read(
+        self, buffer: VulkanBuffer, data: Array, offset: int = 0, mapped: bool = False
+    ) -> None:
         self._uploads.land()
         self._downloads.move(buffer, data, offset, staged=mapped)
 
-    def read_later(self, buffer: Buffer, data: Array) -> Fence:
+    def read_later(self, buffer: VulkanBuffer, data: Array) -> Fence:
         landing = self._pinned.locate(data)
         assert landing
         with self.context.lock:
             self._stream.batch().commands.copy(buffer.block, buffer.offset, *landing, data.size)
             return self._stream.flush()
 
-    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+    def copy(self, source: VulkanBuffer, target: VulkanBuffer, size: int) -> None:
         if size:
             with self.context.lock:
                 commands = self._stream.batch(size).commands
                 commands.copy(source.block, source.offset, target.block, target.offset, size)
 
-    def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
+    def fill(self, buffer: VulkanBuffer, byte: int, offset: int, size: int) -> None:
         """Vulkan fills whole words. The bytes around those are copied."""
         stop = offset + size
         first = min(offset + 3 & ~3, stop)
@@ -146,14 +157,14 @@ class Vulkan(KernelDriver):
         name: str,
         groups: int,
         group_size: int,
-        fixed: Mapping[int, Buffer],
+        fixed: Mapping[int, VulkanBuffer],
         moving: Mapping[int, int],
         work: float = 0,
     ) -> Start:
         most_groups = self.context.card.properties.maxComputeWorkGroupCount[0]
         dispatches = watchdog.dispatches(groups, work, self._stream.most_work, most_groups)
         try:
-            bound = BoundKernel(self._stream, program, name, dispatches, fixed, moving)
+            bound = VulkanKernel(self._stream, program, name, dispatches, fixed, moving)
         except BuildError as error:
             raise DeviceError(f"The Vulkan driver refused the kernel {name}: {error}") from None
         return functools.partial(self._timed, bound) if self.timed else bound
@@ -167,12 +178,12 @@ class Vulkan(KernelDriver):
         one_by_one = super().prepare(starts, swaps)
         if self.timed:
             return one_by_one
-        launches = cast(Sequence[BoundKernel], starts)
+        launches = cast(Sequence[VulkanKernel], starts)
         recording = functools.cache(
             lambda: Recording(self._stream, self.allocate, launches, swaps, overlapping)
         )
 
-        def replay(table: Sequence[Buffer], times: int) -> None:
+        def replay(table: Sequence[VulkanBuffer], times: int) -> None:
             if len(starts) == times == 1:  # As in eager code.
                 starts[0](table)
             else:
@@ -180,7 +191,7 @@ class Vulkan(KernelDriver):
 
         return replay
 
-    def _timed(self, bound: BoundKernel, table: Sequence[Buffer]) -> _Stamps:
+    def _timed(self, bound: VulkanKernel, table: Sequence[VulkanBuffer]) -> _Stamps:
         stamps = _Stamps(self.context)
         with self.context.lock:
             commands = self._stream.batch().commands

@@ -17,20 +17,20 @@ import numpy as np
 
 from gingham.base.dtypes import U64
 from gingham.devices.vulkan.commands import Commands
-from gingham.devices.vulkan.memory import Buffer
+from gingham.devices.vulkan.memory import VulkanBuffer
 from gingham.devices.vulkan.pipelines import Pipelines
-from gingham.devices.vulkan.stream import Stream
+from gingham.devices.vulkan.stream import CommandStream
 from gingham.devices.watchdog import Dispatch
 
 
-class BoundKernel:
+class VulkanKernel:
     def __init__(
         self,
-        stream: Stream,
+        stream: CommandStream,
         program: Pipelines,
         name: str,
         dispatches: Sequence[Dispatch],
-        fixed: Mapping[int, Buffer],
+        fixed: Mapping[int, VulkanBuffer],
         moving: Mapping[int, int],
     ) -> None:
         self._stream, self._alive = stream, (program, fixed)
@@ -40,7 +40,7 @@ class BoundKernel:
         self.addresses = [fixed[n].address if n in fixed else 0 for n in range(count)]
         self._format = struct.Struct(f"<{count}Q")
 
-    def __call__(self, table: Sequence[Buffer]) -> None:
+    def __call__(self, table: Sequence[VulkanBuffer]) -> None:
         addresses = self.addresses[:]
         for number, place in self.moving:
             addresses[number] = table[place].address
@@ -52,7 +52,7 @@ class BoundKernel:
                 batch.commands.dispatch(self.pipeline, self.layout, address, first, groups)
 
 
-class Segment(NamedTuple):
+class RecordedPart(NamedTuple):
     """As much of a pass as one submission may hold."""
 
     commands: Commands
@@ -64,9 +64,9 @@ class Recording:
 
     def __init__(
         self,
-        stream: Stream,
-        allocate: Callable[[int], Buffer],
-        launches: Sequence[BoundKernel],
+        stream: CommandStream,
+        allocate: Callable[[int], VulkanBuffer],
+        launches: Sequence[VulkanKernel],
         swaps: Sequence[tuple[int, int]],
         overlapping: Collection[int],
     ) -> None:
@@ -88,13 +88,13 @@ class Recording:
         self._tables = allocate(self._addresses.nbytes)
         self._passes = [list(self._record(starts)) for starts in passes]
 
-    def _record(self, starts: Sequence[int]) -> Iterator[Segment]:
+    def _record(self, starts: Sequence[int]) -> Iterator[RecordedPart]:
         stream, commands, work = self._stream, None, 0.0
         for number, (launch, start) in enumerate(zip(self._launches, starts, strict=True)):
             for dispatch in launch.dispatches:
                 if commands and work + dispatch.work > stream.most_work:
                     commands.end()
-                    yield Segment(commands, work)
+                    yield RecordedPart(commands, work)
                     commands, work = None, 0
                 waits = not (commands and (dispatch.first or number in self._overlapping))
                 if not commands:
@@ -105,9 +105,9 @@ class Recording:
                 work += dispatch.work
         assert commands
         commands.end()
-        yield Segment(commands, work)
+        yield RecordedPart(commands, work)
 
-    def __call__(self, table: Sequence[Buffer], times: int) -> None:
+    def __call__(self, table: Sequence[VulkanBuffer], times: int) -> None:
         moving = np.array([table[x].address for x in self._places], U64)
         stream, passes = self._stream, itertools.islice(itertools.cycle(self._passes), times)
         with stream.context.lock:

@@ -63,7 +63,7 @@ class Gaps:
         gaps[first:last] = [(start, stop)]
 
 
-class Block:
+class MemoryBlock:
     def __init__(self, context: Context, size: int, needs: Sequence[Need]) -> None:
         vk, device, families = context.vk, context.handle, list(context.families)
         self.context, self.gaps = context, Gaps(size)
@@ -111,10 +111,10 @@ class Block:
         raise DeviceFullError
 
 
-class Buffer:
+class VulkanBuffer:
     __slots__ = ("__weakref__", "address", "block", "offset", "size")
 
-    def __init__(self, block: Block, offset: int, size: int) -> None:
+    def __init__(self, block: MemoryBlock, offset: int, size: int) -> None:
         self.block, self.offset, self.size = block, offset, size
         self.address = block.address + offset
 
@@ -127,9 +127,9 @@ class Buffer:
 class Heap:
     def __init__(self, context: Context, needs: Sequence[Need], block_size: int) -> None:
         self.context, self._needs, self._block_size = context, needs, block_size
-        self._blocks: list[weakref.ref[Block]] = []
+        self._blocks: list[weakref.ref[MemoryBlock]] = []
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> VulkanBuffer:
         rounded = ceil_div(size, ALIGNMENT) * ALIGNMENT
         is_small = rounded <= self._block_size // 4
         with self.context.lock:
@@ -137,19 +137,21 @@ class Heap:
                 if (offset := block.gaps.take(rounded)) is not None:
                     break
             else:
-                block = Block(self.context, self._block_size if is_small else rounded, self._needs)
+                block = MemoryBlock(
+                    self.context, self._block_size if is_small else rounded, self._needs
+                )
                 self._blocks.append(weakref.ref(block))
                 offset = block.gaps.take(rounded) or 0
-            buffer = Buffer(block, offset, size)
+            buffer = VulkanBuffer(block, offset, size)
             self.context.after(buffer, functools.partial(block.gaps.give, offset, offset + rounded))
         return buffer
 
-    def _living(self) -> list[Block]:
+    def _living(self) -> list[MemoryBlock]:
         blocks = [block for reference in self._blocks if (block := reference())]
         self._blocks = list(map(weakref.ref, blocks))
         return blocks
 
-    def locate(self, data: Array) -> tuple[Block, int] | None:
+    def locate(self, data: Array) -> tuple[MemoryBlock, int] | None:
         """The block and the offset, if these bytes are this heap's."""
         pointer = int(ffi.cast("uintptr_t", ffi.from_buffer(data)))
         for reference in self._blocks:

@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable
 
 from gingham.devices.vulkan.commands import Commands
-from gingham.devices.vulkan.memory import FOR_TABLES, Buffer, Heap
+from gingham.devices.vulkan.memory import FOR_TABLES, Heap, VulkanBuffer
 from gingham.devices.vulkan.timeline import Submission, Timeline
 
 PAGE, MOST_UNDER_WAY = 64 << 10, 64
 
 
-class Batch:
-    def __init__(self, commands: Commands, page: Buffer) -> None:
+class CommandBatch:
+    def __init__(self, commands: Commands, page: VulkanBuffer) -> None:
         self.commands, self.page, self._bytes = commands, page, page.mapped().data
         self.number = self.used = 0
         self.work = 0.0
@@ -27,7 +27,7 @@ class Batch:
         return start
 
 
-class Stream:
+class CommandStream:
     """Whoever uses it holds the context's lock, except to wait."""
 
     def __init__(
@@ -36,10 +36,10 @@ class Stream:
         self.timeline, self.context, self.most_work = timeline, timeline.context, most_work
         self._land_uploads = land_uploads
         self._pages = Heap(self.context, FOR_TABLES, 16 * PAGE)
-        self._open: Batch | None = None
-        self._under_way: deque[Batch] = deque()
+        self._open: CommandBatch | None = None
+        self._under_way: deque[CommandBatch] = deque()
 
-    def batch(self, work: float = 0, room: int = 0) -> Batch:
+    def batch(self, work: float = 0, room: int = 0) -> CommandBatch:
         """One that takes so much more work, and so many more bytes."""
         batch = self._open
         if batch and (batch.work + work > self.most_work or batch.used + room > PAGE):
@@ -48,7 +48,7 @@ class Stream:
         batch.work += work
         return batch
 
-    def _begin(self) -> Batch:
+    def _begin(self) -> CommandBatch:
         under_way, remains = self._under_way, self.context.remains
         if len(under_way) >= MOST_UNDER_WAY:
             self.timeline.wait(min(under_way[0].number, self.timeline.submitted))
@@ -56,7 +56,9 @@ class Stream:
         if under_way and under_way[0].number <= completed:
             batch = under_way.popleft()
         else:
-            batch = Batch(Commands(self.context, self.timeline.family), self._pages.allocate(PAGE))
+            batch = CommandBatch(
+                Commands(self.context, self.timeline.family), self._pages.allocate(PAGE)
+            )
         batch.commands.begin()
         remains.latest += 1
         batch.number, batch.used, batch.work = remains.latest, 0, 0

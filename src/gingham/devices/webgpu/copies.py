@@ -13,7 +13,14 @@ from gingham.base.errors import DeviceError
 from gingham.base.target import power_of_two_above
 from gingham.base.threads import in_shares
 from gingham.devices.webgpu.adapters import ffi, lib
-from gingham.devices.webgpu.session import COPY_FROM, COPY_TO, MAP_READ, MAP_WRITE, Buffer, Session
+from gingham.devices.webgpu.session import (
+    COPY_FROM,
+    COPY_TO,
+    MAP_READ,
+    MAP_WRITE,
+    Session,
+    WebGPUBuffer,
+)
 
 STAGED_FROM, STAGING_BYTES, PATTERN_BYTES = 1 << 20, 32 << 20, 4 << 20
 MOST_SPARES = 3
@@ -23,7 +30,7 @@ def _whole_words(size: int) -> int:
     return (size + 3) & ~3
 
 
-class _Staging:
+class _MappedBuffer:
     """A buffer that belongs to the host while it is mapped, and to the device otherwise."""
 
     def __init__(self, session: Session, size: int, mode: int) -> None:
@@ -59,8 +66,8 @@ class _Staging:
 class PendingRead:
     """A copy to the host that has been queued."""
 
-    def __init__(self, staging: _Staging, data: Array, spares: deque[_Staging]) -> None:
-        self._staging: _Staging | None = staging
+    def __init__(self, staging: _MappedBuffer, data: Array, spares: deque[_MappedBuffer]) -> None:
+        self._staging: _MappedBuffer | None = staging
         self._data, self._spares, self._lock = data, spares, threading.Lock()
 
     def wait(self) -> None:
@@ -72,24 +79,24 @@ class PendingRead:
                 self._spares.append(staging)
 
 
-class Copies:
+class WebGPUCopies:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._spares: dict[tuple[int, int], deque[_Staging]] = defaultdict(deque)
-        self._patterns: dict[int, Buffer] = {}
-        self._made: list[_Staging] = []
+        self._spares: dict[tuple[int, int], deque[_MappedBuffer]] = defaultdict(deque)
+        self._patterns: dict[int, WebGPUBuffer] = {}
+        self._made: list[_MappedBuffer] = []
         """wgpu may call back into any of these, even after its reading was abandoned."""
 
-    def _staging(self, size: int, mode: int) -> tuple[_Staging, deque[_Staging]]:
+    def _staging(self, size: int, mode: int) -> tuple[_MappedBuffer, deque[_MappedBuffer]]:
         size = max(power_of_two_above(size), 256)
         spares = self._spares[size, mode]
         with self.session.lock:
             if spares and (spares[0].status is not None or len(spares) >= MOST_SPARES):
                 return spares.popleft(), spares
-        self._made.append(staging := _Staging(self.session, size, mode))
+        self._made.append(staging := _MappedBuffer(self.session, size, mode))
         return staging, spares
 
-    def write(self, buffer: Buffer, data: Array, offset: int, mapped: bool) -> None:
+    def write(self, buffer: WebGPUBuffer, data: Array, offset: int, mapped: bool) -> None:
         """Up to three bytes after the data are overwritten too. Every buffer has that room."""
         session = self.session
         if data.size < STAGED_FROM and not mapped:
@@ -115,7 +122,7 @@ class Copies:
             staging.map_after(session.submit(encoder))
             spares.append(staging)
 
-    def read(self, buffer: Buffer, data: Array, offset: int) -> None:
+    def read(self, buffer: WebGPUBuffer, data: Array, offset: int) -> None:
         for start in range(0, data.size, STAGING_BYTES):
             piece = data[start : start + STAGING_BYTES]
             staging, spares = self._staging(piece.size, MAP_READ)
@@ -124,18 +131,18 @@ class Copies:
             staging.map_after(self.session.submit(encoder))
             PendingRead(staging, piece, spares).wait()
 
-    def read_later(self, buffer: Buffer, data: Array) -> PendingRead:
+    def read_later(self, buffer: WebGPUBuffer, data: Array) -> PendingRead:
         staging, spares = self._staging(data.size, MAP_READ)
         with self.session.lock:
             _copy(self.session.encoder(), buffer, 0, staging.buffer, 0, data.size)
             staging.map_after(self.session.flush())
         return PendingRead(staging, data, spares)
 
-    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+    def copy(self, source: WebGPUBuffer, target: WebGPUBuffer, size: int) -> None:
         with self.session.lock:
             _copy(self.session.encoder(), source, 0, target, 0, size)
 
-    def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
+    def fill(self, buffer: WebGPUBuffer, byte: int, offset: int, size: int) -> None:
         session = self.session
         if kept := offset % 4:
             session.flush()
@@ -151,7 +158,9 @@ class Copies:
                 _copy(session.encoder(), self._patterns[byte], 0, buffer, start, amount)
 
 
-def _copy(encoder: Any, source: Buffer, start: int, target: Buffer, offset: int, size: int) -> None:
+def _copy(
+    encoder: Any, source: WebGPUBuffer, start: int, target: WebGPUBuffer, offset: int, size: int
+) -> None:
     lib.wgpuCommandEncoderCopyBufferToBuffer(
         encoder, source.handle, start, target.handle, offset, _whole_words(size)
     )

@@ -20,15 +20,15 @@ from gingham.devices import watchdog, wgsl
 from gingham.devices.driver import BuildError, DeviceInfo, Fence, KernelDriver, Kind, Start
 from gingham.devices.webgpu.aborts import call_witness
 from gingham.devices.webgpu.adapters import ffi, lib
-from gingham.devices.webgpu.copies import Copies
+from gingham.devices.webgpu.copies import WebGPUCopies
 from gingham.devices.webgpu.session import (
     COPY_FROM,
     COPY_TO,
     QUERY_RESOLVE,
     STORAGE,
     UNIFORM,
-    Buffer,
     Session,
+    WebGPUBuffer,
 )
 
 if TYPE_CHECKING:
@@ -46,13 +46,13 @@ class _Pipeline:
 
 
 @dataclass(frozen=True)
-class _Program:
+class _ShaderProgram:
     sources: Sequence[str]
     pipelines: dict[str, AsyncResult[_Pipeline]]
 
 
 @dataclass(frozen=True)
-class _Submission:
+class _WebGPUSubmission:
     session: Session
     number: int
 
@@ -66,7 +66,7 @@ class WebGPU(KernelDriver):
 
     def __init__(self, info: DeviceInfo, timed: bool = False) -> None:
         self.info, self.timed, self.session = info, timed, Session(info, timed, self.waiter)
-        self._copies = Copies(self.session)
+        self._copies = WebGPUCopies(self.session)
         self._builders = ThreadPool(THREADS)
         weakref.finalize(self, self._builders.close)
         self._built: weakref.WeakValueDictionary[tuple[str, bool], AsyncResult[_Pipeline]] = (
@@ -79,31 +79,35 @@ class WebGPU(KernelDriver):
     def guard(self) -> None:
         call_witness(self.info.name)
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> WebGPUBuffer:
         return self.session.buffer(size, STORAGE | COPY_FROM | COPY_TO)
 
     def host_memory(self, size: int) -> Array:
         return np.empty(size, U8)
 
-    def write(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+    def write(
+        self, buffer: WebGPUBuffer, data: Array, offset: int = 0, mapped: bool = False
+    ) -> None:
         self._copies.write(buffer, data, offset, mapped)
 
-    def read(self, buffer: Buffer, data: Array, offset: int = 0, mapped: bool = False) -> None:
+    def read(
+        self, buffer: WebGPUBuffer, data: Array, offset: int = 0, mapped: bool = False
+    ) -> None:
         self._copies.read(buffer, data, offset)
 
-    def read_later(self, buffer: Buffer, data: Array) -> Fence:
+    def read_later(self, buffer: WebGPUBuffer, data: Array) -> Fence:
         self._work = 0
         return self._copies.read_later(buffer, data)
 
-    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+    def copy(self, source: WebGPUBuffer, target: WebGPUBuffer, size: int) -> None:
         self._copies.copy(source, target, size)
 
-    def fill(self, buffer: Buffer, byte: int, offset: int, size: int) -> None:
+    def fill(self, buffer: WebGPUBuffer, byte: int, offset: int, size: int) -> None:
         self._copies.fill(buffer, byte, offset, size)
 
     def fence(self) -> Fence:
         self._work = 0
-        return _Submission(self.session, self.session.flush())
+        return _WebGPUSubmission(self.session, self.session.flush())
 
     def finish(self) -> None:
         self.fence().wait()
@@ -113,18 +117,18 @@ class WebGPU(KernelDriver):
     def render(self, kernel: Kernel, name: str) -> str:
         return wgsl.render(kernel, name, unroll=self.info.kind != Kind.CPU)
 
-    def compile(self, sources: Sequence[str], optimise: bool) -> _Program:
+    def compile(self, sources: Sequence[str], optimise: bool) -> _ShaderProgram:
         program = self.load(json.dumps(sources).encode(), optimise)
         for pipeline in program.pipelines.values():
             pipeline.get()
         return program
 
-    def binary(self, program: _Program) -> bytes:
+    def binary(self, program: _ShaderProgram) -> bytes:
         """WebGPU has no binaries. Drivers keep caches of their own."""
         return json.dumps(program.sources).encode()
 
-    def load(self, binary: bytes, optimise: bool) -> _Program:
-        program = _Program(json.loads(binary), {})
+    def load(self, binary: bytes, optimise: bool) -> _ShaderProgram:
+        program = _ShaderProgram(json.loads(binary), {})
         for source in program.sources:
             name, bindings = wgsl.interface(source)
             if (pipeline := self._built.get((source, optimise))) is None:
@@ -196,11 +200,11 @@ class WebGPU(KernelDriver):
 
     def bind(
         self,
-        program: _Program,
+        program: _ShaderProgram,
         name: str,
         groups: int,
         group_size: int,
-        fixed: Mapping[int, Buffer],
+        fixed: Mapping[int, WebGPUBuffer],
         moving: Mapping[int, int],
         work: float = 0,
     ) -> Start:
@@ -223,7 +227,7 @@ class WebGPU(KernelDriver):
         pieces = watchdog.dispatches(groups, work, most_work, MOST_GROUPS)
         dispatches = [(self._first_group(x.first), x.groups, x.work) for x in pieces]
 
-        def start(table: Sequence[Buffer]) -> None:
+        def start(table: Sequence[WebGPUBuffer]) -> None:
             for number, place in places:
                 group.set(number, table[place])
             bound = constant or group.create()
@@ -242,7 +246,7 @@ class WebGPU(KernelDriver):
 
         return functools.partial(self._timed, start) if self.timed else start
 
-    def _timed(self, start: Start, table: Sequence[Buffer]) -> Any:
+    def _timed(self, start: Start, table: Sequence[WebGPUBuffer]) -> Any:
         """Without timestamps the host's clock must do, which adds the time of a round trip."""
         session = self.session
         if not session.timestamps:
@@ -295,7 +299,7 @@ class _BindGroup:
         fields = {"layout": layout, "entryCount": len(offsets), "entries": self._array}
         self._descriptor = ffi.new("WGPUBindGroupDescriptor *", fields)
 
-    def set(self, number: int, buffer: Buffer) -> None:
+    def set(self, number: int, buffer: WebGPUBuffer) -> None:
         entry = self._entries[number]
         entry.buffer, entry.size = (
             buffer.handle,

@@ -26,7 +26,7 @@ DEADLINE, STRIDE = 20.0, 16
 does not notice."""
 
 
-class Buffer:
+class WebGPUBuffer:
     __slots__ = ("handle", "size")
 
     def __init__(self, handle: Any, size: int) -> None:
@@ -132,10 +132,10 @@ class Session:
                 )
             )
 
-    def buffer(self, size: int, usage: int, mapped: bool = False) -> Buffer:
+    def buffer(self, size: int, usage: int, mapped: bool = False) -> WebGPUBuffer:
         fields = {"usage": usage, "size": size, "mappedAtCreation": mapped}
         made = lib.wgpuDeviceCreateBuffer(self.device, ffi.new("WGPUBufferDescriptor *", fields))
-        buffer = Buffer(made, size)
+        buffer = WebGPUBuffer(made, size)
         self.check()
         return buffer
 

@@ -15,7 +15,7 @@ PLAIDML = ("plaidml", "plaidml.keras", "plaidml.keras.backend")
 
 def install(asked: bool) -> None:
     """Unless it is `asked` for, Keras 2.2 is only for a script that turns out to want PlaidML."""
-    sys.meta_path.insert(0, _Importer(asked))
+    sys.meta_path.insert(0, _KerasFinder(asked))
 
 
 def _words_of_script() -> set[str]:
@@ -25,7 +25,7 @@ def _words_of_script() -> set[str]:
     return {x for code in own for x in (*code.co_names, *code.co_consts) if isinstance(x, str)}
 
 
-class _Importer:
+class _KerasFinder:
     """A finder and a loader, for `keras` and `plaidml`."""
 
     def __init__(self, active: bool) -> None:

@@ -110,7 +110,7 @@ def _compiling(arguments: tuple[Any, ...], options: Options) -> tuple[tuple[Any,
     return (), given
 
 
-class _History(dict[str, Any]):
+class _KerasHistory(dict[str, Any]):
     """Scripts for a later Keras 2 ask for "accuracy"."""
 
     def __missing__(self, key: str) -> Any:
@@ -121,7 +121,7 @@ class _History(dict[str, Any]):
 
 def _new_history(original: Any, callback: Any, arguments: Any, options: Any) -> None:
     original(*arguments, **options)
-    callback.history = _History()
+    callback.history = _KerasHistory()
 
 
 def _predict_classes(model: Any, *arguments: Any, **options: Any) -> Any:

@@ -129,6 +129,6 @@ def _memory_stats(a: Any) -> None:
     # JAX hands over uninitialised memory, with more fields than gingham knows.
     first = ffi.offsetof("Device_MemoryStats_Args", "bytes_in_use")
     ffi.buffer(a, a.struct_size)[first:] = bytes(a.struct_size - first)
-    a.bytes_in_use = pool.reserved - pool.idle
+    a.bytes_in_use = pool.in_use
     a.peak, a.reserved = (pool.peak, True), (pool.reserved, True)
     a.limit = pool.target.memory_bytes, pool.target.memory_bytes != UNKNOWN_MEMORY

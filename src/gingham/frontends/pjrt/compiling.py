@@ -20,7 +20,7 @@ from gingham.runtime.program import Program
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledModule:
     name: str
     devices: Sequence[int]
     arguments: int
@@ -34,14 +34,14 @@ class Compiled:
     """The module for each of several devices, from which JAX learns how the results are sharded."""
 
 
-def compile_module(code: bytes, options: bytes) -> Compiled:
+def compile_module(code: bytes, options: bytes) -> CompiledModule:
     devices = jax_private.assigned_devices(options) if len(local.job.owners) > 1 else [0]
     if len(devices) > 1:
         return _for_several(mlir.parse_module(code), options, devices)
     engine = local.engine_of(devices[0])
     executable, signature = _for_one(engine, code)
     signature.announce(engine.report)
-    return Compiled(
+    return CompiledModule(
         executable.name,
         devices,
         len(executable.program.parameters),
@@ -71,7 +71,7 @@ def _for_one(engine: Engine, code: bytes) -> tuple[Executable, Signature]:
     return engine.load(program), signature
 
 
-def _for_several(source: Any, options: bytes, devices: list[int]) -> Compiled:
+def _for_several(source: Any, options: bytes, devices: list[int]) -> CompiledModule:
     engine, donated = local.engine(), donated_arguments(source)
     split = partition(source, options)
     module = import_module(split.module, engine.device.settings.host == "allow", len(devices))
@@ -79,7 +79,7 @@ def _for_several(source: Any, options: bytes, devices: list[int]) -> Compiled:
     replicated = split.replicated_arguments, split.replicated_results
     program = MultiDeviceProgram(module.graph, module.name, devices, *replicated)
     first = min(program.engines, default=0)
-    return Compiled(
+    return CompiledModule(
         module.name,
         devices,
         len(module.graph.parameters) - 1,

@@ -1,9 +1,17 @@
 """PyTorch's device "gingham". Importing this does not import torch.
 
-Tensors on it are plain tensors, and autograd, views and optimizers are torch's own. Only the kernels are
-ours, and they compute nothing: `recorder` notes each operation in a trace. When a result is read, or a backward
-pass or an optimizer's step ends, `importer` turns the trace into a graph, by the `rules`. From there on it is a
-program like any of JAX's, and `programs` finds it again when the next step records the same trace.
+Tensors on it are plain tensors, and autograd, views and optimizers are torch's own. Only the kernels are ours,
+and they compute nothing: each notes its operation on a tape. When results are wanted, the tape becomes one
+program like any of JAX's, which is found again when the next step records the same operations.
+
+Each folder imports only from those above it:
+
+    rules/      What each operator computes, in terms of the graph
+    compiling/  From recorded operations to a program
+    comparing/  Holds a program to torch's own CPU kernels
+    recording/  The tape, when it runs, and what is left if it fails
+    operators/  What torch calls for each operator
+    cuda/       What scripts expect of CUDA
 """
 
 import functools
@@ -47,5 +55,5 @@ def _install() -> None:
 
 def finish() -> None:
     """Runs what has been recorded and never read, and raises any error that is still owed."""
-    if recorder := sys.modules.get(f"{__name__}.recorder"):
+    if recorder := sys.modules.get(f"{__name__}.recording.recorder"):
         recorder.finish()

@@ -5,29 +5,29 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 
 from gingham.base.messages import say
-from gingham.frontends.pytorch import (
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.cuda import (
     aliases,
-    attention,
     autocast,
-    bags,
+    compilers,
     device_module,
-    dispatch,
     distributed,
     encoders,
-    gradients,
-    optimizers,
-    own_operators,
-    private,
-    recurrent,
-    saving,
     serialization,
     sharing,
-    signals,
-    sparse,
 )
+from gingham.frontends.pytorch.operators import (
+    attention,
+    bags,
+    dispatch,
+    own,
+    recurrent,
+    sparse,
+    updates,
+)
+from gingham.frontends.pytorch.recording import gradients, optimizers, saving, signals
 
 COMPOSITES: dict[str, Callable[..., Any]] = recurrent.KERNELS | {
     "scaled_dot_product_attention": attention.scaled_dot_product_attention,
@@ -50,8 +50,8 @@ def install() -> None:
         dispatch.register(aten, everything)
         sparse.register(aten)
         distributed.register(c10d)
-    for name in own_operators.NAMES:
-        own_operators.library.impl(name, dispatch.kernel_for(name), private.KEY)
+    for name in own.NAMES:
+        own.library.impl(name, dispatch.kernel_for(name), private.KEY)
     for name, kernel in COMPOSITES.items():
         for key in (private.KEY, private.AUTOGRAD_KEY):
             aten.impl(name, kernel, key)
@@ -64,27 +64,10 @@ def install() -> None:
     sharing.install()
     encoders.install()
     device_module.stand_in()
-    aliases.replace(torch, "compile", _compile)
+    compilers.install()
     signals.install()
     gradients.install()
-    wrapt.register_post_import_hook(_adapt_kernels, "kernels")
     # A thread of autograd's own would gain nothing, and has no stack of the user's.
     torch.autograd.set_multithreading_enabled(False)
     optimizers.install()
-
-
-def _adapt_kernels(module: object) -> None:
-    if hasattr(module, "kernelize"):  # A script may have a module of that name.
-        aliases.replace(module, "kernelize", _kernelize)
-
-
-def _kernelize(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
-    """Hugging Face's package swaps layers for a vendor's kernels, none of which runs here."""
-    is_ours = aliases.kind_of(options.get("device")) == private.NAME
-    return model if is_ours else original(model, *arguments, **options)
-
-
-def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
-    """A step is one program already. The model is still wrapped, which its checkpoint's keys show."""
-    torch.compiler.set_stance("force_eager")
-    return original(model, backend="eager")
+    updates.install()

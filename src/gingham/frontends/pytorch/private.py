@@ -190,10 +190,19 @@ def factories() -> list[str]:
     return [x.__name__ for x in known if vars(torch).get(x.__name__, known) is x]
 
 
-def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> None:
-    """TorchScript knows built-in functions by their identity."""
-    if name := torch.jit._builtins._find_builtin(original):
-        torch.jit._builtins._register_builtin(function, name)
+def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """`function` takes the original, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*arguments: Any, **options: Any) -> Any:
+        return function(original, *arguments, **options)
+
+    if owner is torch:
+        replacement.__qualname__ = name  # So that pickle finds it.
+        if known := torch.jit._builtins._find_builtin(original):  # TorchScript goes by identity.
+            torch.jit._builtins._register_builtin(replacement, known)
+    setattr(owner, name, replacement)
 
 
 def allow_before_initialisation(*methods: Callable[..., Any]) -> None:

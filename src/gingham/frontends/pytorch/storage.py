@@ -34,7 +34,7 @@ _addresses = itertools.count(1 << 60, 1 << 20)
 
 
 class Mirror:
-    """A storage's bytes on the host, or a way to compute them. See `mirrors`."""
+    """A storage's bytes on the host, or a way to compute them. See `recording/mirrors.py`."""
 
     __slots__ = ("_data", "_recipe", "depth")
 
@@ -67,6 +67,27 @@ class Cell:
         self.mirror: Mirror | None = None
         self.ref = weakref.ref(self)
         """Made once, since each new object hastens Python's next full collection."""
+
+    def assign(self, allocation: "Allocation | None", mirror: Mirror | None) -> None:
+        """A whole new value, with which it leaves the tape."""
+        self.allocation, self.mirror, self.tape, self.loss = allocation, mirror, None, None
+
+    def join(self, tape: object, slot: int) -> None:
+        self.tape, self.slot = tape, slot
+
+    def expect(self, mirror: Mirror | None) -> None:
+        """A recorded operation will give it its next value."""
+        self.allocation, self.mirror, self.loss = None, mirror, None
+
+    def receive(self, allocation: "Allocation | None") -> None:
+        self.allocation = allocation
+
+    def spoil(self, loss: str | None) -> None:
+        """That operation has failed. With no `loss`, it keeps its earlier value."""
+        self.mirror, self.loss = None, loss
+
+    def grow(self, nbytes: int) -> None:
+        self.nbytes = nbytes
 
 
 class Layout(NamedTuple):
@@ -110,10 +131,16 @@ def new_storage(nbytes: int) -> Any:
     return storage
 
 
-def all_bytes(cell: Cell) -> Tensor:
-    storage = private.storage_at(next(_addresses), DEVICE, cell.nbytes)
+def storage_over(cell: Cell, address: int) -> Any:
+    storage = private.storage_at(address, DEVICE, cell.nbytes)
     storage.cell = cell
-    return private.tensor_over(storage, torch.uint8, 0, [cell.nbytes], [1])
+    return storage
+
+
+def all_bytes(cell: Cell) -> Tensor:
+    return private.tensor_over(
+        storage_over(cell, next(_addresses)), torch.uint8, 0, [cell.nbytes], [1]
+    )
 
 
 def new_tensor(layout: Layout) -> Tensor:

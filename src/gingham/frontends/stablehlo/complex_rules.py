@@ -20,7 +20,7 @@ from gingham.graph.lowering.complex import (
 from gingham.graph.tensor import Tensor
 
 PART_BY_PART = """
-    add subtract negate select reshape broadcast_in_dim transpose reverse slice pad concatenate
+    add subtract select reshape broadcast_in_dim transpose reverse slice pad concatenate
     dynamic_slice dynamic_update_slice gather
 """.split()
 AS_TWO_OPERANDS = """
@@ -33,9 +33,8 @@ def _real(op: Operation) -> Operation:
     return dataclasses.replace(op, real=True)
 
 
-def _part_by_part(rule: Rule, op: Operation, *operands: Number) -> Complex:
-    real, imag = ([parts([x])[part] for x in operands] for part in (0, -1))
-    return Complex(rule(_real(op), *real), rule(_real(op), *imag))
+def _part_by_part(rule: Rule, op: Operation, *operands: Number) -> Number:
+    return complex.part_by_part(rule, _real(op), *operands)
 
 
 def _as_two_operands(rule: Rule, op: Operation, *operands: Number) -> list[Number]:
@@ -48,12 +47,7 @@ def _bilinear(rule: Rule, op: Operation, a: Number, b: Number) -> Complex:
 
 def _convert(op: Operation, x: Number) -> Number:
     if is_complex(op.dtype):
-        dtype = _real(op).dtype
-        return (
-            x.map(lambda part: part.astype(dtype))
-            if isinstance(x, Complex)
-            else Complex.of(x.astype(dtype))
-        )
+        return Complex.of(complex.each_part(x, lambda part: part.astype(_real(op).dtype)))
     return parts([x])[0].astype(op.dtype)
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gingham.base.dtypes import BOOL, U32
-from gingham.base.errors import UnsupportedError
+from gingham.base.errors import NotOnDeviceError, UnsupportedError
 from gingham.base.messages import say_once
 from gingham.frontends.stablehlo import host_calls, mlir
 from gingham.frontends.stablehlo.complex_rules import COMPLEX_RULES, EITHER_KIND
-from gingham.frontends.stablehlo.rules import RULES, NotOnDeviceError, Operation, Rule
+from gingham.frontends.stablehlo.rules import RULES, Operation, Rule
 from gingham.graph.location import Location, argument_of, current_location
 from gingham.graph.lowering.complex import (
     Complex,
@@ -52,7 +52,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Module:
+class ImportedModule:
     name: str
     graph: Graph
     """After the module's own results it may have one more, which keeps its side effects alive."""
@@ -65,7 +65,7 @@ class _LocatedError(UnsupportedError):
 
 def import_module(
     module: Any, allow_host: bool = True, devices: int = 1, locate: Locate = Location
-) -> Module:
+) -> ImportedModule:
     """On several devices, the graph has one more parameter: the number of the device."""
     functions = mlir.functions(module)
     main, here = functions["main"], current_location()
@@ -84,7 +84,7 @@ def import_module(
     if devices > 1:
         parameters.append(Node(Parameter(len(parameters)), (), U32, 1, here))
         device_number = Tensor(parameters[-1], ())
-    importer = _Importer(functions, allow_host, devices, device_number, locate)
+    importer = _ModuleImporter(functions, allow_host, devices, device_number, locate)
     results = importer.run(entry, {}, here, arguments)
     roots = [to_stored(x).node for x in results]
     roots += [] if importer.order.node.is_literal else [importer.order.node]
@@ -93,7 +93,7 @@ def import_module(
     name = attributes["sym_name"].value if "sym_name" in attributes else "main"
     result_types, donated = [(x.shape, x.dtype) for x in results], donated_arguments(module)
     signature = Signature(result_types, donated, importer.on_host, importer.notices)
-    return Module(name, Graph(parameters, roots), signature)
+    return ImportedModule(name, Graph(parameters, roots), signature)
 
 
 def donated_arguments(module: Any) -> list[int]:
@@ -102,7 +102,7 @@ def donated_arguments(module: Any) -> list[int]:
     return [n for n, m in enumerate(marks) if "tf.aliasing_output" in m or "jax.buffer_donor" in m]
 
 
-class _Importer:
+class _ModuleImporter:
     def __init__(
         self,
         functions: dict[str, Any],

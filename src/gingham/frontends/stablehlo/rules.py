@@ -8,7 +8,7 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from gingham.base.dtypes import BF16, F16, F32, DType, is_float
-from gingham.base.errors import UnsupportedError
+from gingham.base.errors import NotOnDeviceError, UnsupportedError
 from gingham.frontends.jax_private import LU
 from gingham.frontends.stablehlo import mlir
 from gingham.graph import tensor
@@ -17,6 +17,7 @@ from gingham.graph.lowering import (
     control,
     generators,
     indexing,
+    normalisation,
     numerics,
     pivoting,
     reductions,
@@ -25,13 +26,9 @@ from gingham.graph.lowering import (
     windows,
 )  # fmt: skip
 from gingham.graph.lowering.complex import from_parts, is_complex, part_type
-from gingham.graph.lowering.normalisation import BatchNorm
+from gingham.graph.lowering.normalisation import moments
 from gingham.graph.lowering.windows import Window
 from gingham.graph.tensor import Function, Shape, Tensor, apply
-
-
-class NotOnDeviceError(Exception):
-    """No lowering covers this operation, or this form of it."""
 
 
 @dataclass
@@ -93,8 +90,15 @@ def _elementwise(name: str, _: Operation, *operands: Tensor) -> Tensor:
 
 
 def _batch_norm(name: str, op: Operation, x: Tensor, scale: Tensor, *others: Tensor) -> Any:
-    layer = BatchNorm(x, scale, op.integer("feature_index"), float(op["epsilon"].value))
-    return getattr(layer, name)(*others)
+    axes, epsilon = x.other_axes(op.integer("feature_index")), float(op["epsilon"].value)
+    statistics = {"inference": others[1:], "grad": others[:2]}.get(name) or moments(x, axes)
+    mean, variance = (reductions.kept(y, x, axes) for y in statistics)
+    inverse = apply("rsqrt", variance + epsilon)
+    if name == "grad":
+        y, *rest = normalisation.batch_norm_gradients(others[2], x, mean, inverse, scale, axes)
+    else:
+        y, rest = normalisation.batch_norm(x, mean, inverse, scale, others[0]), [mean, variance]
+    return y if name == "inference" else [y, *(z.reshape(z.size) for z in rest)]
 
 
 def _refuse_transfer(*_: object) -> Tensor:

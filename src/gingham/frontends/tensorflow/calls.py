@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gingham.base.dtypes import Array
-from gingham.checks.agreement import Verdict
-from gingham.checks.containment import contained
 from gingham.engine import local
-from gingham.frontends.tensorflow import comparison, lists, notices, private, variables
-from gingham.frontends.tensorflow.comparison import Comparison, RefusedError, as_array
+from gingham.engine.comparison import RefusedError
+from gingham.frontends.tensorflow import lists, notices, private, variables
+from gingham.frontends.tensorflow.comparison import (
+    SECONDS_TO_LOAD_AN_OPERATION,
+    SegmentComparison,
+    as_array,
+)
 from gingham.frontends.tensorflow.export import ObstacleError, user_of
 from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Tensor, tf
 from gingham.frontends.tensorflow.segments import Segment, Values
 from gingham.frontends.tensorflow.versions import Version, Versions
+from gingham.runtime.executable import Executable
+from gingham.runtime.memory import Allocation
 from gingham.runtime.report import SEGMENTS_COMPARED
 
 
 class DeviceSegment:
     def __init__(self, segment: Segment) -> None:
         self.segment, self.versions, self.mistranslated = segment, Versions(segment), False
+        self._compared = weakref.WeakSet[Executable]()
         self._crossing = {
             n: x for n, x in enumerate(segment.tensors) if is_numeric(x) or private.item_spec(x)
         }
@@ -45,7 +52,7 @@ class DeviceSegment:
     def _stays_on_cpu(self, why: str, where: str, allowed: bool = False) -> None:
         notices.stays_on_cpu(f"part of {self.segment.context.title}", why, where, allowed)
 
-    def _start(self, values: Values) -> _Call | None:
+    def _start(self, values: Values) -> _SegmentCall | None:
         """None if a variable has no value yet."""
         handles = [values[x.name] for x in self.segment.references]
         try:
@@ -61,45 +68,34 @@ class DeviceSegment:
             except tf.errors.InvalidArgumentError:
                 why = "it takes a TensorArray whose items differ in shape, or have none yet"
                 raise ObstacleError(user_of(self.segment, x), why) from None
-        return _Call(self.segment, self.versions.get(arrays, handles), arrays, handles)
+        return _SegmentCall(self.segment, self.versions.get(arrays, handles), arrays, handles)
 
-    def _agrees(self, call: _Call, values: Values) -> bool:
+    def _agrees(self, call: _SegmentCall, values: Values) -> bool:
         """Unless TensorFlow's CPU clearly does otherwise."""
-        engine, version = local.engine(), call.version
-        asked = engine.observer.wants_verdict(version.executable)
-        is_due = not version.compared and engine.device.checked
-        if not version.comparable or not (asked or (is_due and comparison.is_affordable(version))):
-            version.compared = True
-            engine.report.not_compared.update([version.executable.name] * is_due)
+        engine, version, executable = local.engine(), call.version, call.version.executable
+        is_due = executable not in self._compared and engine.device.checked
+        if not (is_due or engine.observer.wants_comparison(executable)):
             return True
-
-        def compare() -> Verdict | RefusedError | None:
-            cpu = Comparison(self.segment, values, version.precision, patient=asked)
-            try:
-                verdict = cpu.verdict(call.outputs, call.new_values())
-            except RefusedError as refusal:
-                return refusal
-            if verdict and verdict.divergence:
-                call.repeat_under_audit()
-                verdict = cpu.verdict(call.outputs, call.new_values())
-            return verdict
-
-        if isinstance(verdict := contained(compare, engine.report), RefusedError):
+        cpu = SegmentComparison(self.segment, values, version, call.arguments, call.read)
+        overhead = version.operations * SECONDS_TO_LOAD_AN_OPERATION
+        is_made = version.comparable and (cpu.is_asked or cpu.is_affordable(overhead))
+        try:
+            found = cpu.outcome(call.results) if is_made else None
+        except RefusedError:
             return False
-        version.compared = True
-        if verdict is None:
-            engine.report.not_compared.add(version.executable.name)
+        self._compared.add(executable)
+        call.results = cpu.results or call.results
+        if found is None:
+            engine.report.not_compared.update([executable.name] * (is_due or is_made))
             return True
-        engine.report.counts[SEGMENTS_COMPARED] += 1
-        if asked:
-            engine.observer.take_verdict(engine, version.executable, *verdict)
-        if divergence := verdict.divergence:
+        cpu.record(found, SEGMENTS_COMPARED)
+        if divergence := found.divergence:
             self._stays_on_cpu(divergence.message, divergence.source and f" at {divergence.source}")
             self.mistranslated = True
         return not divergence
 
 
-class _Call:
+class _SegmentCall:
     def __init__(
         self,
         segment: Segment,
@@ -115,27 +111,21 @@ class _Call:
             if n not in version.baked
         ]
         self.arguments += [variables.resident(x).load(x) for x in (*self.handles, *version.state)]
-        self.results = self.engine.call(version.executable, self.arguments)
+        self.results: Sequence[Allocation] = self.engine.call(version.executable, self.arguments)
         first = len(version.types) - len(version.changed)
         self._changes = {x: n for n, x in enumerate(version.changed, first) if n != version.flag}
         """For each variable that changes, the number of its result."""
 
-    def repeat_under_audit(self) -> None:
-        """A kernel that is wrong only now and then must not be taken for a wrong translation."""
-        self.engine.distrust(self.version.executable)
-        self.results = self.engine.call(self.version.executable, self.arguments)
-
-    def _fetch(self, number: int) -> Array:
+    def _fetch(self, results: Sequence[Allocation], number: int) -> Array:
         shape, dtype = self.version.types[number]
-        return self.engine.fetch(self.results[number], dtype, math.prod(shape)).reshape(shape)
+        return self.engine.fetch(results[number], dtype, math.prod(shape)).reshape(shape)
 
     @property
     def is_guarded(self) -> bool:
-        return self.version.flag is not None and bool(self._fetch(self.version.flag))
+        return self.version.flag is not None and bool(self._fetch(self.results, self.version.flag))
 
-    @property
-    def outputs(self) -> list[Any]:
-        fetched, outputs = map(self._fetch, range(len(self.results))), []
+    def _outputs(self, results: Sequence[Allocation]) -> list[Any]:
+        fetched, outputs = (self._fetch(results, n) for n in range(len(results))), []
         for x in self.segment.outputs:
             value = next(fetched)
             if x.dtype == tf.variant:
@@ -144,8 +134,9 @@ class _Call:
             outputs.append(value)
         return outputs
 
-    def new_values(self) -> dict[int, Array]:
-        return {x: self._fetch(n) for x, n in self._changes.items() if x < len(self.handles)}
+    def read(self, results: Sequence[Allocation]) -> tuple[list[Any], dict[int, Array]]:
+        own = {x: n for x, n in self._changes.items() if x < len(self.handles)}
+        return self._outputs(results), {x: self._fetch(results, n) for x, n in own.items()}
 
     def commit(self, values: Values) -> None:
         every = [*self.handles, *self.version.state]
@@ -154,4 +145,6 @@ class _Call:
         for handle in self.handles:
             if (resident := variables.resident(handle)).shared:
                 resident.release(handle, changes=True)
-        values.update(zip((x.name for x in self.segment.outputs), self.outputs, strict=True))
+        values.update(
+            zip((x.name for x in self.segment.outputs), self._outputs(self.results), strict=True)
+        )

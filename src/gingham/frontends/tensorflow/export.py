@@ -15,7 +15,7 @@ from gingham.frontends.tensorflow import lists, private, variables
 from gingham.frontends.tensorflow.flow import uses
 from gingham.frontends.tensorflow.placement import is_numeric
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
-from gingham.frontends.tensorflow.replay import SCOPE, Replay
+from gingham.frontends.tensorflow.replay import SCOPE, Retracing
 from gingham.frontends.tensorflow.segments import Segment, trace
 
 SIZED_BY_DATA = "the size of an array depends on the data"
@@ -36,7 +36,7 @@ class Exported:
     own `state`. It gives the outputs (a list as its buffer and its length), and then all variables."""
 
     source: Any
-    replay: Replay
+    replay: Retracing
     state: list[Tensor]
 
 
@@ -66,7 +66,7 @@ def export(
 ) -> Exported:
     """`arrays` has each tensor but text, by its number. The values of the `baked` are compiled in."""
     _require_arrays(segment, handles)
-    replay = Replay(segment.context, private.new_variable(False))
+    replay = Retracing(segment.context, private.new_variable(False))
     distinct = variables.distinct(handles)
     specs = [tf.TensorSpec(x.shape, x.dtype) for n, x in arrays.items() if n not in baked]
 
@@ -120,12 +120,12 @@ def export(
     return Exported(source, replay, state)
 
 
-def _named_in(text: str, segment: Segment, replay: Replay) -> Operation | None:
+def _named_in(text: str, segment: Segment, replay: Retracing) -> Operation | None:
     numbers = map(int, re.findall(rf"{SCOPE}(\d+)", text))
     return _outermost(segment, replay, min(numbers, default=-1))
 
 
-def _outermost(segment: Segment, replay: Replay, number: int) -> Operation | None:
+def _outermost(segment: Segment, replay: Retracing, number: int) -> Operation | None:
     """The segment's own operation that this one is, or is inside of."""
     own = set(segment.ops)
     return next((x for x in reversed(replay.originals[: number + 1]) if x in own), None)

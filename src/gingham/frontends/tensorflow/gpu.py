@@ -59,15 +59,13 @@ def _memory(original: Any, device: str) -> Any:
     if "GPU" not in device.upper():
         return original(device)
     pool = local.engine().device.pool
-    return {"current": pool.reserved - pool.idle, "peak": pool.peak}
+    return {"current": pool.in_use, "peak": pool.peak}
 
 
 def _reset_memory(original: Any, device: str) -> Any:
     if "GPU" not in device.upper():
         return original(device)
-    pool = local.engine().device.pool
-    pool.peak = pool.reserved
-    return None
+    return local.engine().device.pool.reset_peak()
 
 
 def _local_devices(original: Any, *arguments: Any, **options: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from gingham.frontends.tensorflow.flow import flow_of
 from gingham.frontends.tensorflow.placement import is_work
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 from gingham.frontends.tensorflow.program import Function
-from gingham.frontends.tensorflow.replay import Context
+from gingham.frontends.tensorflow.replay import GraphContext
 from gingham.frontends.tensorflow.segments import OWN, Values
 from gingham.frontends.tensorflow.sessions import RunOnCPU, SessionRunner
 
@@ -31,7 +31,7 @@ def _plan(function: Any, arguments: int) -> Function | None:
             return None
         notices.tell_what_stays()
         planned = Function(
-            graph, outputs, Context(graph.name, {}, private.is_jit_function(function))
+            graph, outputs, GraphContext(graph.name, {}, private.is_jit_function(function))
         )
     except Exception as error:
         if not is_a_bug(error):
@@ -111,7 +111,7 @@ def _run_partially(original: Any, session: Any, arguments: Any, options: Any) ->
         session._gingham = None
         try:
             on_cpu: RunOnCPU = lambda feeds, *wanted: session.run(wanted, feeds)[0]  # noqa: E731
-            own.push(on_cpu, dict.fromkeys(own.twins, True))
+            own.push(on_cpu, dict.fromkeys(own.copies, True))
         finally:
             session._gingham = own
     return original(*arguments, **options)

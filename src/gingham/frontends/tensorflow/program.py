@@ -35,7 +35,7 @@ from gingham.frontends.tensorflow.placement import (
     why_on_host,
 )
 from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
-from gingham.frontends.tensorflow.replay import Context
+from gingham.frontends.tensorflow.replay import GraphContext
 from gingham.frontends.tensorflow.segments import Segment, Values, segments_of
 
 Step = Callable[[Values], None]
@@ -74,7 +74,7 @@ def _steps(segments: Sequence[Segment], runs: Sequence[Run]) -> list[Step]:
 
 
 class Function:
-    def __init__(self, graph: Graph, outputs: Sequence[Tensor], context: Context) -> None:
+    def __init__(self, graph: Graph, outputs: Sequence[Tensor], context: GraphContext) -> None:
         self.graph, self.flow, self.context = graph, flow_of(graph, outputs), context
         runs = cut_into_runs(self.flow)
         self.steps = _steps(segments_of(self.flow, runs, outputs, context), runs)

@@ -144,7 +144,7 @@ def key_and_counter(seed: Tensor) -> list[Tensor]:
     return [tf.stack([_joined(*words[:2])]), tf.stack([_u64(0), _joined(*words[2:])])]
 
 
-class Stream:
+class RandomStream:
     """The state of one stateful operation."""
 
     def __init__(self, op: Operation) -> None:
@@ -162,7 +162,7 @@ def has_stream(op: Operation) -> bool:
     return can_draw(op) and not op.type.startswith("Stateless")
 
 
-def _advance(stream: Stream, shape: Tensor) -> list[Tensor]:
+def _advance(stream: RandomStream, shape: Tensor) -> list[Tensor]:
     """The key and the counter for this draw."""
     start = tf.raw_ops.ReadVariableOp(resource=stream.position, dtype=tf.uint64)
     start.set_shape([])
@@ -171,7 +171,7 @@ def _advance(stream: Stream, shape: Tensor) -> list[Tensor]:
     return [_u64(stream.seeds[:1]), tf.stack([start, _u64(stream.seeds[1])])]
 
 
-def draw_on_cpu(op: Operation, inputs: Sequence[Tensor], stream: Stream) -> Tensor:
+def draw_on_cpu(op: Operation, inputs: Sequence[Tensor], stream: RandomStream) -> Tensor:
     """By TensorFlow's stateless kernel, so that the device and the CPU go on with one stream."""
     shape, *limits = inputs
     key, counter = _advance(stream, shape)
@@ -180,7 +180,7 @@ def draw_on_cpu(op: Operation, inputs: Sequence[Tensor], stream: Stream) -> Tens
     return kernel(shape=shape, key=key, counter=counter, alg=PHILOX, **rest)
 
 
-def draw(op: Operation, inputs: Sequence[Tensor], stream: Stream | None) -> Tensor:
+def draw(op: Operation, inputs: Sequence[Tensor], stream: RandomStream | None) -> Tensor:
     shape, *rest = inputs
     if stream:
         key, counter = _advance(stream, shape)

@@ -40,13 +40,13 @@ from gingham.frontends.tensorflow.flow import (
 )
 from gingham.frontends.tensorflow.private import Graph, Operation, Tensor, tf
 
-Streams = dict[tuple[str, ...], random.Stream]
+Streams = dict[tuple[str, ...], random.RandomStream]
 """By the names of the calls around an operation, and its own."""
 SCOPE = "gingham_op_"
 
 
 @dataclass(frozen=True)
-class Context:
+class GraphContext:
     """Where in a function or a session some operations are."""
 
     name: str
@@ -59,18 +59,18 @@ class Context:
     def title(self) -> str:
         return notices.title_of(self.name)
 
-    def inside(self, op: Operation, graph: Graph) -> Context:
+    def inside(self, op: Operation, graph: Graph) -> GraphContext:
         jit = self.jit or private.is_jit_call(op)
         return replace(self, jit=jit, path=(*self.path, op.name, graph.name))
 
-    def stream(self, op: Operation) -> random.Stream:
+    def stream(self, op: Operation) -> random.RandomStream:
         key = (*self.path, op.name)
-        return self.streams.get(key) or self.streams.setdefault(key, random.Stream(op))
+        return self.streams.get(key) or self.streams.setdefault(key, random.RandomStream(op))
 
 
 @dataclass
-class Replay:
-    context: Context
+class Retracing:
+    context: GraphContext
     flag: Tensor | None = None
     """A variable that the guards set. Only the device has one."""
     originals: list[Operation] = field(default_factory=list)

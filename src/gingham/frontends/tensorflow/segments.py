@@ -10,7 +10,7 @@ from gingham.frontends.tensorflow import private, variables
 from gingham.frontends.tensorflow.flow import Flow, is_reference, origin
 from gingham.frontends.tensorflow.placement import Run
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
-from gingham.frontends.tensorflow.replay import Context, Replay
+from gingham.frontends.tensorflow.replay import GraphContext, Retracing
 
 Values = dict[str, Any]
 """By the name of a tensor: an eager tensor or a NumPy array."""
@@ -32,7 +32,7 @@ class Segment:
         ops: list[Operation],
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
-        context: Context,
+        context: GraphContext,
     ) -> None:
         self.flow, self.ops, self.outputs, self.context = flow, ops, outputs, context
         self.tensors = [x for x in inputs if not is_reference(x)]
@@ -47,7 +47,7 @@ class Segment:
             and any(x is output for x in self.flow.outputs)
         )
 
-    def replay(self, replay: Replay, arguments: Sequence[Any]) -> list[Any]:
+    def replay(self, replay: Retracing, arguments: Sequence[Any]) -> list[Any]:
         """From the tensors and then the references, to the outputs."""
         inputs = self.tensors + self.references
         values = {x.name: argument for x, argument in zip(inputs, arguments, strict=True)}
@@ -64,7 +64,7 @@ class Segment:
         """It captures the positions of its random streams."""
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in self.tensors]
         specs += [tf.TensorSpec([], tf.resource)] * len(self.references)
-        return trace(lambda *arguments: self.replay(Replay(self.context), arguments), specs)
+        return trace(lambda *arguments: self.replay(Retracing(self.context), arguments), specs)
 
     def call_on_cpu(self, arguments: Sequence[Any]) -> Sequence[Tensor]:
         """From the tensors, the references and the captures."""
@@ -86,7 +86,7 @@ class Segment:
 
 
 def segments_of(
-    flow: Flow, runs: Sequence[Run], wanted: Sequence[Tensor], context: Context
+    flow: Flow, runs: Sequence[Run], wanted: Sequence[Tensor], context: GraphContext
 ) -> list[Segment]:
     """Each takes what the earlier ones have made, and gives what the later ones need."""
     needed = {origin(x).name for x in wanted}

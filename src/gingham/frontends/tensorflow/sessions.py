@@ -1,4 +1,4 @@
-"""TensorFlow 1's sessions. Each variable gets an eager twin, which the device treats like any other."""
+"""TensorFlow 1's sessions. Each variable gets an eager copy, which the device treats like any other."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from gingham.frontends.tensorflow.placement import (
 )
 from gingham.frontends.tensorflow.private import Operation, Tensor, tf
 from gingham.frontends.tensorflow.program import Step, explain_host_work, step_for, value_of
-from gingham.frontends.tensorflow.replay import Context
+from gingham.frontends.tensorflow.replay import GraphContext
 from gingham.frontends.tensorflow.segments import Segment, Values, segments_of
 
 VARIABLES = ("VarHandleOp", *REF_VARIABLES)
@@ -39,7 +39,7 @@ RunOnCPU = Callable[[Values, Sequence[Tensor], Sequence[Operation]], list[Any]]
 """The session's own way to run: it takes feeds, fetches and targets."""
 
 
-class Twin:
+class EagerCopy:
     """Its graph may be final, so it is read and set through the operations that it came with."""
 
     def __init__(self, variable: Operation) -> None:
@@ -54,7 +54,7 @@ class Twin:
         """An input pipeline reads it, in runs that do not mention it."""
         self.handle: Tensor = None
         self.agreed: int | None = None
-        """The twin's count of writes when the two were last equal. None if the session's is newer."""
+        """The copy's count of writes when the two were last equal. None if the session's is newer."""
 
     @property
     def is_ahead(self) -> bool:
@@ -66,8 +66,8 @@ class Twin:
 
 class SessionRunner:
     def __init__(self) -> None:
-        self.context = Context("session", {})
-        self.twins: dict[Operation, Twin] = {}
+        self.context = GraphContext("session", {})
+        self.copies: dict[Operation, EagerCopy] = {}
         self._flows: dict[object, Flow] = {}
         self._programs: dict[Flow, list[Step] | None] = {}
         self._uses: dict[Flow, dict[Operation, bool]] = {}
@@ -95,7 +95,7 @@ class SessionRunner:
             step(values)
         return [np.array(_current(x, values))[()] for x in fetches]
 
-    # Keeping the twins and the session's own variables in step
+    # Keeping the copies and the session's own variables in step
 
     def _variables(self, flow: Flow) -> dict[Operation, bool]:
         """Those that it uses, and whether it may change them."""
@@ -110,29 +110,29 @@ class SessionRunner:
     def _pull(self, flow: Flow, values: Values) -> bool:
         """False if a variable has no value yet."""
         with variables.lock:
-            twins = {op: self.twins[op] for op in self._variables(flow)}
-            if behind := [x for x in twins.values() if x.agreed is None]:
+            copies = {op: self.copies[op] for op in self._variables(flow)}
+            if behind := [x for x in copies.values() if x.agreed is None]:
                 try:
                     current = values[RUN]({}, [x.reader for x in behind], [])
                 except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
                     return False
-                for twin, value in zip(behind, current, strict=True):
-                    twin.handle = private.new_variable(value)
-                    twin.agree()
-            values.update({op.outputs[0].name: twin.handle for op, twin in twins.items()})
+                for copy, value in zip(behind, current, strict=True):
+                    copy.handle = private.new_variable(value)
+                    copy.agree()
+            values.update({op.outputs[0].name: copy.handle for op, copy in copies.items()})
         return True
 
     def push(self, on_cpu: RunOnCPU, uses: dict[Operation, bool]) -> None:
         with variables.lock:
-            twins = {op: x for op, x in self.twins.items() if op in uses or x.shared}
-            if ahead := [x for x in twins.values() if x.is_ahead]:
+            copies = {op: x for op, x in self.copies.items() if op in uses or x.shared}
+            if ahead := [x for x in copies.values() if x.is_ahead]:
                 feeds = {x.setter.inputs[1].name: variables.read(x.handle) for x in ahead}
                 on_cpu(feeds, [], [x.setter for x in ahead])
-            for op, twin in twins.items():
+            for op, copy in copies.items():
                 if uses.get(op):
-                    twin.agreed = None
-                elif twin in ahead:
-                    twin.agree()
+                    copy.agreed = None
+                elif copy in ahead:
+                    copy.agree()
 
     def _on_cpu(
         self,
@@ -141,7 +141,7 @@ class SessionRunner:
         fetches: Sequence[Tensor],
         targets: Sequence[Operation],
     ) -> list[Any]:
-        if self.twins:
+        if self.copies:
             self.push(on_cpu, self._variables(self._flow(feeds, fetches, targets)))
         return on_cpu(feeds, fetches, targets)
 
@@ -171,14 +171,14 @@ class SessionRunner:
                 "it has a loop of TensorFlow 1. Call tf.compat.v1.enable_control_flow_v2() first"
             )
         for op in self._variables(flow):
-            twin = self.twins.get(op) or Twin(op)
+            copy = self.copies.get(op) or EagerCopy(op)
             if (
-                twin.reader is None
-                or twin.setter is None
-                or twin.setter.inputs[1].op.type in VARIABLES
+                copy.reader is None
+                or copy.setter is None
+                or copy.setter.inputs[1].op.type in VARIABLES
             ):
                 raise _UncuttableError(f"the variable {op.name} has no initializer")
-            self.twins[op] = twin
+            self.copies[op] = copy
         graph = next(iter(flow.before)).graph
         if any(is_reference(graph.get_tensor_by_name(name)) for name in flow.given):
             raise _UncuttableError("a variable is fed")

@@ -55,10 +55,9 @@ class Version:
     """The epsilon of the coarsest type that it computes in."""
     comparable: bool
     """It is meant to give the answers of TensorFlow's CPU kernels."""
-    compared: bool = False
 
 
-class _Key(NamedTuple):
+class _VersionKey(NamedTuple):
     shapes: object
     values: frozenset[tuple[int, bytes]]
 
@@ -66,7 +65,7 @@ class _Key(NamedTuple):
 class Versions:
     def __init__(self, segment: Segment) -> None:
         self.segment, self.compiled = segment, 0
-        self._kept: OrderedDict[_Key, Version | ObstacleError] = OrderedDict()
+        self._kept: OrderedDict[_VersionKey, Version | ObstacleError] = OrderedDict()
         self._needed = {
             n for n, x in enumerate(segment.tensors) if x.dtype == tf.bool and x.shape.rank == 0
         } | {n for n, x in enumerate(segment.tensors) if x.op.type in SHAPES}
@@ -87,13 +86,15 @@ class Versions:
             raise ObstacleError(found.culprit, found.reason)
         return found
 
-    def _key(self, arrays: dict[int, Array], handles: Sequence[Tensor]) -> _Key:
+    def _key(self, arrays: dict[int, Array], handles: Sequence[Tensor]) -> _VersionKey:
         shapes = (
             *(x.shape for x in arrays.values()),
             *(variables.resident(x).type for x in handles),
             *variables.numbering(handles),
         )
-        return _Key(shapes, frozenset((n, arrays[n].tobytes()) for n in self._baked_in(arrays)))
+        return _VersionKey(
+            shapes, frozenset((n, arrays[n].tobytes()) for n in self._baked_in(arrays))
+        )
 
     def _baked_in(self, arrays: dict[int, Array]) -> frozenset[int]:
         return frozenset(n for n in self._baked if arrays[n].size <= LARGEST_BAKED)
@@ -161,12 +162,8 @@ class Versions:
         ]
         kept = [*range(count), *(count + n for n in changed)]
         graph = Graph(graph.parameters, [graph.results[n] for n in kept])
-        executable = engine.compile(graph, self.segment.context.name)
-        executable.intermediates = {
-            held.slot
-            for x, held in zip(outputs, executable.program.results, strict=False)
-            if not self.segment.is_final(x)
-        }
+        intermediates = [n for n, x in enumerate(outputs) if not self.segment.is_final(x)]
+        executable = engine.compile(graph, self.segment.context.name, intermediates)
         # Under jit_compile, TensorFlow's own answer is that of XLA's CPU.
         engine.observer.compiled(
             executable, graph, exported.source if replay.met_jit else None, kept

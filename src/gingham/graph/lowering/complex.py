@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -76,6 +77,7 @@ class Complex:
 
 
 Number = Tensor | Complex
+N = TypeVar("N", bound=Number)
 
 
 def is_complex(dtype: DType) -> bool:
@@ -93,6 +95,29 @@ def parts(numbers: Iterable[Number]) -> list[Tensor]:
 def from_parts(tensors: Sequence[Tensor], dtypes: Iterable[DType]) -> list[Number]:
     given = iter(tensors)
     return [Complex(next(given), next(given)) if is_complex(x) else next(given) for x in dtypes]
+
+
+def conjugate_of(x: Number) -> Number:
+    return x.conjugate() if isinstance(x, Complex) else x
+
+
+def each_part(x: Number, function: Callable[[Tensor], Tensor]) -> Number:
+    return x.map(function) if isinstance(x, Complex) else function(x)
+
+
+def part_by_part(function: Callable[..., Tensor], *arguments: Any) -> Number:
+    """For a function that does the same to both parts. It takes its real arguments as they are."""
+    if not any(
+        isinstance(y, Complex) for x in arguments for y in (x if isinstance(x, list) else [x])
+    ):
+        return function(*arguments)
+
+    def part(x: Any, name: str) -> Any:
+        if isinstance(x, list):
+            return [part(y, name) for y in x]
+        return getattr(x, name) if isinstance(x, Complex) else x
+
+    return Complex(*(function(*part([*arguments], name)) for name in ("real", "imag")))
 
 
 def stored_type(shape: Shape, dtype: DType) -> tuple[Shape, DType]:
@@ -115,8 +140,8 @@ def bilinear(product: Callable[[Tensor, Tensor], Tensor], a: Complex, b: Complex
     return Complex(real, product(a.real, b.imag) + product(a.imag, b.real))
 
 
-def choose(condition: Tensor, a: Complex, b: Complex) -> Complex:
-    return Complex(where(condition, a.real, b.real), where(condition, a.imag, b.imag))
+def choose(condition: Tensor, a: N, b: N) -> N:
+    return cast(N, part_by_part(where, condition, a, b))
 
 
 def _by_size(z: Complex) -> tuple[Tensor, Tensor]:
@@ -201,6 +226,7 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "real": lambda z: z.real,
     "imag": lambda z: z.imag,
     "abs": abs,
+    "negate": Complex.__neg__,
     "multiply": Complex.__mul__,
     "divide": Complex.__truediv__,
     "maximum": lambda a, b: choose(a.precedes(b) | b.real.ne(b.real), b, a),

@@ -1,46 +1,54 @@
-"""Batch normalisation. JAX spells it out, but TensorFlow has operations for it."""
+"""Statistics, and batch normalisation with its gradients.
 
-from dataclasses import dataclass
+Everything that there is one of for each feature comes and goes with an extent of 1 on the `axes` that are
+summed.
+"""
 
-from gingham.graph.lowering.reductions import reduce_with
+import math
+from collections.abc import Sequence
+
+from gingham.graph.lowering.reductions import average, total
 from gingham.graph.tensor import Tensor, apply
 
 
-@dataclass(frozen=True)
-class BatchNorm:
-    x: Tensor
-    scale: Tensor
-    axis: int
-    """Of the features."""
-    epsilon: float
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, from two passes."""
+    centred = x - (mean := average(x, axes))
+    return mean, average(centred * centred, axes)
 
-    def _spread(self, by_feature: Tensor) -> Tensor:
-        return by_feature.broadcast(self.x.shape, [self.axis])
 
-    def _sum(self, terms: Tensor) -> Tensor:
-        return reduce_with("add", terms, self.x.other_axes(self.axis))
+def moments_in_one_pass(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Squares are taken about a rough mean, so that little cancels even where the mean is large."""
+    ranges = (range(n)[:: math.ceil(n / 4) if a in axes else 1] for a, n in enumerate(x.shape))
+    near = x - (rough := average(x.slice(*ranges), axes))
+    shift = average(near, axes)
+    return rough + shift, apply("maximum", average(near * near, axes) - shift * shift, 0)
 
-    @property
-    def _count(self) -> int:
-        return self.x.size // max(self.x.shape[self.axis], 1)
 
-    def inference(self, offset: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        gain = self.scale * apply("rsqrt", variance + self.epsilon)
-        return (self.x - self._spread(mean)) * self._spread(gain) + self._spread(offset)
+def affine(x: Tensor, scale: Tensor | None, offset: Tensor | None, shape: Sequence[int]) -> Tensor:
+    x = x if scale is None else x * scale.astype(x.dtype).reshape(*shape)
+    return x if offset is None else x + offset.astype(x.dtype).reshape(*shape)
 
-    def training(self, offset: Tensor) -> list[Tensor]:
-        """The result, the mean and the variance."""
-        mean = self._sum(self.x) / self._count
-        centred = self.x - self._spread(mean)
-        variance = self._sum(centred * centred) / self._count
-        return [self.inference(offset, mean, variance), mean, variance]
 
-    def grad(self, mean: Tensor, variance: Tensor, upstream: Tensor) -> list[Tensor]:
-        """For the operand, the scale and the offset."""
-        inverse = apply("rsqrt", variance + self.epsilon)
-        normal = (self.x - self._spread(mean)) * self._spread(inverse)
-        for_scale, for_offset = self._sum(upstream * normal), self._sum(upstream)
-        shift = self._spread(for_offset / self._count) + normal * self._spread(
-            for_scale / self._count
-        )
-        return [(upstream - shift) * self._spread(self.scale * inverse), for_scale, for_offset]
+def batch_norm(
+    x: Tensor, mean: Tensor, inverse: Tensor, scale: Tensor | None, offset: Tensor | None
+) -> Tensor:
+    """`inverse` is that of the deviation."""
+    return affine((x - mean) * affine(inverse, scale, None, mean.shape), None, offset, mean.shape)
+
+
+def batch_norm_gradients(
+    g: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    inverse: Tensor,
+    scale: Tensor | None,
+    axes: Sequence[int],
+    is_training: bool = True,
+) -> list[Tensor]:
+    """For x, the scale and the offset. In training, the statistics depend on x too."""
+    centred, count = x - mean, math.prod(x.extents(axes))
+    for_offset, for_scale = total(g, axes), total(g * centred, axes) * inverse
+    if is_training:
+        g = g - for_offset / count - centred * (for_scale * inverse / count)
+    return [g * affine(inverse, scale, None, mean.shape), for_scale, for_offset]

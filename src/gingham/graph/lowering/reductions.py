@@ -72,6 +72,19 @@ def reduce_with(name: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     return _reduce([wide], [start], axes, monoid(name), ordered=False)[0].astype(x.dtype)
 
 
+def kept(total: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A reduction of x, with an extent of 1 on its axes."""
+    return total.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
+
+
+def total(x: Tensor, axes: Sequence[int], name: str = "add") -> Tensor:
+    return kept(reduce_with(name, x, axes), x, axes)
+
+
+def average(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(x, axes) / math.prod(x.extents(axes))
+
+
 def reduce(
     operands: Sequence[Tensor],
     initial: Sequence[Tensor],

@@ -17,7 +17,16 @@ from collections.abc import Callable, Sequence
 from gingham.base.dtypes import F64, I32, widened
 from gingham.base.target import ceil_div
 from gingham.graph.lowering import complex
-from gingham.graph.lowering.complex import Complex, Number, from_parts, parts
+from gingham.graph.lowering.complex import (
+    Complex,
+    Number,
+    choose,
+    conjugate_of,
+    each_part,
+    from_parts,
+    part_by_part,
+    parts,
+)
 from gingham.graph.lowering.contractions import contract
 from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import dynamic_slice, dynamic_update_slice
@@ -32,29 +41,15 @@ def block_size(x: Number) -> int:
     return 32 if parts([x])[0].dtype == F64 else 64
 
 
-def _each(x: Number, function: Callable[[Tensor], Tensor]) -> Number:
-    return x.map(function) if isinstance(x, Complex) else function(x)
-
-
 def _arithmetic(name: str, a: Number, b: Number) -> Number:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return apply(name, a, b)
     return {"subtract": Complex.__sub__, **complex.FUNCTIONS}[name](Complex.of(a), Complex.of(b))
 
 
-def _choose(condition: Tensor, a: Number, b: Number) -> Number:
-    chosen = [where(condition, x, y) for x, y in zip(parts([a]), parts([b]), strict=True)]
-    return from_parts(chosen, [a.dtype])[0]
-
-
 def transposed(x: Number, conjugate: bool = False) -> Number:
-    x = x.conjugate() if conjugate and isinstance(x, Complex) else x
-    return _each(x, lambda part: part.move_axis(-1, -2))
-
-
-def _pairwise(function: Callable[..., Tensor], *numbers: Number) -> Number:
-    each = zip(*(parts([x]) for x in numbers), strict=True)
-    return from_parts([function(*x) for x in each], [numbers[0].dtype])[0]
+    x = conjugate_of(x) if conjugate else x
+    return each_part(x, lambda part: part.move_axis(-1, -2))
 
 
 def _less_product(x: Number, a: Number, b: Number) -> Number:
@@ -66,10 +61,6 @@ def _less_product(x: Number, a: Number, b: Number) -> Number:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return _arithmetic("subtract", x, product(a, b))
     return _arithmetic("subtract", x, complex.bilinear(product, Complex.of(a), Complex.of(b)))
-
-
-def _conjugate(x: Number) -> Number:
-    return x.conjugate() if isinstance(x, Complex) else x
 
 
 def _split(x: Tensor, axis: int, size: int, number: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -86,7 +77,7 @@ def block_of(x: Tensor, axis: int, size: int, number: Tensor) -> Tensor:
 
 
 def _block(x: Number, axis: int, size: int, number: Tensor) -> Number:
-    return _each(x, lambda part: block_of(part, axis, size, number))
+    return each_part(x, lambda part: block_of(part, axis, size, number))
 
 
 def _with_block(x: Number, axis: int, number: Tensor, block: Number) -> Number:
@@ -95,7 +86,7 @@ def _with_block(x: Number, axis: int, number: Tensor, block: Number) -> Number:
         new = new.reshape(*new.shape[:axis], 1, *new.shape[axis:])
         return dynamic_update_slice(blocks, new, starts).reshape(*part.shape)
 
-    return _pairwise(updated, x, block)
+    return part_by_part(updated, x, block)
 
 
 def _steps(count: int, step: Callable[[Tensor, Number], Number], x: Number) -> Number:
@@ -106,28 +97,28 @@ def _steps(count: int, step: Callable[[Tensor, Number], Number], x: Number) -> N
 
 
 def _zeros_like(x: Number) -> Number:
-    return _each(x, lambda part: full(part.shape, 0, part.dtype))
+    return each_part(x, lambda part: full(part.shape, 0, part.dtype))
 
 
 def _cut(x: Number, rows: range, columns: range) -> Number:
-    return _each(x, lambda part: part.slice(range(part.shape[0]), rows, columns))
+    return each_part(x, lambda part: part.slice(range(part.shape[0]), rows, columns))
 
 
 def _as_batch(x: Number) -> Number:
     """Of matrices, in a type that devices compute in."""
     shape = (math.prod(x.shape[:-2]), *x.shape[-2:])
-    return _each(x, lambda part: part.astype(widened(part.dtype)).reshape(*shape))
+    return each_part(x, lambda part: part.astype(widened(part.dtype)).reshape(*shape))
 
 
 def _as_given(x: Number, like: Number) -> Number:
-    return _pairwise(lambda part, old: part.astype(old.dtype).reshape(*old.shape), x, like)
+    return part_by_part(lambda part, old: part.astype(old.dtype).reshape(*old.shape), x, like)
 
 
 def in_whole_blocks(a: Number) -> Number:
     """Square matrices, continued with ones along the diagonal."""
     order = a.shape[-1]
     spare = (0, -order % block_size(a), 0)
-    padded = _each(a, lambda part: part.pad(0, [(0, 0, 0), spare, spare]))
+    padded = each_part(a, lambda part: part.pad(0, [(0, 0, 0), spare, spare]))
     rows, columns = iota(padded.shape, 1), iota(padded.shape, 2)
     real, *imaginary = parts([padded])
     real = where(rows.eq(columns) & (rows >= order), 1, real)
@@ -149,7 +140,7 @@ def cholesky(a: Number, lower: bool) -> Number:
     # A pivot that fails spoils all later ones.
     last = parts([_cut(factor, *[range(order - 1, order)] * 2)])[0]
     is_lower = iota(factor.shape, 1) >= iota(factor.shape, 2)
-    factor = _each(factor, lambda x: where(last.ne(last), math.nan, where(is_lower, x, 0)))
+    factor = each_part(factor, lambda x: where(last.ne(last), math.nan, where(is_lower, x, 0)))
     return _as_given(factor if lower else transposed(factor, conjugate=True), a)
 
 
@@ -162,27 +153,27 @@ def _factor_panels(a: Number) -> Number:
         height = order - start
         panel = _factor_panel(_cut(a, range(height), range(min(width, height))))
         panels.append(
-            _each(panel, functools.partial(Tensor.pad_axis, axis=1, before=start, after=0))
+            each_part(panel, functools.partial(Tensor.pad_axis, axis=1, before=start, after=0))
         )
         if rest := range(width, height):
             below = _cut(panel, rest, range(width))
-            a = _less_product(_cut(a, rest, rest), below, _conjugate(below))
-    return _pairwise(lambda *each: concatenate(each, 2), *panels)
+            a = _less_product(_cut(a, rest, rest), below, conjugate_of(below))
+    return part_by_part(lambda *each: concatenate(each, 2), *panels)
 
 
 def _factor_panel(a: Number) -> Number:
     size = block_size(a)
 
     def step(number: Tensor, factor: Number) -> Number:
-        finished = _conjugate(_block(factor, 1, size, number))
+        finished = conjugate_of(_block(factor, 1, size, number))
         column = _less_product(_block(a, 2, size, number), factor, finished)
         corner = _factor_block(_block(column, 1, size, number))
-        below = _solve_block(_conjugate(corner), column)
+        below = _solve_block(conjugate_of(corner), column)
         place, batch = iota(column.shape, 1) - number * size, column.shape[0]
         shape = (batch, column.shape[1] // size, size, size)
-        corner = _each(corner, lambda x: x.broadcast(shape, [0, 2, 3]).reshape(*column.shape))
-        corner = _choose(place >= 0, corner, _zeros_like(corner))
-        return _with_block(factor, 2, number, _choose(place >= size, below, corner))
+        corner = each_part(corner, lambda x: x.broadcast(shape, [0, 2, 3]).reshape(*column.shape))
+        corner = choose(place >= 0, corner, _zeros_like(corner))
+        return _with_block(factor, 2, number, choose(place >= size, below, corner))
 
     return _steps(a.shape[2] // size, step, _zeros_like(a))
 
@@ -197,12 +188,12 @@ def _factor_block(a: Number) -> Number:
         column = _block(rest, 2, 1, number)
         pivot = parts([_block(column, 1, 1, number)])[0]
         root = apply("sqrt", where(pivot > 0, pivot, math.nan))
-        column = _each(column, lambda part: part / root)
+        column = each_part(column, lambda part: part / root)
         outer = _arithmetic("multiply", column, transposed(column, conjugate=True))
-        later = _choose(columns > number, _arithmetic("subtract", rest, outer), rest)
-        return _choose(columns.eq(number), column, later)
+        later = choose(columns > number, _arithmetic("subtract", rest, outer), rest)
+        return choose(columns.eq(number), column, later)
 
-    return _choose(rows >= columns, _steps(order, step, a), _zeros_like(a))
+    return choose(rows >= columns, _steps(order, step, a), _zeros_like(a))
 
 
 # Solving
@@ -224,7 +215,7 @@ def solve(a: Number, b: Number, left: bool, lower: bool, unit_diagonal: bool) ->
         (matrices,) = from_parts(units, [matrices.dtype])
 
     def turned(x: Number, axes: Sequence[int]) -> Number:
-        return x if lower else _each(x, lambda part: part.reverse(axes))
+        return x if lower else each_part(x, lambda part: part.reverse(axes))
 
     x = turned(_solve_lower(turned(matrices, [1, 2]), turned(sides, [2])), [2])
     return _as_given(transposed(x) if left else x, b)
@@ -235,12 +226,12 @@ def _solve_lower(a: Number, sides: Number) -> Number:
     order, size = a.shape[-1], block_size(a)
     if order <= size:
         return _solve_block(a, sides)
-    a, padded = in_whole_blocks(a), _each(sides, lambda x: x.pad_axis(2, 0, -order % size))
+    a, padded = in_whole_blocks(a), each_part(sides, lambda x: x.pad_axis(2, 0, -order % size))
 
     def step(number: Tensor, x: Number) -> Number:
         rows = _block(a, 1, size, number)
         # What lies on and above the diagonal might turn those zeros into NaN.
-        earlier = _choose(iota(rows.shape, 2) < number * size, rows, _zeros_like(rows))
+        earlier = choose(iota(rows.shape, 2) < number * size, rows, _zeros_like(rows))
         rest = _less_product(_block(padded, 2, size, number), x, earlier)
         return _with_block(x, 2, number, _solve_block(_block(rows, 2, size, number), rest))
 
@@ -259,6 +250,6 @@ def _solve_block(a: Number, sides: Number) -> Number:
         column, places = transposed(_block(a, 2, 1, number)), iota(x.shape, 2)
         found = _arithmetic("divide", _block(x, 2, 1, number), _block(column, 2, 1, number))
         reduced = _arithmetic("subtract", x, _arithmetic("multiply", column, found))
-        return _choose(places.eq(number), found, _choose(places > number, reduced, x))
+        return choose(places.eq(number), found, choose(places > number, reduced, x))
 
     return _steps(order, step, sides)

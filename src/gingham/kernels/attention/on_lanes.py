@@ -12,7 +12,7 @@ from gingham.graph.index import ZERO, Index
 from gingham.graph.nodes import BAND_STEP, Contract, Node
 from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
 from gingham.kernels.builder import Value
-from gingham.kernels.contract import Block, Loader, Operand, run_of
+from gingham.kernels.contract import Block, Operand, TileLoader, run_of
 from gingham.kernels.elements import Elements
 from gingham.kernels.variant import Variant, Workaround
 from gingham.passes.tiles import PADDING
@@ -67,8 +67,8 @@ class OnLanes(Tiling):
 
     def _loader(
         self, rows: Rows, operand: Operand, lines: int, origin: Index, item: Index
-    ) -> Loader:
-        return Loader(
+    ) -> TileLoader:
+        return TileLoader(
             rows.elements, operand, (lines, self.depth), self.width, rows.batch, origin, item, 1
         )
 
@@ -133,7 +133,7 @@ class OnLanes(Tiling):
         return (first + second) * itemsize + pooled_bytes(self.part, self.rows, self.terms // SIDE)
 
 
-def _refill(loaders: list[Loader], stretch: Index) -> None:
+def _refill(loaders: list[TileLoader], stretch: Index) -> None:
     for loader in loaders:
         loader.fetch(stretch)
     loaders[0].k.keyword("barrier")

@@ -32,7 +32,7 @@ RUN = 8
 """Weights that are stored at once."""
 
 
-class _Layout(NamedTuple):
+class _TileStarts(NamedTuple):
     """Where each tile starts in local memory, in words. The lists have one for each product."""
 
     queries: list[int]
@@ -65,7 +65,7 @@ class OnUnits(Tiling):
         return ceil_div(self.part.scores[scores].length, self.unit.depth) * self.unit.depth
 
     @property
-    def _layout(self) -> _Layout:
+    def _layout(self) -> _TileStarts:
         """Queries and results are there only before and after the loop, so they may overlap the rest."""
         depths, end = list(map(self._depth, self.part.scores)), 0
 
@@ -83,7 +83,7 @@ class OnUnits(Tiling):
         scores = place(self.rows * self._pitch for _ in depths)
         starts = place(queries) if self.keeps_queries else [0] * len(depths)
         results = self._results.result_bytes(self.unit) // 4 * multiplies
-        return _Layout(starts, keys, values, scores, max(end, *queries, results))
+        return _TileStarts(starts, keys, values, scores, max(end, *queries, results))
 
     @property
     def local_bytes(self) -> int:

@@ -1,11 +1,9 @@
 """Activation functions and their gradients. A gradient takes the one from upstream first."""
 
-from __future__ import annotations
-
 import math
 
 from gingham.frontends.pytorch.rules.pointwise import clamp, maximum, minimum, pointwise
-from gingham.frontends.pytorch.rules.table import Operation, Value, cast, rule, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, Value, cast, rule, wide
 from gingham.graph.lowering.numerics import logistic
 from gingham.graph.lowering.special import erfc, exp, log1p
 from gingham.graph.tensor import Tensor, apply, where
@@ -68,13 +66,13 @@ pointwise({
 
 
 @rule()
-def relu(_: Operation, x: Tensor) -> Tensor:
+def relu(_: AtenOp, x: Tensor) -> Tensor:
     return apply("maximum", x, 0)
 
 
 @rule()
 def elu_backward(
-    _: Operation, g: Tensor, alpha: Value, scale: Value, rate: Value, is_result: bool, x: Tensor
+    _: AtenOp, g: Tensor, alpha: Value, scale: Value, rate: Value, is_result: bool, x: Tensor
 ) -> Tensor:
     g, x = wide(g), wide(x)
     alpha, scale, rate = (cast(y, x.dtype) for y in (alpha, scale, rate))
@@ -83,5 +81,5 @@ def elu_backward(
 
 
 @rule("native_dropout_backward")
-def masked_and_scaled(_: Operation, x: Tensor, keep: Tensor, scale: Value) -> Tensor:
+def masked_and_scaled(_: AtenOp, x: Tensor, keep: Tensor, scale: Value) -> Tensor:
     return (x := wide(x)) * where(keep, cast(scale, x.dtype), 0)

@@ -3,14 +3,13 @@
 The gradient computes the weights again. Where one program has both passes, the two are merged.
 """
 
-from __future__ import annotations
-
 import math
 
 from gingham.base.dtypes import BOOL, widened
 from gingham.frontends.pytorch.rules.reductions import softmax
-from gingham.frontends.pytorch.rules.table import Operation, Value, cast, rule, total, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, Value, cast, rule, wide
 from gingham.graph.lowering.contractions import contract
+from gingham.graph.lowering.reductions import total
 from gingham.graph.tensor import Tensor, iota, where
 
 
@@ -48,7 +47,7 @@ def _dropped(x: Tensor, keep: Tensor | None, gain: Value) -> Tensor:
 
 @rule()
 def attention(
-    _: Operation,
+    _: AtenOp,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -63,7 +62,7 @@ def attention(
 
 @rule()
 def attention_backward(
-    _: Operation,
+    _: AtenOp,
     g: Tensor,
     result: Tensor,
     q: Tensor,

@@ -1,39 +1,34 @@
 """Complex arithmetic and Fourier transforms. A complex tensor reaches a rule as two real ones."""
 
-from __future__ import annotations
-
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham.base.dtypes import F32, F64, is_float
+from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch.rules import pointwise, products  # noqa: F401  It extends their rules.
-from gingham.frontends.pytorch.rules.table import (
-    RULES,
-    NotOnDeviceError,
-    Operation,
-    Value,
-    cast,
-    is_value,
-    rule,
-)
-from gingham.graph.lowering import complex as numbers
+from gingham.frontends.pytorch.rules.table import RULES, AtenOp, Value, cast, is_value, rule
 from gingham.graph.lowering import fourier
-from gingham.graph.lowering.complex import Complex, bilinear, is_complex, part_type
+from gingham.graph.lowering.complex import (
+    FUNCTIONS,
+    Complex,
+    bilinear,
+    conjugate_of,
+    each_part,
+    is_complex,
+    part_type,
+)
 from gingham.graph.tensor import Tensor, apply
 
+COMMON_NAMES = {"mul": "multiply", "div": "divide", "neg": "negate", "exp": "exponential"}
 FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=None: a + (b if alpha is None else b.map(lambda x: x * alpha.real)),
     "sub": lambda a, b, alpha=None: a - (b if alpha is None else b.map(lambda x: x * alpha.real)),
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
     "abs": abs,
-    "exp": numbers.exp,
     "eq": Complex.eq,
     "ne": lambda a, b: ~a.eq(b),
     "sgn": lambda z: z.map(lambda x: apply("select", abs(z).eq(0), 0, x / abs(z))),
+    **{name: FUNCTIONS[common] for name, common in COMMON_NAMES.items()},
 }
 
 
@@ -41,7 +36,7 @@ def _extend(name: str, formula: Callable[..., Any]) -> None:
     for_reals = RULES[name].function
 
     @rule(name, takes_complex=True)
-    def lower(op: Operation, *arguments: Value) -> Any:
+    def lower(op: AtenOp, *arguments: Value) -> Any:
         given = [x for x in arguments if isinstance(x, Complex)]
         if not given:
             return for_reals(op, *arguments)
@@ -61,32 +56,32 @@ for _name, _formula in FORMULAS.items():
 
 
 @rule("mm bmm", takes_complex=True)
-def product(op: Operation, a: Any, b: Any) -> Any:
+def product(op: AtenOp, a: Any, b: Any) -> Any:
     if isinstance(a, Complex) != isinstance(b, Complex):
         raise NotOnDeviceError("its operands differ in type")
     return bilinear(products.matmul, a, b) if isinstance(a, Complex) else products.matmul(a, b)
 
 
 @rule("complex", takes_complex=True)
-def from_parts(op: Operation, real: Tensor, imaginary: Tensor) -> Complex:
+def from_parts(op: AtenOp, real: Tensor, imaginary: Tensor) -> Complex:
     return Complex(real, imaginary)
 
 
 @rule(takes_complex=True)
-def polar(_: Operation, size: Tensor, angle: Tensor) -> Complex:
+def polar(_: AtenOp, size: Tensor, angle: Tensor) -> Complex:
     return Complex(size * apply("cosine", angle), size * apply("sine", angle))
 
 
 @rule("angle", takes_complex=True)
-def angle_of(op: Operation, z: Tensor | Complex) -> Tensor:
+def angle_of(op: AtenOp, z: Tensor | Complex) -> Tensor:
     if isinstance(z, Complex):
         return apply("atan2", z.imag, z.real)
     return apply("select", z.ne(z), z.astype(op.dtype), (z < 0).astype(op.dtype) * math.pi)
 
 
 @rule("_conj_physical", takes_complex=True)
-def conjugate(_: Operation, z: Tensor | Complex) -> Tensor | Complex:
-    return z.conjugate() if isinstance(z, Complex) else z
+def conjugate(_: AtenOp, z: Tensor | Complex) -> Tensor | Complex:
+    return conjugate_of(z)
 
 
 def _transformed(
@@ -98,12 +93,8 @@ def _transformed(
         raise NotOnDeviceError
     order = [*part.other_axes(*dims), *dims]
     back = [order.index(axis) for axis in range(part.rank)]
-
-    def each(z: Any, function: Callable[[Tensor], Tensor]) -> Any:
-        return z.map(function) if isinstance(z, Complex) else function(z)
-
-    result = transform(each(x, lambda y: y.transpose(*order)))
-    return each(result, lambda y: (y * scale).transpose(*back))  # type: ignore[no-any-return]
+    result = transform(each_part(x, lambda y: y.transpose(*order)))
+    return each_part(result, lambda y: (y * scale).transpose(*back))
 
 
 def _scale(lengths: Sequence[int], normalisation: int, is_inverse: bool) -> float:
@@ -112,13 +103,13 @@ def _scale(lengths: Sequence[int], normalisation: int, is_inverse: bool) -> floa
 
 
 @rule("_fft_c2c", takes_complex=True)
-def fft(_: Operation, z: Complex, dims: list[int], normalisation: int, forward: bool) -> Any:
+def fft(_: AtenOp, z: Complex, dims: list[int], normalisation: int, forward: bool) -> Any:
     scale = _scale(z.real.extents(dims), normalisation, not forward)
     return _transformed(lambda x: fourier.fft(x, range(-len(dims), 0), not forward), z, dims, scale)
 
 
 @rule("_fft_r2c", takes_complex=True)
-def real_fft(op: Operation, x: Tensor, dims: list[int], normalisation: int, onesided: bool) -> Any:
+def real_fft(op: AtenOp, x: Tensor, dims: list[int], normalisation: int, onesided: bool) -> Any:
     if not onesided:
         return fft(op, Complex.of(x), dims, normalisation, True)
     lengths = x.extents(dims)
@@ -128,9 +119,7 @@ def real_fft(op: Operation, x: Tensor, dims: list[int], normalisation: int, ones
 
 
 @rule("_fft_c2r", takes_complex=True)
-def inverse_real_fft(
-    op: Operation, z: Complex, dims: list[int], normalisation: int, last: int
-) -> Any:
+def inverse_real_fft(op: AtenOp, z: Complex, dims: list[int], normalisation: int, last: int) -> Any:
     lengths = [op.shape[axis] for axis in dims]
     z = z.map(lambda x: x.slice_axis(dims[-1], range(last // 2 + 1)))
     return _transformed(

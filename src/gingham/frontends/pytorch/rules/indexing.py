@@ -1,7 +1,5 @@
 """Reads and writes at positions that are data. An index out of range is an error, as on the CPU."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gingham.base.dtypes import I32, I64, is_float
+from gingham.base.errors import NotOnDeviceError
 from gingham.base.target import LARGEST_32_BIT
 from gingham.frontends.pytorch.rules.table import (
+    AtenOp,
     Complaint,
     Limit,
-    NotOnDeviceError,
-    Operation,
     Value,
     at_least_1d,
     cast,
@@ -48,7 +46,7 @@ def _replace(_: Tensor, new: Tensor) -> list[Tensor]:
 
 
 def checked(
-    op: Operation,
+    op: AtenOp,
     index: Tensor,
     x: Tensor,
     dim: int,
@@ -109,13 +107,13 @@ def _reduced(table: Tensor, rows: Tensor, updates: Tensor, how: str, includes_ow
 
 
 @rule()
-def embedding(op: Operation, table: Tensor, index: Tensor, *options: Any) -> Tensor:
+def embedding(op: AtenOp, table: Tensor, index: Tensor, *options: Any) -> Tensor:
     return take_rows(table, checked(op, index, table, 0))
 
 
 @rule()
 def embedding_dense_backward(
-    op: Operation, g: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool
+    op: AtenOp, g: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool
 ) -> Tensor:
     rows, g = where(index.eq(padding), -1, index.astype(I32)), wide(g)
     zeros = full(op.shape, 0, g.dtype)
@@ -125,7 +123,7 @@ def embedding_dense_backward(
 
 
 def _slices(
-    op: Operation, x: Tensor, dim: int, index: Tensor, wraps: bool = False
+    op: AtenOp, x: Tensor, dim: int, index: Tensor, wraps: bool = False
 ) -> tuple[Tensor, Tensor]:
     """It with that axis first, and the rows."""
     x = at_least_1d(x)
@@ -133,13 +131,13 @@ def _slices(
 
 
 @linear_rule()
-def index_select(op: Operation, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def index_select(op: AtenOp, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return take_rows(*_slices(op, x, dim, index)).move_axis(0, dim)
 
 
 @rule()
 def index_add(
-    op: Operation, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Value
+    op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Value
 ) -> Tensor:
     updates = at_least_1d(wide(source)).move_axis(dim, 0)
     updates *= cast(alpha, updates.dtype)
@@ -147,13 +145,13 @@ def index_add(
 
 
 @linear_rule()
-def index_copy(op: Operation, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def index_copy(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     updates = at_least_1d(source).move_axis(dim, 0)
     return put_rows(*_slices(op, x, dim, index), updates, _replace).move_axis(0, dim)
 
 
 @rule()
-def index_fill(op: Operation, x: Tensor, dim: int, index: Tensor, value: Value) -> Tensor:
+def index_fill(op: AtenOp, x: Tensor, dim: int, index: Tensor, value: Value) -> Tensor:
     table, rows = _slices(op, x, dim, index, wraps=True)
     updates = cast(value, x.dtype).broadcast((rows.size, *table.shape[1:]))
     return put_rows(table, rows, updates, _replace).move_axis(0, dim)
@@ -161,7 +159,7 @@ def index_fill(op: Operation, x: Tensor, dim: int, index: Tensor, value: Value) 
 
 @rule()
 def index_reduce(
-    op: Operation, x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any
+    op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any
 ) -> Tensor:
     updates = at_least_1d(source).move_axis(dim, 0)
     return _reduced(*_slices(op, x, dim, index), updates, *how).move_axis(0, dim)
@@ -171,12 +169,12 @@ def index_reduce(
 
 
 @linear_rule()
-def gather(op: Operation, x: Tensor, dim: int, index: Tensor, sparse: bool) -> Tensor:
+def gather(op: AtenOp, x: Tensor, dim: int, index: Tensor, sparse: bool) -> Tensor:
     x = at_least_1d(x)
     return take_along(x, checked(op, at_least_1d(index), x, dim, RuntimeError), dim)
 
 
-def _elements(op: Operation, x: Tensor, dim: int, index: Tensor, source: Value) -> list[Tensor]:
+def _elements(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Value) -> list[Tensor]:
     """It flattened, the position of each update, and the updates."""
     x, index = at_least_1d(x), at_least_1d(index)
     if not index.size:
@@ -193,39 +191,37 @@ def _elements(op: Operation, x: Tensor, dim: int, index: Tensor, source: Value) 
 
 
 @rule()
-def scatter(
-    op: Operation, x: Tensor, dim: int, index: Tensor, source: Value, how: str = ""
-) -> Tensor:
+def scatter(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Value, how: str = "") -> Tensor:
     table, rows, updates = _elements(op, x, dim, index, source)
     return put_rows(table, rows, updates, monoid(COMBINERS[how]) if how else _replace)
 
 
 @linear_rule()
-def scatter_add(op: Operation, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def scatter_add(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return scatter(op, x, dim, index, source, "add")
 
 
 @rule()
 def scatter_reduce(
-    op: Operation, x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, includes_own: bool
+    op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, includes_own: bool
 ) -> Tensor:
     table, rows, updates = _elements(op, x, dim, index, source)
     return _reduced(table, rows, updates, how, includes_own)
 
 
 @linear_rule()
-def take(op: Operation, x: Tensor, index: Tensor) -> Tensor:
+def take(op: AtenOp, x: Tensor, index: Tensor) -> Tensor:
     return take_rows(flat := x.reshape(x.size), checked(op, index, flat, 0, wraps=True))
 
 
 @linear_rule()
-def put(op: Operation, x: Tensor, index: Tensor, source: Tensor, accumulates: bool) -> Tensor:
+def put(op: AtenOp, x: Tensor, index: Tensor, source: Tensor, accumulates: bool) -> Tensor:
     rows = checked(op, index, flat := x.reshape(x.size), 0, wraps=True)
     return put_rows(flat, rows, source, monoid("add") if accumulates else _replace)
 
 
 @rule()
-def masked_scatter(op: Operation, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def masked_scatter(op: AtenOp, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     require_alike(x, source)
     chosen = mask.broadcast(op.shape).reshape(math.prod(op.shape))
     (counts,) = running_totals([chosen.astype(I32)], [scalar(0, I32)], monoid("add"))
@@ -252,7 +248,7 @@ class _Selection(NamedTuple):
     """So many of the result's axes come before those of the rows."""
 
     @classmethod
-    def of(cls, op: Operation, x: Tensor, indices: Sequence[Tensor | None]) -> _Selection:
+    def of(cls, op: AtenOp, x: Tensor, indices: Sequence[Tensor | None]) -> "_Selection":
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         shape: Shape = np.broadcast_shapes(*(index.shape for index in given.values()))
         rows = None
@@ -276,14 +272,14 @@ class _Selection(NamedTuple):
 
 
 @linear_rule("index _unsafe_index")
-def index_(op: Operation, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+def index_(op: AtenOp, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     chosen = _Selection.of(op, x, indices)
     return take_rows(chosen.table, chosen.rows).transpose(*chosen.result_order)
 
 
 @linear_rule("index_put _index_put_impl _unsafe_index_put")
 def index_put(
-    op: Operation,
+    op: AtenOp,
     x: Tensor,
     indices: list[Tensor | None],
     values: Value,
@@ -308,7 +304,7 @@ def index_put(
 
 @rule("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(
-    _: Operation,
+    _: AtenOp,
     edges: Tensor,
     values: Value,
     narrow: bool,
@@ -330,5 +326,5 @@ def searchsorted(
 
 
 @rule()
-def bucketize(op: Operation, values: Value, edges: Tensor, narrow: bool, right: bool) -> Tensor:
+def bucketize(op: AtenOp, values: Value, edges: Tensor, narrow: bool, right: bool) -> Tensor:
     return searchsorted(op, edges, values, narrow, right, None, None)

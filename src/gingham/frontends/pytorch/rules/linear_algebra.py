@@ -1,12 +1,12 @@
 """Factorisations and solutions of linear systems. Each reports failure in `info`, as LAPACK does."""
 
-from __future__ import annotations
-
 from gingham.base.dtypes import I32
-from gingham.frontends.pytorch.rules.table import NotOnDeviceError, Operation, rule, total
+from gingham.base.errors import NotOnDeviceError
+from gingham.frontends.pytorch.rules.table import AtenOp, rule
 from gingham.graph.lowering import pivoting, triangular
 from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import take_along
+from gingham.graph.lowering.reductions import total
 from gingham.graph.tensor import Tensor, coordinates, iota, where
 
 
@@ -30,20 +30,20 @@ def _solved(a: Tensor, b: Tensor, left: bool, lower: bool, is_unit: bool = False
 
 @rule()
 def linalg_solve_triangular(
-    op: Operation, a: Tensor, b: Tensor, upper: bool, left: bool, is_unit: bool
+    op: AtenOp, a: Tensor, b: Tensor, upper: bool, left: bool, is_unit: bool
 ) -> Tensor:
     return _solved(a, b.broadcast(op.shape), left, not upper, is_unit)
 
 
 @rule()
-def cholesky_solve(op: Operation, b: Tensor, factor: Tensor, upper: bool) -> Tensor:
+def cholesky_solve(op: AtenOp, b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.move_axis(-1, -2) if upper else factor
     halfway = _solved(lower, b.broadcast(op.shape), True, True)
     return _solved(lower.move_axis(-1, -2), halfway, True, False)
 
 
 @rule()
-def linalg_lu_factor_ex(op: Operation, a: Tensor, pivots: bool, checks: bool) -> list[Tensor]:
+def linalg_lu_factor_ex(op: AtenOp, a: Tensor, pivots: bool, checks: bool) -> list[Tensor]:
     if not (pivots and a.size):
         raise NotOnDeviceError
     factors, swaps, _ = pivoting.lu(a)
@@ -59,7 +59,7 @@ def linalg_lu_factor_ex(op: Operation, a: Tensor, pivots: bool, checks: bool) ->
 
 
 @rule()
-def order_of_rows(op: Operation, swaps: Tensor, height: int) -> Tensor:
+def order_of_rows(op: AtenOp, swaps: Tensor, height: int) -> Tensor:
     """Each row follows the exchanges backwards, to where it began."""
     steps = swaps.shape[-1]
 
@@ -72,7 +72,7 @@ def order_of_rows(op: Operation, swaps: Tensor, height: int) -> Tensor:
 
 
 @rule()
-def cholesky_factor(_: Operation, a: Tensor) -> list[Tensor]:
+def cholesky_factor(_: AtenOp, a: Tensor) -> list[Tensor]:
     factor = triangular.cholesky(a, lower=True)
     assert isinstance(factor, Tensor)
     succeeds = total(_diagonal(factor) > 0, range(a.rank - 1), "and").reshape()

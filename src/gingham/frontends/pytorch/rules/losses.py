@@ -1,22 +1,14 @@
 """Loss functions and their gradients."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from gingham.base.dtypes import I32, I64
+from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch.rules.indexing import take_rows
 from gingham.frontends.pytorch.rules.pointwise import Formula, clamp, in_common_type, sign
-from gingham.frontends.pytorch.rules.table import (
-    Complaint,
-    Limit,
-    NotOnDeviceError,
-    Operation,
-    rule,
-    total,
-    wide,
-)
+from gingham.frontends.pytorch.rules.table import AtenOp, Complaint, Limit, rule, wide
 from gingham.graph.lowering.indexing import take_along
+from gingham.graph.lowering.reductions import total
 from gingham.graph.lowering.special import exp, log, log1p
 from gingham.graph.tensor import Tensor, apply, iota, where
 
@@ -48,7 +40,7 @@ def _labels(
 
 @rule("nll_loss_forward nll_loss2d_forward")
 def nll_loss(
-    op: Operation, x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int
+    op: AtenOp, x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> list[Any]:
     axis, labels, weights = _labels(x := wide(x), labels, weight, ignored)
     counts = labels.ne(ignored)
@@ -63,7 +55,7 @@ def nll_loss(
 
 @rule("nll_loss_backward nll_loss2d_backward")
 def nll_loss_backward(
-    _: Operation,
+    _: AtenOp,
     g: Tensor,
     x: Tensor,
     labels: Tensor,
@@ -81,13 +73,13 @@ def nll_loss_backward(
 
 def _of_difference(name: str, loss: Formula, slope: Formula) -> None:
     @rule(name)
-    def forward(op: Operation, x: Tensor, target: Tensor, reduction: int, *rest: float) -> Tensor:
+    def forward(op: AtenOp, x: Tensor, target: Tensor, reduction: int, *rest: float) -> Tensor:
         x, target = in_common_type(op, (x, target))
         return _reduced(loss(x - target, *rest), reduction)
 
     @rule(f"{name}_backward")
     def backward(
-        op: Operation, g: Tensor, x: Tensor, target: Tensor, reduction: int, *rest: float
+        op: AtenOp, g: Tensor, x: Tensor, target: Tensor, reduction: int, *rest: float
     ) -> Any:
         g, x, target = in_common_type(op, (g, x, target))
         return g * slope(x - target, *rest) / (x.size if reduction == MEAN else 1)
@@ -108,7 +100,7 @@ _of_difference(
 
 @rule()
 def binary_cross_entropy(
-    op: Operation, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+    op: AtenOp, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
     x, target, weight = in_common_type(op, (x, target.reshape(*x.shape), weight))
     for name, y in (("input", x), ("target", target)):
@@ -124,7 +116,7 @@ def binary_cross_entropy(
 
 @rule()
 def binary_cross_entropy_backward(
-    op: Operation, g: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+    op: AtenOp, g: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
     g, x, target, weight = in_common_type(op, (g, x, target.reshape(*x.shape), weight))
     slope: Tensor = g * (x - target) / apply("maximum", (1 - x) * x, 1e-12)
@@ -133,7 +125,7 @@ def binary_cross_entropy_backward(
 
 @rule()
 def binary_cross_entropy_with_logits(
-    op: Operation,
+    op: AtenOp,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,

@@ -1,15 +1,13 @@
 """Operators that make tensors, or copy and rearrange them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 from gingham.base.dtypes import BOOL, F32, F64, I64, U32, U64
 from gingham.frontends.pytorch.rules.table import (
+    AtenOp,
     Complaint,
     Limit,
-    Operation,
     Value,
     axes_of,
     cast,
@@ -23,7 +21,7 @@ from gingham.graph.tensor import Tensor, concatenate, iota, stack, where
 
 
 @rule("clone _to_copy", takes_complex=True)
-def unchanged(op: Operation, x: Tensor | Complex, *options: Any) -> Tensor | Complex:
+def unchanged(op: AtenOp, x: Tensor | Complex, *options: Any) -> Tensor | Complex:
     """GradScaler inverts its scale by way of float64, which many devices lack. Float32 does as well."""
     if isinstance(x, Tensor) and (x.size, op.dtype, x.node.op) == (1, F32, Elementwise("divide")):
         one, scale = x.node.operands
@@ -34,7 +32,7 @@ def unchanged(op: Operation, x: Tensor | Complex, *options: Any) -> Tensor | Com
 
 
 @rule("copy fill", takes_complex=True)
-def overwritten(_: Operation, old: Tensor | Complex, new: Value, *options: Any) -> Value:
+def overwritten(_: AtenOp, old: Tensor | Complex, new: Value, *options: Any) -> Value:
     return new
 
 
@@ -44,27 +42,27 @@ def zeros(*_: Any) -> float:
 
 
 @rule("arange.start_step")
-def arange(op: Operation, start: int, end: int, step: int, *options: Any) -> Tensor:
+def arange(op: AtenOp, start: int, end: int, step: int, *options: Any) -> Tensor:
     return iota(op.shape, 0, I64) * step + start
 
 
 @rule("arange.start")
-def arange_from(op: Operation, start: int, end: int, *options: Any) -> Tensor:
+def arange_from(op: AtenOp, start: int, end: int, *options: Any) -> Tensor:
     return arange(op, start, end, 1)
 
 
 @rule("arange")
-def arange_to(op: Operation, *options: Any) -> Tensor:
+def arange_to(op: AtenOp, *options: Any) -> Tensor:
     return iota(op.shape, 0, I64)
 
 
 @rule()
-def eye(op: Operation, *options: Any) -> Tensor:
+def eye(op: AtenOp, *options: Any) -> Tensor:
     return iota(op.shape, 0).eq(iota(op.shape, 1))
 
 
 @rule()
-def random_bits(op: Operation, like: Tensor, key: Value, *options: Any) -> Tensor:
+def random_bits(op: AtenOp, like: Tensor, key: Value, *options: Any) -> Tensor:
     """The key is first copied into an array of its own, so that all layers have the same kernels."""
     state = stack([cast(key, I64).bitcast(U64), cast(0, U64)])
     own = Tensor(Node(Copy(), [state.node], U64, 2), (2,))
@@ -72,23 +70,21 @@ def random_bits(op: Operation, like: Tensor, key: Value, *options: Any) -> Tenso
 
 
 @rule()
-def uniform_sample(op: Operation, like: Tensor, key: Value, *options: Any) -> Tensor:
+def uniform_sample(op: AtenOp, like: Tensor, key: Value, *options: Any) -> Tensor:
     """In [0, 1), with as many bits as a float holds."""
     dtype, kept = (U64, 53) if op.dtype == F64 else (U32, 24)
-    bits = random_bits(Operation([(op.shape, dtype)]), like, key)
+    bits = random_bits(AtenOp([(op.shape, dtype)]), like, key)
     return (bits >> 8 * dtype.itemsize - kept).astype(op.dtype) * 2.0**-kept
 
 
 @rule("_assert_async")
-def require(
-    op: Operation, holds: Tensor, text: str = "An assertion on the device has failed"
-) -> None:
+def require(op: AtenOp, holds: Tensor, text: str = "An assertion on the device has failed") -> None:
     complaint = Complaint(RuntimeError, text.replace("{", "{{").replace("}", "}}"))
     op.confine(holds.astype(BOOL), Limit(1, 1, None, complaint))
 
 
 @linear_rule()
-def cat(op: Operation, tensors: list[Tensor], dim: int) -> Tensor:
+def cat(op: AtenOp, tensors: list[Tensor], dim: int) -> Tensor:
     parts = [x.astype(op.dtype) for x in tensors if x.size]
     if len(op.shape) == 4 and dim % 4 == 1:  # Images keep their channels last.
         return concatenate([x.move_axis(1, -1) for x in parts], -1).move_axis(-1, 1)
@@ -96,12 +92,12 @@ def cat(op: Operation, tensors: list[Tensor], dim: int) -> Tensor:
 
 
 @linear_rule()
-def flip(_: Operation, x: Tensor, dims: list[int]) -> Tensor:
+def flip(_: AtenOp, x: Tensor, dims: list[int]) -> Tensor:
     return x.reverse(axes_of(x, dims)) if dims else x
 
 
 @linear_rule()
-def roll(_: Operation, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+def roll(_: AtenOp, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     x = x if dims else x.reshape(x.size)
     for shift, dim in zip(shifts, dims or [0], strict=True):
         length = x.shape[dim]
@@ -111,7 +107,7 @@ def roll(_: Operation, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
 
 
 @rule(takes_complex=True)
-def constant_pad_nd(_: Operation, x: Tensor | Complex, amounts: list[int], value: Value) -> Any:
+def constant_pad_nd(_: AtenOp, x: Tensor | Complex, amounts: list[int], value: Value) -> Any:
     pairs = [(amounts[n], amounts[n + 1], 0) for n in reversed(range(0, len(amounts), 2))]
     padding = [(0, 0, 0)] * (len(x.shape) - len(pairs)) + pairs
     if isinstance(x, Complex):
@@ -121,7 +117,7 @@ def constant_pad_nd(_: Operation, x: Tensor | Complex, amounts: list[int], value
 
 @linear_rule()
 def slice_backward(
-    _: Operation, g: Tensor, shape: list[int], dim: int, start: int, end: int, step: int
+    _: AtenOp, g: Tensor, shape: list[int], dim: int, start: int, end: int, step: int
 ) -> Tensor:
     dim %= g.rank
     taken = range(shape[dim])[start:end:step]
@@ -132,7 +128,7 @@ def slice_backward(
 
 
 @linear_rule()
-def select_backward(op: Operation, g: Tensor, shape: list[int], dim: int, index: int) -> Tensor:
+def select_backward(op: AtenOp, g: Tensor, shape: list[int], dim: int, index: int) -> Tensor:
     dim %= len(shape)
     index %= shape[dim]
     return slice_backward(
@@ -141,12 +137,12 @@ def select_backward(op: Operation, g: Tensor, shape: list[int], dim: int, index:
 
 
 @linear_rule()
-def tril(_: Operation, x: Tensor, diagonal: int) -> Tensor:
+def tril(_: AtenOp, x: Tensor, diagonal: int) -> Tensor:
     return where(iota(x.shape, -1) - iota(x.shape, -2) <= _within(diagonal, x), x, 0)
 
 
 @linear_rule()
-def triu(_: Operation, x: Tensor, diagonal: int) -> Tensor:
+def triu(_: AtenOp, x: Tensor, diagonal: int) -> Tensor:
     return where(iota(x.shape, -1) - iota(x.shape, -2) >= _within(diagonal, x), x, 0)
 
 
@@ -155,7 +151,7 @@ def _within(diagonal: int, x: Tensor) -> int:
 
 
 @linear_rule()
-def pixel_shuffle(_: Operation, x: Tensor, factor: int) -> Tensor:
+def pixel_shuffle(_: AtenOp, x: Tensor, factor: int) -> Tensor:
     *_batch, height, width = x.shape
     count = math.prod(x.shape[:-2]) // factor**2
     return x.reshape(count, factor, factor, height, width).transpose(0, 3, 1, 4, 2)

@@ -1,13 +1,12 @@
 """The fused optimizers, and the loss scaler's two operators. All write their operands."""
 
-from __future__ import annotations
-
 import functools
 
 from gingham.base.dtypes import F32, widened
 from gingham.frontends.pytorch.rules.pointwise import lerp
-from gingham.frontends.pytorch.rules.table import Operation, Value, cast, rule, total, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, Value, cast, rule, wide
 from gingham.graph.lowering.numerics import is_finite
+from gingham.graph.lowering.reductions import total
 from gingham.graph.lowering.special import sqrt
 from gingham.graph.nodes import Copy, Node
 from gingham.graph.tensor import Tensor, apply, where
@@ -15,12 +14,12 @@ from gingham.graph.tensor import Tensor, apply, where
 Tensors = list[Tensor]
 
 
-class _Update:
+class _WeightUpdate:
     """Of one parameter. Nothing changes in a step for which the loss scaler has found an overflow."""
 
     def __init__(
         self,
-        op: Operation,
+        op: AtenOp,
         grad: Tensor,
         maximises: bool,
         scale: Value | None,
@@ -45,7 +44,7 @@ class _Update:
 
 @rule()
 def fused_adam(
-    op: Operation,
+    op: AtenOp,
     parameters: Tensors,
     grads: Tensors,
     means: Tensors,
@@ -62,7 +61,7 @@ def fused_adam(
     *scaler: Tensor | None,
 ) -> None:
     for n, parameter in enumerate(parameters):
-        update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
+        update, x = _WeightUpdate(op, grads[n], maximises, *scaler), wide(parameter)
         g, scalars = update.gradient, (rate, pace1, pace2, steps[n], decay, epsilon)
         lr, p1, p2, step, shrink, tiny = map(update.number, scalars)
         if is_decoupled:
@@ -85,7 +84,7 @@ def _correction(pace: Tensor, step: Tensor) -> Tensor:
 
 @rule("_fused_sgd")
 def sgd(
-    op: Operation,
+    op: AtenOp,
     parameters: Tensors,
     grads: Tensors,
     velocities: Tensors,
@@ -99,7 +98,7 @@ def sgd(
     *scaler: Tensor | None,
 ) -> None:
     for n, parameter in enumerate(parameters):
-        update, x = _Update(op, grads[n], maximises, *scaler), wide(parameter)
+        update, x = _WeightUpdate(op, grads[n], maximises, *scaler), wide(parameter)
         g, keep = update.gradient + x * update.number(decay), update.number(momentum)
         if velocities:
             moved = wide(velocities[n]) * keep + g * (1 - update.number(dampening))
@@ -109,15 +108,15 @@ def sgd(
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale")
-def unscale(op: Operation, grads: Tensors, overflow: Tensor, inverse: Tensor) -> None:
-    op.writes += ((g, wide(g) * inverse.astype(widened(g.dtype)).reshape()) for g in grads)
+def unscale(op: AtenOp, grads: Tensors, overflow: Tensor, inverse: Tensor) -> None:
+    op.writes.extend((g, wide(g) * inverse.astype(widened(g.dtype)).reshape()) for g in grads)
     flags = (total(~is_finite(g), range(g.rank), "or").reshape() for g in grads)
     op.writes.append((overflow, where(functools.reduce(Tensor.__or__, flags), 1, overflow)))
 
 
 @rule("_amp_update_scale")
 def update_scale(
-    op: Operation,
+    op: AtenOp,
     scale: Tensor,
     streak: Tensor,
     overflow: Tensor,

@@ -1,7 +1,5 @@
 """Arithmetic, comparisons and mathematical functions."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -9,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from gingham.base.dtypes import BOOL, F32, float_info, is_float
+from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch.rules.table import (
+    AtenOp,
     Exponent,
-    NotOnDeviceError,
     Number,
-    Operation,
     Value,
     cast,
     is_value,
@@ -30,7 +28,7 @@ Formula = Callable[..., Any]
 HIGHEST_POLYGAMMA = 8
 
 
-def in_common_type(op: Operation, arguments: tuple[Any, ...], floating: bool = False) -> list[Any]:
+def in_common_type(op: AtenOp, arguments: tuple[Any, ...], floating: bool = False) -> list[Any]:
     dtype = promoted(*filter(is_value, arguments))
     if floating and not is_float(dtype):
         dtype = op.dtype if is_float(op.dtype) else F32
@@ -42,7 +40,7 @@ def pointwise(formulas: dict[str, Formula], floating: bool = False) -> None:
 
     def register(names: str, formula: Formula) -> None:
         @rule(names)
-        def lower(op: Operation, *arguments: Value) -> Any:
+        def lower(op: AtenOp, *arguments: Value) -> Any:
             return formula(*in_common_type(op, arguments, floating))
 
     for names, formula in formulas.items():
@@ -161,7 +159,7 @@ pointwise({
 
 def _comparison(name: str, compare: Formula) -> None:
     @rule(name)
-    def lower(_: Operation, a: Value, b: Value) -> Any:
+    def lower(_: AtenOp, a: Value, b: Value) -> Any:
         """A scalar is first rounded to the tensor's type."""
         dtype = promoted(a, b)
         return compare(*(cast(x, dtype).astype(working_type(dtype)) for x in (a, b)))
@@ -179,23 +177,23 @@ _logical("not", operator.invert)
 
 
 @rule()
-def bitwise_not(_: Operation, x: Tensor) -> Tensor:
+def bitwise_not(_: AtenOp, x: Tensor) -> Tensor:
     return ~x
 
 
 @rule("where")
-def select(op: Operation, condition: Tensor | Number, a: Value, b: Value) -> Tensor:
+def select(op: AtenOp, condition: Tensor | Number, a: Value, b: Value) -> Tensor:
     return where(cast(condition, BOOL), cast(a, op.dtype), cast(b, op.dtype))
 
 
 @rule()
-def masked_fill(_: Operation, x: Tensor, mask: Tensor, value: Value) -> Tensor:
+def masked_fill(_: AtenOp, x: Tensor, mask: Tensor, value: Value) -> Tensor:
     return where(cast(mask, BOOL), cast(value, x.dtype), x)
 
 
 @rule()
 def nan_to_num(
-    _: Operation, x: Tensor, nan: float | None, high: float | None, low: float | None
+    _: AtenOp, x: Tensor, nan: float | None, high: float | None, low: float | None
 ) -> Tensor:
     if not is_float(x.dtype):
         return x
@@ -206,7 +204,7 @@ def nan_to_num(
 
 
 @rule("round.decimals")
-def round_to(op: Operation, x: Tensor, decimals: int) -> Tensor:
+def round_to(op: AtenOp, x: Tensor, decimals: int) -> Tensor:
     (x,), scale = in_common_type(op, (x,)), 10.0 ** abs(decimals)
     if decimals < 0:
         return apply("round_nearest_even", x / scale) * scale
@@ -214,7 +212,7 @@ def round_to(op: Operation, x: Tensor, decimals: int) -> Tensor:
 
 
 @rule()
-def pow_(op: Operation, base: Value, exponent: Exponent) -> Tensor:
+def pow_(op: AtenOp, base: Value, exponent: Exponent) -> Tensor:
     x, power = in_common_type(op, (base, exponent))
     simple: dict[Any, Formula] = {2: lambda: x * x, 3: lambda: x * x * x}
     if is_float(x.dtype):
@@ -227,7 +225,7 @@ def pow_(op: Operation, base: Value, exponent: Exponent) -> Tensor:
 # Division
 
 
-def _operands_of_division(op: Operation, a: Value, b: Value) -> list[Tensor]:
+def _operands_of_division(op: AtenOp, a: Value, b: Value) -> list[Tensor]:
     dividend, divisor = in_common_type(op, (a, b))
     if not (is_float(divisor.dtype) or isinstance(b, Number)):  # A scalar has been rehearsed.
         op.forbid(divisor.eq(0), divisor, RuntimeError, "ZeroDivisionError")
@@ -240,18 +238,18 @@ def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 @rule()
-def fmod(op: Operation, a: Value, b: Value) -> Tensor:
+def fmod(op: AtenOp, a: Value, b: Value) -> Tensor:
     return apply("remainder", *_operands_of_division(op, a, b))
 
 
 @rule()
-def remainder(op: Operation, a: Value, b: Value) -> Tensor:
+def remainder(op: AtenOp, a: Value, b: Value) -> Tensor:
     x, y = _operands_of_division(op, a, b)
     return where(_overshoots(rest := apply("remainder", x, y), y), rest + y, rest)
 
 
 @rule()
-def floor_divide(op: Operation, a: Value, b: Value) -> Tensor:
+def floor_divide(op: AtenOp, a: Value, b: Value) -> Tensor:
     x, y = _operands_of_division(op, a, b)
     rest = apply("remainder", x, y)
     quotient = (x - rest) / y - _overshoots(rest, y).astype(x.dtype)
@@ -262,7 +260,7 @@ def floor_divide(op: Operation, a: Value, b: Value) -> Tensor:
 
 
 @rule()
-def div(op: Operation, a: Value, b: Value, rounding: str | None = None) -> Tensor:
+def div(op: AtenOp, a: Value, b: Value, rounding: str | None = None) -> Tensor:
     if rounding == "floor":
         return floor_divide(op, a, b)
     if rounding == "trunc":
@@ -272,7 +270,7 @@ def div(op: Operation, a: Value, b: Value, rounding: str | None = None) -> Tenso
 
 
 @rule()
-def polygamma(op: Operation, order: int, x: Tensor) -> Tensor:
+def polygamma(op: AtenOp, order: int, x: Tensor) -> Tensor:
     if order > HIGHEST_POLYGAMMA:
         raise NotOnDeviceError
     return special.polygamma(order, *in_common_type(op, (x,), floating=True))

@@ -1,7 +1,5 @@
 """Pooling, with the channels last, as convolutions have them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gingham.base.dtypes import I32
-from gingham.frontends.pytorch.rules.table import Operation, per_axis, rule, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, per_axis, rule, wide
 from gingham.graph.index import flatten
 from gingham.graph.lowering.reductions import identity, reduce, reduce_with
 from gingham.graph.lowering.windows import Cover, Window, slide
@@ -44,7 +42,7 @@ def _positions(shape: Shape, rank: int) -> Tensor:
     return from_index(shape, flatten(coordinates(shape)[-rank - 1 : -1], shape[-rank - 1 : -1]))
 
 
-def _max_pool(rank: int, op: Operation, x: Tensor, *window: Any) -> list[Tensor]:
+def _max_pool(rank: int, op: AtenOp, x: Tensor, *window: Any) -> list[Tensor]:
     x = channels_last(wide(x), rank)
     windows = _windows(x.shape[1:-1], op.shape[-rank:], *window[:4])
     lowest, taps = identity("maximum", x.dtype), range(x.rank, 2 * x.rank)
@@ -58,7 +56,7 @@ def _max_pool(rank: int, op: Operation, x: Tensor, *window: Any) -> list[Tensor]
     return [y.move_axis(-1, 1) for y in reduce(candidates, start, taps, better, ordered=True)]
 
 
-def _max_pool_backward(rank: int, _: Operation, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
+def _max_pool_backward(rank: int, _: AtenOp, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
     g, x, winners = (channels_last(y, rank) for y in (wide(g), x, rest[-1].astype(I32)))
     windows = _windows(x.shape[1:-1], g.shape[1:-1], *rest[:4])
     cover = Cover(x.shape, [Window((w.size - 1) * w.spacing + 1, *w[1:4]) for w in windows])
@@ -81,7 +79,7 @@ def _divisors(
     return int(counts.max()) if is_uniform else constant(counts[..., None].astype(like.dtype))
 
 
-def _avg_pool(rank: int, op: Operation, x: Tensor, *rest: Any) -> Tensor:
+def _avg_pool(rank: int, op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
     x = channels_last(wide(x), rank)
     windows = _windows(x.shape[1:-1], op.shape[-rank:], *rest[:3])
     sums = reduce_with("add", slide(x, 0, windows), range(x.rank, 2 * x.rank))
@@ -89,7 +87,7 @@ def _avg_pool(rank: int, op: Operation, x: Tensor, *rest: Any) -> Tensor:
     return mean.move_axis(-1, 1)
 
 
-def _avg_pool_backward(rank: int, _: Operation, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
+def _avg_pool_backward(rank: int, _: AtenOp, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
     g, x = channels_last(wide(g), rank), channels_last(x, rank)
     windows = _windows(x.shape[1:-1], g.shape[1:-1], *rest[:3])
     cover = Cover(x.shape, windows)

@@ -1,14 +1,12 @@
 """Matrix products and convolutions. A convolution works with its channels last: see `memory_order`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gingham.frontends.pytorch.rules.table import (
+    AtenOp,
     Number,
-    Operation,
     Value,
     cast,
     per_axis,
@@ -47,17 +45,17 @@ def _added(base: Tensor, product: Tensor, beta: Value, alpha: Value) -> Tensor:
 
 
 @rule("addmm baddbmm")
-def addmm(_: Operation, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
+def addmm(_: AtenOp, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
     return _added(base, matmul(a, b), beta, alpha)
 
 
 @rule()
-def addmv(_: Operation, base: Tensor, a: Tensor, x: Tensor, beta: Value, alpha: Value) -> Tensor:
+def addmv(_: AtenOp, base: Tensor, a: Tensor, x: Tensor, beta: Value, alpha: Value) -> Tensor:
     return _added(base, matmul(a, x.reshape(x.size, 1)).reshape(a.shape[0]), beta, alpha)
 
 
 @rule()
-def addbmm(_: Operation, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
+def addbmm(_: AtenOp, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
     batch, rows, length = a.shape
     left, right = (
         a.transpose(1, 0, 2).reshape(rows, batch * length),
@@ -76,7 +74,7 @@ class _Convolution(NamedTuple):
     groups: int
 
     @classmethod
-    def of(cls, weight: Tensor, *per_axes: Sequence[int], groups: int) -> _Convolution:
+    def of(cls, weight: Tensor, *per_axes: Sequence[int], groups: int) -> "_Convolution":
         strides, padding, dilations = (per_axis(x, weight.rank - 2) for x in per_axes)
         return cls(weight.shape[2:], strides, padding, dilations, groups)
 
@@ -126,7 +124,7 @@ class _Convolution(NamedTuple):
 
 @rule("convolution _convolution")
 def convolution(
-    op: Operation,
+    op: AtenOp,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -146,7 +144,7 @@ def convolution(
 
 @rule()
 def convolution_backward(
-    op: Operation,
+    op: AtenOp,
     g: Tensor,
     x: Tensor,
     weight: Tensor,

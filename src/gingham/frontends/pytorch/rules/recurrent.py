@@ -4,13 +4,11 @@ The loops hold only what must be done step by step. The input's share of every g
 and the weights' gradient afterwards, each in one large product. A state is [h], or [h, c] for an LSTM.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gingham.base.dtypes import I32
 from gingham.frontends.pytorch.rules.products import matmul
-from gingham.frontends.pytorch.rules.table import Operation, rule, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, rule, wide
 from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import dynamic_slice, dynamic_update_slice
 from gingham.graph.lowering.numerics import logistic
@@ -96,7 +94,7 @@ def _held(
 
 @rule()
 def recurrence(
-    op: Operation,
+    op: AtenOp,
     mode: str,
     given: Tensor,
     start: Tensors,
@@ -119,7 +117,7 @@ def recurrence(
 
 @rule()
 def recurrence_backward(
-    op: Operation,
+    op: AtenOp,
     mode: str,
     upstream: Tensor,
     last: Tensors,

@@ -1,27 +1,23 @@
 """Reductions, running totals, softmax and sorting."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from gingham.base.dtypes import BOOL, I32, is_float
 from gingham.frontends.pytorch.rules.table import (
-    Operation,
+    AtenOp,
     at_least_1d,
-    average,
     axes_of,
     cast,
     linear_rule,
     rule,
-    total,
     wide,
 )
 from gingham.graph.lowering import reductions, sorting
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.numerics import total_order_key
-from gingham.graph.lowering.reductions import identity, monoid, running_totals
+from gingham.graph.lowering.reductions import average, identity, monoid, running_totals, total
 from gingham.graph.lowering.special import exp, log, sqrt
 from gingham.graph.tensor import Function, Tensor, apply, full, iota, scalar, where
 
@@ -34,52 +30,52 @@ def _dims(rest: Sequence[Any]) -> Dims:
 
 
 @linear_rule("sum")
-def sum_(op: Operation, x: Tensor, *rest: Any) -> Tensor:
+def sum_(op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
     return total(wide(cast(x, op.dtype)), axes_of(x, _dims(rest)))
 
 
 @linear_rule()
-def mean(op: Operation, x: Tensor, *rest: Any) -> Tensor:
+def mean(op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
     return average(wide(cast(x, op.dtype)), axes_of(x, _dims(rest)))
 
 
 @rule()
-def nansum(op: Operation, x: Tensor, *rest: Any) -> Tensor:
+def nansum(op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
     return sum_(op, where(x.ne(x), 0, x), *rest)
 
 
 @rule()
-def prod(op: Operation, x: Tensor, *rest: Any) -> Tensor:
+def prod(op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
     return total(wide(cast(x, op.dtype)), axes_of(x, _dims(rest)), "multiply")
 
 
 @rule("amax max")
-def amax(_: Operation, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def amax(_: AtenOp, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return total(wide(x), axes_of(x, dims), "maximum")
 
 
 @rule("amin min")
-def amin(_: Operation, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def amin(_: AtenOp, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return total(wide(x), axes_of(x, dims), "minimum")
 
 
 @rule()
-def aminmax(op: Operation, x: Tensor, dim: Dims, keep: bool) -> list[Tensor]:
+def aminmax(op: AtenOp, x: Tensor, dim: Dims, keep: bool) -> list[Tensor]:
     return [amin(op, x, dim), amax(op, x, dim)]
 
 
 @rule("any")
-def any_(_: Operation, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def any_(_: AtenOp, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return total(x.astype(BOOL), [] if dims == [] else axes_of(x, dims), "or")
 
 
 @rule("all")
-def all_(_: Operation, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
+def all_(_: AtenOp, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return total(x.astype(BOOL), [] if dims == [] else axes_of(x, dims), "and")
 
 
 @rule()
-def count_nonzero(op: Operation, x: Tensor, dims: Dims) -> Tensor:
+def count_nonzero(op: AtenOp, x: Tensor, dims: Dims) -> Tensor:
     return total(x.astype(BOOL).astype(I32), axes_of(x, dims))
 
 
@@ -94,28 +90,28 @@ def _reversed(x: Tensor) -> Tensor:
 
 
 @rule()
-def argmax(_: Operation, x: Tensor, dim: int | None, keep: bool) -> Tensor:
+def argmax(_: AtenOp, x: Tensor, dim: int | None, keep: bool) -> Tensor:
     return reductions.argmax(_along(wide(x), dim))
 
 
 @rule()
-def argmin(op: Operation, x: Tensor, dim: int | None, keep: bool) -> Tensor:
+def argmin(op: AtenOp, x: Tensor, dim: int | None, keep: bool) -> Tensor:
     return argmax(op, _reversed(wide(x)), dim, keep)
 
 
 @rule("max.dim")
-def max_along(op: Operation, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+def max_along(op: AtenOp, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [amax(op, x, dim), argmax(op, x, dim, keep)]
 
 
 @rule("min.dim")
-def min_along(op: Operation, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+def min_along(op: AtenOp, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [amin(op, x, dim), argmin(op, x, dim, keep)]
 
 
 @rule("var_mean.correction")
 def var_mean(
-    _: Operation, x: Tensor, dims: Dims, correction: float | None, keep: bool
+    _: AtenOp, x: Tensor, dims: Dims, correction: float | None, keep: bool
 ) -> list[Tensor]:
     x, axes = wide(x), axes_of(x, dims)
     centred = x - (middle := average(x, axes))
@@ -124,7 +120,7 @@ def var_mean(
 
 
 @rule("std_mean.correction")
-def std_mean(op: Operation, *arguments: Any) -> list[Tensor]:
+def std_mean(op: AtenOp, *arguments: Any) -> list[Tensor]:
     variance, middle = var_mean(op, *arguments)
     return [sqrt(variance), middle]
 
@@ -135,7 +131,7 @@ rule("std.correction")(lambda *arguments: std_mean(*arguments)[0])
 
 @rule("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
 def vector_norm(
-    op: Operation, x: Tensor, order: float | None, dims: Dims = None, *rest: Any
+    op: AtenOp, x: Tensor, order: float | None, dims: Dims = None, *rest: Any
 ) -> Tensor:
     size, axes = abs(wide(x.astype(op.dtype))), axes_of(x, dims)
     if order is None or order == 2:
@@ -148,12 +144,12 @@ def vector_norm(
 
 
 @rule("each_norm norm.Scalar norm.ScalarOpt_dtype")
-def whole_norm(op: Operation, x: Tensor, order: float | None, dtype: object = None) -> Tensor:
+def whole_norm(op: AtenOp, x: Tensor, order: float | None, dtype: object = None) -> Tensor:
     return vector_norm(op, x, order)
 
 
 @rule()
-def logsumexp(op: Operation, x: Tensor, dims: Dims, keep: bool) -> Tensor:
+def logsumexp(op: AtenOp, x: Tensor, dims: Dims, keep: bool) -> Tensor:
     x, axes = wide(x.astype(op.dtype)), axes_of(x, dims)
     peak = total(x, axes, "maximum")
     peak = where(abs(peak).eq(math.inf), 0, peak)
@@ -182,19 +178,19 @@ rule("_safe_softmax")(
 
 
 @rule("_log_softmax")
-def log_softmax(_: Operation, x: Tensor, dim: int, widens: bool) -> Tensor:
+def log_softmax(_: AtenOp, x: Tensor, dim: int, widens: bool) -> Tensor:
     below = shifted(wide(x), axes := axes_of(x, dim))
     return below - log(total(exp(below), axes))
 
 
 @rule("_softmax_backward_data")
-def softmax_backward(_: Operation, g: Tensor, y: Tensor, dim: int, dtype: object) -> Tensor:
+def softmax_backward(_: AtenOp, g: Tensor, y: Tensor, dim: int, dtype: object) -> Tensor:
     g, y = wide(g), wide(y)
     return y * (g - total(g * y, axes_of(y, dim)))
 
 
 @rule("_log_softmax_backward_data")
-def log_softmax_backward(_: Operation, g: Tensor, y: Tensor, dim: int, dtype: object) -> Tensor:
+def log_softmax_backward(_: AtenOp, g: Tensor, y: Tensor, dim: int, dtype: object) -> Tensor:
     return (g := wide(g)) - exp(wide(y)) * total(g, axes_of(y, dim))
 
 
@@ -210,17 +206,17 @@ def _scanned(
 
 
 @linear_rule()
-def cumsum(op: Operation, x: Tensor, dim: int, dtype: object) -> Tensor:
+def cumsum(op: AtenOp, x: Tensor, dim: int, dtype: object) -> Tensor:
     return _scanned([wide(cast(x, op.dtype))], dim, [0], monoid("add"))[0]
 
 
 @rule()
-def cumprod(op: Operation, x: Tensor, dim: int, dtype: object) -> Tensor:
+def cumprod(op: AtenOp, x: Tensor, dim: int, dtype: object) -> Tensor:
     return _scanned([wide(cast(x, op.dtype))], dim, [1], monoid("multiply"))[0]
 
 
 @rule()
-def logcumsumexp(_: Operation, x: Tensor, dim: int) -> Tensor:
+def logcumsumexp(_: AtenOp, x: Tensor, dim: int) -> Tensor:
     """Each total is relative to the greatest term so far, so that a large result is rounded only once."""
 
     def joined(a: Tensor, total_a: Tensor, b: Tensor, total_b: Tensor) -> list[Tensor]:
@@ -234,7 +230,7 @@ def logcumsumexp(_: Operation, x: Tensor, dim: int) -> Tensor:
 
 
 @rule()
-def cummax(_: Operation, x: Tensor, dim: int) -> list[Tensor]:
+def cummax(_: AtenOp, x: Tensor, dim: int) -> list[Tensor]:
     """Of equal values, or of NaNs, the last counts."""
 
     def later(a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> list[Tensor]:
@@ -246,7 +242,7 @@ def cummax(_: Operation, x: Tensor, dim: int) -> list[Tensor]:
 
 
 @rule()
-def cummin(op: Operation, x: Tensor, dim: int) -> list[Tensor]:
+def cummin(op: AtenOp, x: Tensor, dim: int) -> list[Tensor]:
     values, places = cummax(op, _reversed(wide(x)), dim)
     return [_reversed(values), places]
 
@@ -277,7 +273,7 @@ rule("topk")(lambda _, x, count, dim, largest, is_sorted: _sorted(x, dim, larges
 
 
 @rule()
-def kthvalue(_: Operation, x: Tensor, k: int, dim: int, keep: bool) -> list[Tensor]:
+def kthvalue(_: AtenOp, x: Tensor, k: int, dim: int, keep: bool) -> list[Tensor]:
     return [y.slice_axis(dim, range(k - 1, k)) for y in _sorted(x, dim, False, k)]
 
 

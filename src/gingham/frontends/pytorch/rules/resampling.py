@@ -5,8 +5,6 @@ an identity matrix, so every convention about corners and scales is torch's own.
 weighted sum of a few taps, and the gradient uses the transposed matrix.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +12,10 @@ import numpy as np
 import torch
 
 from gingham.base.dtypes import F64, I32, Array, is_float
+from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.rules.pooling import channels_last
-from gingham.frontends.pytorch.rules.table import NotOnDeviceError, Operation, rule, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, rule, wide
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.tensor import Tensor, constant, where
@@ -82,11 +81,11 @@ def _register(name: str, rank: int, along_one: AlongOne, skipped: int) -> None:
     """The gradient has so many arguments that the operator lacks, before those that they share."""
 
     @rule(name)
-    def forward(op: Operation, x: Tensor, *rest: Any) -> Tensor:
+    def forward(op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
         return _applied(x, _matrices(name, along_one, x.shape[-rank:], op.shape[-rank:], rest, x))
 
     @rule(f"{name}_backward")
-    def backward(op: Operation, g: Tensor, *rest: Any) -> Tensor:
+    def backward(op: AtenOp, g: Tensor, *rest: Any) -> Tensor:
         matrices = _matrices(name, along_one, op.shape[-rank:], g.shape[-rank:], rest[skipped:], g)
         return _applied(g, [x.T for x in matrices])
 

@@ -1,11 +1,11 @@
 """The table of rules, and the words that they are written in.
 
-A rule takes the `Operation`, and then the operator's arguments in the order of its schema. It serves every
+A rule takes the `AtenOp`, and then the operator's arguments in the order of its schema. It serves every
 overload of its name, and the forms that work in place or on lists. Its result is reshaped or broadcast,
 and converted, to what torch has said that the operator gives.
 
-A scalar argument that is annotated as a `Value` may change from call to call, and arrives as a `Number`.
-Any other is compiled in.
+A scalar whose parameter's type admits a `Number`, as `Value` does, may change from call to call, and arrives as
+one. Any other is compiled in.
 """
 
 from __future__ import annotations
@@ -15,24 +15,21 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_args
 
 import numpy as np
 import torch
 
 from gingham.base.dtypes import BOOL, F32, F64, I32, I64, DType, is_float, widened
+from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch.storage import DTYPES, TORCH_DTYPES
-from gingham.graph.lowering.complex import Complex, is_complex, part_type
+from gingham.graph.lowering.complex import Complex, is_complex, part_by_part, part_type
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.tensor import Shape, Tensor, apply, constant, full, where
 
 F = TypeVar("F", bound=Callable[..., Any])
 IN_RANGE = -(2**63)
 """A guard's value if no index is at fault."""
-
-
-class NotOnDeviceError(Exception):
-    """The rule does not cover this form of its operator. The text says why."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,8 +53,12 @@ class Number:
 
 
 Value: TypeAlias = Tensor | Number | float
-Exponent: TypeAlias = Value
-"""Simple ones are compiled in."""
+Exponent: TypeAlias = Annotated[Value, frozenset({-2, -1, -0.5, 0, 0.5, 1, 2, 3})]
+"""With the values that are compiled in even so."""
+
+
+def _leaves(hint: object) -> list[object]:
+    return [y for x in get_args(hint) for y in _leaves(x)] or [hint]
 
 
 class Complaint(NamedTuple):
@@ -78,7 +79,7 @@ class Limit(NamedTuple):
 
 
 @dataclasses.dataclass
-class Operation:
+class AtenOp:
     types: list[tuple[Shape, DType] | None]
     """Of its results."""
     writes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
@@ -115,13 +116,17 @@ class Rule(NamedTuple):
     takes_complex: bool
     is_foreach: bool = False
 
-    def annotations(self, number: int) -> str:
-        """Of the operator's argument. A last parameter with a star stands for all the rest."""
-        parameters = list(inspect.signature(self.function).parameters.values())[1:]
-        annotation = parameters[min(number, len(parameters) - 1)].annotation if parameters else ""
-        return annotation if isinstance(annotation, str) else ""
+    def fixed_values(self, number: int) -> frozenset[float] | None:
+        """Those of that argument that are compiled in, or None for all. A star stands for all the rest."""
+        _, *parameters = inspect.signature(self.function, eval_str=True).parameters.values()
+        kinds = (
+            _leaves(parameters[min(number, len(parameters) - 1)].annotation) if parameters else []
+        )
+        if Number not in kinds:
+            return None
+        return next((x for x in kinds if isinstance(x, frozenset)), frozenset())
 
-    def lower(self, op: Operation, arguments: Sequence[Any], in_place: bool) -> list[Any]:
+    def lower(self, op: AtenOp, arguments: Sequence[Any], in_place: bool) -> list[Any]:
         if self.is_foreach:
             count = max(len(x) for x in arguments if isinstance(x, list))
             single, results = self._replace(is_foreach=False), []
@@ -169,21 +174,19 @@ def linear_rule(names: str = "") -> Callable[[F], F]:
 
     def register(function: F) -> F:
         @functools.wraps(function)
-        def by_parts(op: Operation, *arguments: Any) -> Any:
-            def part(x: Any, name: str) -> Any:
-                if isinstance(x, list):
-                    return [part(y, name) for y in x]
-                if isinstance(x, Number) or (isinstance(x, Tensor) and is_float(x.dtype)):
-                    raise NotOnDeviceError("it mixes real and complex numbers")
-                return getattr(x, name) if isinstance(x, Complex) else x
-
-            operands = (y for x in arguments for y in (x if isinstance(x, list) else [x]))
-            if is_complex(op.dtype) != any(isinstance(x, Complex) for x in operands):
+        def by_parts(op: AtenOp, *arguments: Any) -> Any:
+            operands = [y for x in arguments for y in (x if isinstance(x, list) else [x])]
+            has_complex = any(isinstance(x, Complex) for x in operands)
+            has_real = any(
+                isinstance(x, Number) or (isinstance(x, Tensor) and is_float(x.dtype))
+                for x in operands
+            )
+            if is_complex(op.dtype) != has_complex or (has_complex and has_real):
                 raise NotOnDeviceError("it mixes real and complex numbers")
-            if not is_complex(op.dtype):
+            if not has_complex:
                 return function(op, *arguments)
             real = dataclasses.replace(op, types=[(op.shape, part_type(op.dtype))])
-            return Complex(*(function(real, *part([*arguments], x)) for x in ("real", "imag")))
+            return part_by_part(function, real, *arguments)
 
         rule(names or function.__name__.removesuffix("_"), takes_complex=True)(by_parts)
         return function
@@ -270,19 +273,6 @@ def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
     """None and no axes both mean all."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(axis % x.rank for axis in listed if x.rank)
-
-
-def kept(total: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """A reduction of x, with an extent of 1 on its axes."""
-    return total.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape)))
-
-
-def total(x: Tensor, axes: Sequence[int], name: str = "add") -> Tensor:
-    return kept(reduce_with(name, x, axes), x, axes)
-
-
-def average(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return total(x, axes) / math.prod(x.extents(axes))
 
 
 def at_least_1d(x: Tensor) -> Tensor:

@@ -1,0 +1,199 @@
+"""What an operation will give, worked out once for each signature.
+
+Torch itself says so, in a rehearsal. Its meta device gives shapes for free, but lets some mistakes pass.
+So a small operation is also rehearsed on the CPU, with made-up values. If a rehearsal fails there is no
+plan, and the operation runs on the CPU with its real values, where torch raises its own error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gingham.base.files import digest
+from gingham.base.interruptions import is_interruption
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.compiling.signatures import Mark, Operator, Signature
+from gingham.frontends.pytorch.compiling.views import is_whole
+from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.rules.table import Limit
+from gingham.frontends.pytorch.storage import Layout
+
+LARGEST_ON_CPU = 1 << 16
+"""Elements in any operand or result."""
+_spare = torch.Generator()
+"""A rehearsal must not draw on the script's random numbers."""
+OVERWRITING = "copy_", "fill_", "zero_"
+
+
+@dataclass(eq=False, frozen=True)
+class Plan:
+    signature: Signature
+    operands: list[Layout]
+    scalars: list[int]
+    """Which of its numbers are not offsets."""
+    results: list[Layout | None]
+    """The new tensors. None stands for a gradient that was not asked for."""
+    pack: Callable[[list[Any]], Any]
+    """Arranges them as the operator returns them."""
+    writes: Sequence[int] = ()
+    """Which of its cells change."""
+    guards: int = 0
+    """The kinds of value in its tensors for which torch raises an error."""
+    limits: Sequence[tuple[int, Limit]] = ()
+    """The guards that only ask whether one of its cells is within a range."""
+    obstacle: str = ""
+    """Why it cannot be recorded."""
+
+    @property
+    def operator(self) -> Operator:
+        return self.signature[0]
+
+    @property
+    def has_only_limits(self) -> bool:
+        return len(self.limits) == self.guards
+
+    def written(self, slots: Sequence[int]) -> list[int]:
+        """Of a step's slots: the operands that change, and the new tensors."""
+        return [*(slots[x] for x in self.writes), *slots[len(self.operands) :]]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same in every process."""
+        return digest(repr(self.signature), repr(self.results))
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """One for each of a step's slots."""
+        return [*self.operands, *filter(None, self.results)]
+
+    @functools.cached_property
+    def size(self) -> int:
+        """Elements in its largest tensor or storage."""
+        return max((x.reach for x in self.layouts), default=0)
+
+    @functools.cached_property
+    def ignores_first(self) -> bool:
+        """The value of its first cell makes no difference."""
+        return self.operator.name in OVERWRITING and is_whole(self.operands[0])
+
+    @functools.cached_property
+    def is_mirrored(self) -> bool:
+        """It makes a few integers, which the CPU gives exactly and at little cost."""
+        layouts, count = self.layouts, len(self.operands)
+        made = [layouts[x] for x in self.written(range(len(layouts)))]
+        read = [] if self.operator.name == "_to_copy" else layouts[self.ignores_first : count]
+        if any(x.dtype.is_floating_point or x.dtype.is_complex for x in (*made, *read)):
+            return False
+        sizes = [x.reach for x in made] + [math.prod(x.shape) for x in read if not self.limits]
+        return self.operator.is_aten and max(sizes, default=0) <= LARGEST_ON_CPU
+
+    @functools.cached_property
+    def usual(self) -> tuple[float, float] | None:
+        """The scalars to which none of its types gives torch an objection."""
+        if not (self.scalars and self.operator.is_aten):
+            return None
+        dtypes = {x.dtype for x in self.layouts} - {torch.bool}
+        floats = {x for x in dtypes if x.is_floating_point or x.is_complex}
+        highs = [(torch.finfo if x in floats else torch.iinfo)(x).max for x in dtypes]
+        high = min(highs, default=math.inf)
+        return -high if floats == dtypes else math.ulp(0), high
+
+
+def call_with(
+    signature: Signature,
+    numbers: Iterator[Any],
+    tensor: Callable[[Layout, int], Tensor],
+    device: str,
+    stand_ins: Mapping[str, Callable[..., Any]] | None = None,
+) -> Any:
+    """Runs torch's own kernel. `tensor` makes an operand from its layout and its offset."""
+    operator = signature[0]
+
+    def number(kind: Any) -> Any:
+        if kind is Mark.HOST_ARRAY:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        value = next(numbers)
+        return value if isinstance(kind, type) else torch.tensor(value, dtype=kind, device="cpu")
+
+    arguments, options = operator.call_of(signature, lambda x, _: tensor(x, next(numbers)), number)
+    if operator.generator is not None:
+        arguments, options[operator.arguments[operator.generator].name] = (
+            arguments[: operator.generator],
+            _spare,
+        )
+    if "device" in options:
+        options["device"] = torch.device(device)
+    return (stand_ins or {}).get(operator.name, operator.overload)(*arguments, **options)
+
+
+def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
+    operands: list[Layout] = []
+    scalars: list[int] = []
+    signature[0].call_of(
+        signature,
+        lambda x, _: operands.append(x),
+        lambda _: scalars.append(len(operands) + len(scalars)),
+    )
+
+    def attempt(device: str, fill: int) -> list[Any]:
+        """Empty if it fails."""
+
+        def tensor(layout: Layout, _: int) -> Tensor:
+            x = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+            if device == "cpu":
+                x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1]).fill_(fill)
+            return x
+
+        try:
+            return [call_with(signature, iter(numbers), tensor, device)]
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            return []
+
+    with undisturbed():
+        found = attempt("meta", 0)
+        sizes = [x.numel() for x in private.tree_leaves(found) if isinstance(x, torch.Tensor)]
+        sizes += (Layout.fitting(*x[:3]).nbytes // x.dtype.itemsize for x in operands)
+        sizes += (math.prod(x.shape) for x in operands)
+        if max(sizes, default=0) <= LARGEST_ON_CPU:
+            found = attempt("cpu", 0) or attempt("cpu", 1)
+    return _plan(signature, found[0], operands, scalars) if found else None
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    with private.without_any_autocast(), private.without_modes():
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Not for every step, since it has Python show the script's own warnings again."""
+    with unseen(), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _plan(
+    signature: Signature, returned: Any, operands: list[Layout], scalars: list[int]
+) -> Plan | None:
+    if signature[0].is_in_place or not signature[0].returns:
+        returned = ()
+    is_single = not isinstance(returned, tuple | list)
+    results = [returned] if is_single else list(returned)
+    if not all(
+        x is None or (isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested)
+        for x in results
+    ):
+        return None
+    layouts = [None if x is None else Layout.of(x) for x in results]
+    pack = (lambda xs: xs[0]) if is_single else tuple if isinstance(returned, tuple) else list
+    return Plan(signature, operands, scalars, layouts, pack)

@@ -1,0 +1,106 @@
+"""Reads and writes a flat storage through a tensor's strides."""
+
+import math
+
+from gingham.base.dtypes import BOOL, I32, I64, U8, DType
+from gingham.base.errors import NotOnDeviceError
+from gingham.base.target import LARGEST_32_BIT
+from gingham.frontends.pytorch.rules.table import Number
+from gingham.frontends.pytorch.storage import DTYPES, Layout
+from gingham.graph import nodes
+from gingham.graph.index import Index, Var, combine, rejoin_digits
+from gingham.graph.lowering import complex as complexes
+from gingham.graph.lowering import numerics
+from gingham.graph.lowering.complex import Complex, from_stored, is_complex, part_type, to_stored
+from gingham.graph.nodes import Gather, Node, Update
+from gingham.graph.tensor import Tensor, coordinates, full
+
+
+def dtype_of(layout: Layout) -> DType:
+    if layout.dtype not in DTYPES or layout.nbytes % layout.dtype.itemsize:
+        raise NotOnDeviceError(f"gingham has no {layout.dtype}")
+    return DTYPES[layout.dtype]
+
+
+def flat_type(layout: Layout) -> tuple[DType, int]:
+    """Of its storage, in which a complex number is two real ones."""
+    dtype = part_type(dtype_of(layout))
+    return dtype, layout.nbytes // dtype.itemsize
+
+
+def reinterpreted(flat: Tensor, dtype: DType) -> Tensor:
+    if flat.dtype == dtype:
+        return flat
+    source, target = flat.astype(U8) if flat.dtype == BOOL else flat, U8 if dtype == BOOL else dtype
+    if (parts := target.itemsize // source.dtype.itemsize) > 1:
+        source = source.reshape(source.size // parts, parts)
+    result = numerics.bitcast(source, target).astype(dtype)
+    return result.reshape(result.size)
+
+
+def is_whole(layout: Layout) -> bool:
+    """It reaches each element of its storage once."""
+    size = math.prod(layout.shape)
+    return size * layout.dtype.itemsize == layout.nbytes and not _may_overlap(layout)
+
+
+def read(flat: Tensor, layout: Layout, offset: Number) -> complexes.Number:
+    shape, address, starts = _address(layout, offset)
+    size = math.prod(shape)
+    if not size:
+        x = full(shape, 0, flat.dtype)
+    elif starts:
+        op = Gather(address, tuple(starts))
+        x = Tensor(Node(op, [flat.node, *starts.values()], flat.dtype, size), shape)
+    else:
+        x = Tensor(nodes.view(flat.node, address, size), shape)
+    return _with_signs(from_stored(x, dtype_of(layout)), layout)
+
+
+def written(flat: Tensor, layout: Layout, offset: Number, value: complexes.Number) -> Tensor:
+    if _may_overlap(layout):
+        raise NotOnDeviceError("it writes to a tensor whose elements overlap")
+    if is_whole(layout):
+        return flattened(layout, value)
+    stored, (_, address, starts) = to_stored(_with_signs(value, layout)), _address(layout, offset)
+    if not stored.size:
+        return flat
+    operands = [flat.node, stored.node, *starts.values()]
+    return Tensor(Node(Update(address, tuple(starts)), operands, flat.dtype, flat.size), flat.shape)
+
+
+def flattened(layout: Layout, value: complexes.Number) -> Tensor:
+    """The storage of a tensor that `is_whole`."""
+    stored = to_stored(_with_signs(value, layout))
+    order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+    return stored.transpose(*order, *stored.other_axes(*order)).reshape(stored.size)
+
+
+def _with_signs(x: complexes.Number, layout: Layout) -> complexes.Number:
+    x = x.conjugate() if layout.conjugate and isinstance(x, Complex) else x
+    return -x if layout.negative else x
+
+
+def _may_overlap(layout: Layout) -> bool:
+    span = 0
+    for step, extent in sorted(zip(layout.strides, layout.shape, strict=True)):
+        if extent > 1 and step <= span and 0 not in layout.shape:
+            return True
+        span += step * (extent - 1)
+    return False
+
+
+def _address(layout: Layout, offset: Number) -> tuple[tuple[int, ...], Index, dict[Var, Node]]:
+    """With an axis for a complex number's parts, and a variable for an offset that changes."""
+    parts = 1 + is_complex(dtype_of(layout))
+    shape = layout.shape + (2,) * (parts - 1)
+    if 0 in shape:
+        return shape, Index({}), {}
+    steps = [x * parts for x in layout.strides] + [1] * (parts - 1)
+    address = rejoin_digits(combine(zip(coordinates(shape), steps, strict=True)))
+    room = (flat_type(layout)[1] - 1 - address.high) // parts
+    if offset.known is not None or not room:
+        return shape, address + int(offset.known or 0) * parts, {}
+    start = Var("offset", room + 1)
+    value = offset.as_type(I32 if room < LARGEST_32_BIT else I64)
+    return shape, address + start.index * parts, {start: value.node}

@@ -1,0 +1,1 @@
+"""What torch calls for each operator. Most are recorded, and the rest take some other way."""

@@ -1,0 +1,183 @@
+"""Notes operations on a tape, and alone decides when the tape runs.
+
+A long tape fuses well. But the device is idle until it runs, an error comes late, and the tape keeps its inputs
+alive. So it runs
+
+- when a result is read, which cannot wait;
+- as a backward pass or an optimizer's step ends, so that a failure is raised before the next part acts on it;
+- before the script empties a file, by which time eager torch has raised every error;
+- when a loop that reads nothing comes round, so that each turn is the same program;
+- when it is very long, or holds much memory that the script has let go.
+
+The device then works while the next tape is recorded.
+"""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from gingham.base import files
+from gingham.base.errors import GinghamError
+from gingham.base.forks import is_forked
+from gingham.engine import local
+from gingham.frontends import pytorch
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.compiling.plans import Plan
+from gingham.frontends.pytorch.recording import authors, exits, mirrors
+from gingham.frontends.pytorch.recording.failures import Failures
+from gingham.frontends.pytorch.recording.places import Sites
+from gingham.frontends.pytorch.recording.runner import Runner
+from gingham.frontends.pytorch.recording.signals import holding, interruptible, is_holding
+from gingham.frontends.pytorch.recording.tape import Tape
+from gingham.frontends.pytorch.storage import Cell, Mirror
+from gingham.runtime.memory import Allocation
+
+SHORTEST_LAP, FEWEST_GATHERED, LONGEST_TAPE = 16, 64, 4096
+"""Operations in one turn of a loop, and in one program. A shorter loop is probably over a model's weights."""
+MOST_DEAD_BYTES, DEAD_SHARE = 256 << 20, 16
+"""Of batches that the script has dropped, and one part in so many of the device's memory."""
+REENTERED = (
+    "A tensor was used in the midst of gingham's own work, as by a finalizer or after a second "
+    "Ctrl-C. Set a flag there, and use the tensor in the main program."
+)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.lock, self.sites, self.failures = threading.RLock(), Sites(), Failures()
+        self._tape, self._runner = Tape(), Runner()
+        self._is_busy = self._is_scaling = False
+        self._uploaded = 0
+        """Bytes, since the tape was last looked at for that reason."""
+
+    def record(self, plan: Plan, cells: Sequence[Cell], numbers: list[Any]) -> list[Any]:
+        """Returns the new tensors."""
+        with self.lock:
+            if self._is_busy:
+                raise GinghamError(REENTERED)
+            site = self.sites.after(self._tape.site, plan.operator)
+            if site.depth >= (FEWEST_GATHERED if site.lap >= SHORTEST_LAP else LONGEST_TAPE):
+                self._flush()
+                site = self.sites.after(None, plan.operator)
+            for cell in cells[plan.ignores_first :]:
+                if cell.loss:
+                    self.failures.require_sound(cell)
+            is_guarded = plan.guards > 0 and _needs_guard(plan, cells, numbers)
+            by, self._is_busy = authors.recording(), True
+            try:
+                return self._tape.add(plan, cells, numbers, site, is_guarded, by, self._is_scaling)
+            finally:
+                self._is_busy = False
+
+    def note_scaling(self, is_scaling: bool) -> None:
+        """While a loss scaler is at work, it deals with any overflow."""
+        self._is_scaling = is_scaling
+
+    @holding
+    def replace(
+        self, cell: Cell, allocation: Allocation | None, mirror: Mirror | None = None
+    ) -> None:
+        """Gives a storage a whole new value. Recorded operations keep the old one."""
+        with self.lock:
+            cell.assign(allocation, mirror)
+
+    # When the tape runs
+
+    def value_of(self, cell: Cell) -> Allocation | None:
+        """For reading. None if it has never been given one."""
+        with self.lock:
+            if cell.allocation is None and cell.tape is self._tape.mark:
+                self._flush()
+            self.failures.require_sound(cell)
+            return cell.allocation
+
+    def after_backward(self) -> None:
+        if not authors.current.authorship.is_backward:  # A checkpoint runs one pass inside another.
+            self._flush()
+
+    def after_step(self) -> None:
+        self._flush()
+
+    def before_writing(self, empties_a_file: bool) -> None:
+        """Gingham writes files of its own too, in the midst of its work."""
+        if is_forked() or not authors.current.authorship.author.has_recorded:
+            return
+        caller = sys._getframe(1)  # Its own frame, in a variable, would keep all the others alive.
+        modules = {x.f_globals.get("__name__") for x, _ in traceback.walk_stack(caller)}
+        if not is_holding(caller) and files.__name__ not in modules:
+            (self.synchronize if empties_a_file else self._flush)()
+
+    def before_upload(self, nbytes: int) -> None:
+        """A short loop that reads nothing would otherwise keep all its batches."""
+        most = min(MOST_DEAD_BYTES, local.engine().device.pool.ceiling // DEAD_SHARE)
+        with self.lock:
+            self._uploaded += nbytes
+            if self._uploaded > most:
+                self._uploaded = 0
+                if self._tape.dead_bytes() > most // 2:
+                    self._flush()
+
+    def release_memory(self) -> None:
+        """For when it is short, or is to be counted."""
+        self._flush()
+
+    @holding
+    def synchronize(self) -> None:
+        with self.lock:
+            self._flush()
+            if local.opened:
+                interruptible(local.engine().settle)()
+
+    def finish(self) -> None:
+        """What nobody has read matters only if it holds an error, whichever thread's."""
+        with self.lock:
+            if any(x.is_guarded for x in self._tape.steps):
+                self._flush()
+            self.failures.raise_any()
+
+    @holding
+    def _flush(self) -> None:
+        """Starts all that has been recorded. After Ctrl-C, the rest is still there to be run."""
+        with self.lock:
+            if self._is_busy:
+                raise GinghamError(REENTERED)
+            self._is_busy = True
+            try:
+                while self._tape.steps:
+                    self.failures.run_start(self._tape, self._runner)
+            finally:
+                self._is_busy = False
+                if self.failures.owed:
+                    exits.run_last(finish)
+            self._tape, self._uploaded = Tape(), 0
+            self.failures.raise_owed()
+
+
+def _needs_guard(plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> bool:
+    """Autograd's own formulas use only the indices that the forward pass has used or made."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(pytorch.__name__):
+        frame = frame.f_back
+    if plan.has_only_limits and frame.f_code is private.BACKWARD_CALL:
+        return False
+    if mirrors.check(plan, cells, numbers):
+        return False
+    exits.run_last(finish)
+    return True
+
+
+recorder = Recorder()
+
+
+def finish() -> None:
+    if not is_forked():
+        recorder.finish()
+
+
+# Another thread may hold the lock, and a child lacks that thread.
+if hasattr(os, "register_at_fork"):
+    _take, _give = recorder.lock.acquire, recorder.lock.release
+    os.register_at_fork(before=_take, after_in_parent=_give, after_in_child=_give)

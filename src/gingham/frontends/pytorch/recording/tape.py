@@ -1,0 +1,156 @@
+"""The operations that have been recorded and have not run yet.
+
+Each storage that they use has a slot. The tape holds the values that it starts from, and holds its storages
+only weakly. Those that the script has dropped are never stored, which is what lets a whole step fuse.
+
+An operation that fails is struck out, with whatever depends on it. A new tensor among those is **lost**, and
+an older one keeps the value that it had. All the rest still runs, as it would have in eager torch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gingham.frontends.pytorch.compiling.plans import Plan
+from gingham.frontends.pytorch.compiling.traces import Trace, Work
+from gingham.frontends.pytorch.recording import mirrors
+from gingham.frontends.pytorch.recording.authors import Authorship
+from gingham.frontends.pytorch.recording.places import Site
+from gingham.frontends.pytorch.storage import Cell, new_tensor
+from gingham.runtime.memory import Allocation
+
+
+class TapeStep(NamedTuple):
+    plan: Plan
+    slots: tuple[int, ...]
+    numbers: list[Any]
+    site: Site
+    is_guarded: bool
+    by: Authorship
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.steps: list[TapeStep] = []
+        self.site: Site | None = None
+        self.inputs: dict[int, Allocation] = {}
+        self.mark = object()
+        """What its cells hold, since they must not keep its inputs alive."""
+        self._cells: list[weakref.ref[Cell]] = []
+        """By slot."""
+        self._written: dict[int, None] = {}
+        self._scaled: set[int] = set()
+
+    def _admit(self, cell: Cell) -> int:
+        cell.join(self.mark, len(self._cells))
+        self._cells.append(cell.ref)
+        if cell.allocation:
+            self.inputs[cell.slot] = cell.allocation
+        return cell.slot
+
+    def _alive(self, slots: Iterable[int]) -> dict[int, Cell]:
+        """Without those that the script has dropped, or has given a whole new value."""
+        refs, mark = self._cells, self.mark
+        return {n: x for n in slots if (x := refs[n]()) and x.tape is mark and x.slot == n}
+
+    def add(
+        self,
+        plan: Plan,
+        cells: Sequence[Cell],
+        numbers: list[Any],
+        site: Site,
+        is_guarded: bool,
+        by: Authorship,
+        is_scaled: bool,
+    ) -> list[Any]:
+        """Returns the new tensors."""
+        mark = self.mark
+        slots = [x.slot if x.tape is mark else self._admit(x) for x in cells]
+        results, changed = [], [cells[x] for x in plan.writes]
+        for layout in plan.results:
+            results.append(tensor := layout and new_tensor(layout))
+            if layout:
+                changed.append(cell := tensor.untyped_storage().cell)  # type: ignore[union-attr]
+                slots.append(self._admit(cell))
+        step = plan, tuple(slots), numbers, site, is_guarded, by
+        self.steps.append(tuple.__new__(TapeStep, step))  # Quicker than its own constructor.
+        self.site = site
+        derived = mirrors.derive(plan, cells, slots, numbers) if plan.is_mirrored else None
+        for cell in changed:
+            self._written[cell.slot] = None
+            cell.expect(derived.pop(0) if derived else None)
+        if is_scaled:
+            self._scaled.update([x.slot for x in changed])
+        return results
+
+    def work(self) -> Work:
+        plans, slots, numbers, sites, guarded, _ = zip(*self.steps, strict=True)
+        outputs = tuple(self._alive(self._written))
+        trace = Trace(plans, slots, guarded, tuple(self.inputs), outputs, frozenset(self._scaled))
+        return Work(trace, numbers, tuple([x.place for x in sites]))
+
+    def advance(self, count: int, values: Mapping[int, Allocation]) -> None:
+        """Its first steps have run, and have made these values."""
+        self.inputs.update(values)
+        self._keep(self.steps[count:])
+
+    def strike(self, number: int, why: str) -> None:
+        """A backward pass goes whole, since its gradients need not depend on the loss's value."""
+        failed, kept, valued = self.steps[number].by, [], set(self.inputs)
+        spoilt: set[int] = set()
+        for at, step in enumerate(self.steps):
+            plan, slots, *_, by = step
+            written = plan.written(slots)
+            # An older tensor can still be updated in place, from the value that it has kept.
+            read = set(slots[plan.ignores_first : len(plan.operands)]) - (valued & set(written))
+            is_due = by is failed or (at > number and by.author is failed.author)
+            if at == number or read & spoilt or (by.is_backward and is_due):
+                spoilt.update(written)
+            else:
+                kept.append(step)
+                valued.update(written)
+                spoilt.difference_update(written if plan.ignores_first else ())
+        self._spoil(spoilt, valued, why)
+        self._keep(kept)
+
+    def abandon(self, why: str) -> None:
+        self._spoil(set(self._written), set(self.inputs), why)
+        self._keep([])
+
+    def _spoil(self, slots: set[int], valued: set[int], why: str) -> None:
+        for cell in self._alive(slots).values():
+            cell.spoil(None if cell.slot in valued else why)
+
+    def _keep(self, steps: list[TapeStep]) -> None:
+        """Cells that these do not write get their values, and leave the tape."""
+        pending = dict.fromkeys(x for step in steps for x in step.plan.written(step.slots))
+        mark = object()
+        for slot, cell in self._alive(self._written).items():
+            if slot not in pending:
+                cell.receive(self.inputs.get(slot))
+        used = set(itertools.chain.from_iterable(x.slots for x in steps))
+        self.inputs = {x: self.inputs[x] for x in sorted(used) if x in self.inputs}
+        for cell in self._alive([*self.inputs, *pending]).values():
+            cell.join(mark, cell.slot)
+        self.steps, self._written, self.mark = steps, pending, mark
+
+    def dead_bytes(self) -> int:
+        """Of the inputs that only the tape still holds."""
+        alive = self._alive(self.inputs)
+        return sum(x.capacity for slot, x in self.inputs.items() if slot not in alive)
+
+    def first_too_large(self, room: int, largest: int) -> int | None:
+        """The step at which eager torch would have run out of memory, if any."""
+        last = {slot: at for at, step in enumerate(self.steps) for slot in step.slots}
+        room, sizes, alive = room + self.dead_bytes(), dict[int, int](), self._alive(last)
+        for at, (plan, slots, *_) in enumerate(self.steps):
+            for slot, layout in zip(slots, plan.layouts, strict=True):
+                if slot not in self.inputs and slot not in sizes:
+                    sizes[slot], room = layout.nbytes, room - layout.nbytes
+                    if room < 0 or layout.nbytes > largest:
+                        return at
+            room += sum(sizes.get(x, 0) for x in set(slots) if last[x] == at and x not in alive)
+        return None

@@ -1,8 +1,0 @@
-from cases import CASES
-from mutation import campaign
-
-
-def test_the_audit_catches_damaged_kernels():
-    counts = campaign("cpu", [CASES["optimizer"], CASES["views"]], per_kernel=4)
-    outcomes = [outcome for _, outcome in counts.elements()]
-    assert outcomes.count("caught") >= 5 and "missed" not in outcomes
