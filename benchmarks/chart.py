@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 from matplotlib import pyplot
+from side_by_side import ratios as ratios_of
 
 if __name__ == "__main__":
-    peer, ours = json.loads(Path(sys.argv[1]).read_text()).values()
-    ratios = dict(sorted(((x, ours[x]["ms"] / peer[x]["ms"]) for x in ours), key=lambda x: -x[1]))
+    results = json.loads(Path(sys.argv[1]).read_text())
+    _, (side, ours) = results.items()
+    ratios = dict(sorted(ratios_of(results, side).items(), key=lambda x: -x[1]))
     mean, device = statistics.geometric_mean(ratios.values()), next(iter(ours.values()))["device"]
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 4.4), layout="constrained", facecolor="white")

@@ -1,15 +1,10 @@
-"""Everyday work beyond workloads.py, at the precision that its users choose.
+"""Everyday work in Keras and JAX, at the precision that its users choose.
 
-    python everyday.py [NAME ...]      prints one JSON line per workload
-    python everyday.py --once NAME     runs one step untimed, as for GINGHAM_CHECK=strict
-    python side_by_side.py everyday.py compares platforms
-
-The device is whatever JAX_PLATFORMS selects. A workload
-builds itself and returns a function that does one unit of work and returns arrays to wait for.
 Float32 products run at JAX's default precision, which CUDA serves with TF32.
 """
 
 import os
+import sys
 
 os.environ["KERAS_BACKEND"] = "jax"
 
@@ -18,12 +13,13 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from keras import layers
-from side_by_side import IS_ONCE, calling, integers, main, normal, rng
+from on_jax import calling, integers, normal, rng, summarise
+from timing import main
 
 from gingham.cli.models import MODELS
 
 
-def fitting(build, batch, policy="float32", steps=1 if IS_ONCE else 10, tokens=None):
+def fitting(build, batch, policy="float32", steps=1 if "--once" in sys.argv else 10, tokens=None):
     """One unit is `steps` steps of `fit`."""
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(policy)
@@ -190,7 +186,7 @@ def eager():
         x = start
         for _ in range(100):
             x = jnp.tanh(x @ w) + start
-        return x
+        return x.block_until_ready()
 
     return unit
 
@@ -233,4 +229,4 @@ WORKLOADS = {
 }
 
 if __name__ == "__main__":
-    main(WORKLOADS)
+    main(WORKLOADS, summarise)

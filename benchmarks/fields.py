@@ -1,13 +1,11 @@
-"""Work from other fields than the training of networks, on whatever device JAX_PLATFORMS selects.
-
-python side_by_side.py fields.py
-"""
+"""Work in JAX from other fields than the training of networks."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from side_by_side import calling, integers, main, normal
+from on_jax import calling, integers, normal, summarise
+from timing import main
 
 
 def n_body():
@@ -150,4 +148,4 @@ WORKLOADS = {
 } | {"int8_layers": lambda: quantised(jnp.int8), "int4_layers": lambda: quantised(jnp.int4)}
 
 if __name__ == "__main__":
-    main(WORKLOADS)
+    main(WORKLOADS, summarise)

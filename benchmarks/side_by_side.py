@@ -1,18 +1,16 @@
-"""Time a file's workloads on several platforms in one run.
+"""The one runner. It times a suite on several sides in one run, and prints a table.
 
-    python side_by_side.py FILE [--only NAME ...] [--sides cuda gingham ...] [--wait SECONDS]
-                                [--seconds SECONDS] [--mean] [--save results.json]
+    python benchmarks/side_by_side.py benchmarks/torch_jobs.py --sides cuda gingham gingham,GINGHAM_CHECK=off
 
-A side is a JAX platform, with any settings after commas: `gingham,GINGHAM_CHECK=off`. Every process
-builds and warms up at once, and they are then timed one at a time. So `first_s` is inflated by the
-crowd: run FILE alone for that figure. Ratios are to the first side. A workload that is not warm
-after `--wait` seconds is a failure. Ratios are of medians, which hide stalls: use `--mean` and a longer
-`--seconds` for the cost of the checks.
+A side is `cuda`, `cpu` or `gingham`, with any variables after commas. All processes build and warm up at
+once, and are then timed one at a time. So the crowd inflates `first_s`: run a suite alone for that figure.
+Ratios are to the first side, and of means, since medians hide stalls.
 """
 
 import argparse
 import json
 import os
+import re
 import select
 import statistics
 import subprocess
@@ -20,132 +18,93 @@ import sys
 import time
 from pathlib import Path
 
-import jax
-import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
-rng = np.random.default_rng(0)
-IS_ONCE = sys.argv[1:2] == ["--once"]
-
-
-def normal(*shape, dtype=np.float32, scale=1.0):
-    return jax.device_put((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
-
-
-def integers(high, *shape):
-    return jax.device_put(rng.integers(0, high, shape, np.int32))
+SIDES = {
+    "cuda": {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    "cpu": {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""},
+    "gingham": {"JAX_PLATFORMS": "gingham", "GINGHAM_TORCH": "on"},
+}
 
 
-def calling(function, *arguments):
-    compiled = jax.jit(function)
-    return lambda: compiled(*arguments)
+def variables_of(side):
+    platform, *settings = re.split(r",(?=\w+=)", side)
+    return os.environ | SIDES[platform] | dict(x.split("=", 1) for x in settings)
 
 
-def measure(name, build):
-    started = time.perf_counter()
-    unit = build()
-    first = jax.block_until_ready(unit())
-    first_s = time.perf_counter() - started
-    # Past the densest of any early checks.
-    for warmed in range(20):
-        jax.block_until_ready(unit())
-        if warmed > 1 and time.perf_counter() > started + first_s + 15:
-            break
-    if os.environ.get("TAKE_TURNS"):
-        print("warm", flush=True)
-        input()
-    times, stop = [], time.perf_counter() + float(os.environ.get("TAKE_TURNS", 1.5))
-    while len(times) < 3 or time.perf_counter() < stop:
-        started = time.perf_counter()
-        jax.block_until_ready(unit())
-        times.append(time.perf_counter() - started)
-    return {
-        "workload": name,
-        "device": jax.devices()[0].device_kind,
-        "ms": round(statistics.median(times) * 1e3, 3),
-        "mean_ms": round(statistics.mean(times) * 1e3, 3),
-        "first_s": round(first_s, 1),
-        "answer": float(np.abs(np.asarray(jax.tree.leaves(first)[0], np.float64)).mean()),
-        "peak_mib": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) >> 20,
-    }
+def line_from(process, seconds):
+    if select.select([process.stdout], [], [], max(seconds, 0))[0]:
+        return process.stdout.readline()
+    return process.kill()
 
 
-def main(workloads):
-    if sys.argv[1:] == ["--list"]:
-        return print(*workloads)
-    for name in sys.argv[1 + IS_ONCE :] or workloads:
-        if IS_ONCE:
-            jax.block_until_ready(workloads[name]()())
-            print(name, "has run", flush=True)
-        else:
-            print(json.dumps(measure(name, workloads[name])), flush=True)
-
-
-def start(file, name, side, seconds):
-    platform, *settings = side.split(",")
-    env = os.environ | {
-        "JAX_PLATFORMS": platform,
-        "TAKE_TURNS": str(seconds),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    env |= dict(setting.split("=") for setting in settings)
-    return subprocess.Popen([sys.executable, file, name], env=env, text=True, stdin=-1, stdout=-1)
-
-
-def answer(process, seconds):
-    if select.select([process.stdout], [], [], max(seconds, 0))[0] and (
-        line := process.stdout.readline()
-    ):
-        return line
-    process.kill()
-    return None
-
-
-def compare(options):
-    names = (
-        options.only
-        or subprocess.check_output([sys.executable, options.file, "--list"], text=True).split()
-    )
+def run(names, options):
+    """Gives a side, a name and its figures, for each process that has lasted."""
+    command = [sys.executable, options.suite, "--take-turns", "--seconds", str(options.seconds)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     running = {
-        (name, side): start(options.file, name, side, options.seconds)
+        (side, name): subprocess.Popen([*command, name], env=variables_of(side), **pipes)
         for name in names
         for side in options.sides
     }
     deadline = time.monotonic() + options.wait
-    warm = [key for key, process in running.items() if answer(process, deadline - time.monotonic())]
-    results = {}
-    for key in warm:
+    for key in [key for key, x in running.items() if line_from(x, deadline - time.monotonic())]:
         print(file=running[key].stdin, flush=True)
-        if line := answer(running[key], options.seconds + 30):
-            results[key] = json.loads(line)
-            print(key[1], line, end="", flush=True)
-    failed = len(results) < len(running)
-    peer, *others = options.sides
-    figure = "mean_ms" if options.mean else "ms"
-    for side in others:
-        ratios = {
-            n: results[n, side][figure] / results[n, peer][figure]
-            for n in names
-            if {(n, side), (n, peer)} <= results.keys()
-        }
-        print(*(f"{n} {ratios[n]:.2f}" if n in ratios else f"{n} FAILED" for n in names), sep=", ")
-        mean = statistics.geometric_mean(ratios.values())
-        print(f"{side}: {mean:.2f} times {peer} on {len(ratios)} of {len(names)}")
+        if line := line_from(running[key], options.seconds + options.wait):
+            print(key[0], line, end="", file=sys.stderr, flush=True)
+            yield *key, json.loads(line)
+        running[key].wait()
+
+
+def ratios(results, side):
+    peer = next(iter(results.values()))
+    return {n: x["mean_ms"] / peer[n]["mean_ms"] for n, x in results[side].items() if n in peer}
+
+
+def show(names, results):
+    table = Table("ms a step (ratio), peak MiB", *results, box=box.MARKDOWN)
+    each = {side: ratios(results, side) for side in results}
+
+    def cell(side, name):
+        if name not in each[side]:
+            return "failed"
+        found = results[side][name]
+        return f"{found['mean_ms']:,.4g} ({each[side][name]:.2f}), {found['peak_mib']:,}"
+
+    for name in names:
+        table.add_row(name, *(cell(side, name) for side in results))
+    means = (f"{statistics.geometric_mean(x.values()):.2f}" if x else "" for x in each.values())
+    table.add_row("Geometric mean", *means)
+    Console(width=240, markup=False).print(table)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("suite")
+    parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--sides", nargs="+", default=["cuda", "gingham"])
+    parser.add_argument("--seconds", type=float, default=3, help="how long to time each")
+    parser.add_argument("--wait", type=float, default=300, help="seconds in which all must be warm")
+    parser.add_argument(
+        "--crowd", type=int, default=8, help="workloads that share the card at once"
+    )
+    parser.add_argument("--save", type=Path, help="a JSON file, for chart.py")
+    options = parser.parse_args()
+    listing = [sys.executable, options.suite, "--list"]
+    names = options.only or subprocess.check_output(listing, text=True).split()
+    results = {side: {} for side in options.sides}
+    for first in range(0, len(names), options.crowd):
+        for side, name, found in run(names[first : first + options.crowd], options):
+            results[side][name] = found
+    show(names, results)
     if options.save:
-        saved = {
-            side: {n: results[n, side] for n in names if (n, side) in results}
-            for side in options.sides
-        }
-        options.save.write_text(json.dumps(saved, indent=1) + "\n")
-    return failed
+        options.save.write_text(json.dumps(results, indent=1) + "\n")
+    return any(len(x) < len(names) for x in results.values())
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file")
-    parser.add_argument("--only", nargs="+")
-    parser.add_argument("--sides", nargs="+", default=["cuda", "gingham"])
-    parser.add_argument("--wait", type=float, default=300)
-    parser.add_argument("--seconds", type=float, default=1.5)
-    parser.add_argument("--mean", action="store_true")
-    parser.add_argument("--save", type=Path)
-    sys.exit(compare(parser.parse_args()))
+    sys.exit(main())

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from capture import module_of, training_step  # isort: skip
 import everyday
 from compilers import Metal, Ocloc, Radv, Usage
-from workloads import WORKLOADS
 
 from gingham.base.target import Target, ceil_div
+from gingham.cli.models import MODELS
 from gingham.devices.discovery import choose
 from gingham.devices.driver import Kind
 from gingham.frontends.stablehlo.importer import import_module
@@ -40,7 +40,7 @@ LEAST_WAVES, WAVE, SIMDS = 4, 64, 4
 
 @functools.cache
 def modules() -> list[bytes]:
-    found = [training_step(build(), batch) for build, batch, _ in WORKLOADS.values()]
+    found = [training_step(build(), batch) for build, batch in MODELS.values()]
     for build in everyday.WORKLOADS.values():
         unit = build()
         found.append(module_of(unit, b"jit_train_step" * ("fitting" in unit.__qualname__)))

@@ -1,25 +1,19 @@
-"""PyTorch training loops as their users write them. They need torchvision and transformers.
+"""Plain training loops in PyTorch, with fixed shapes and with TF32 off.
 
-    python side_by_side.py torch_workloads.py --sides cuda gingham,GINGHAM_TORCH=on
-
-`ms` is the median step of five stretches of 20, which include the copy of each batch and a read of its
-loss. Float32 is full float32, with TF32 off.
+Each step copies its batch, takes an AdamW step and reads its loss.
 """
 
-import json
-import os
-import statistics
-import sys
-import time
+import functools
 
 import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
+from timing import main
 from torch import nn
+from torch_jobs import device, summarise
 
 torch.backends.cudnn.allow_tf32 = False
-device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def classifying(model, batch, *shape):
@@ -64,7 +58,7 @@ def gpt2():
 
 
 # name: (build, the type to autocast to)
-WORKLOADS = {
+MODELS = {
     "mnist_cnn": (mnist_cnn, None),
     "lstm": (lambda: classifying(Recurrent(), 64, 100, 128), None),
     "mobilenet_v2": (
@@ -85,44 +79,23 @@ WORKLOADS = {
 }
 
 
-def measure(name):
-    build, half = WORKLOADS[name]
+def training(build, half):
     torch.manual_seed(0)
     model, batch, loss_of = build()
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4)
     scaler = torch.amp.GradScaler(device, enabled=half == torch.float16)
 
-    def steps(count):
-        started = time.perf_counter()
-        for _ in range(count):
-            optimizer.zero_grad()
-            with torch.autocast(device, half, enabled=half is not None):
-                loss = loss_of(*(x.to(device) for x in batch))
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            value = loss.item()
-        return (time.perf_counter() - started) / count, value
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(device, half, enabled=half is not None):
+            loss = loss_of(*(x.to(device) for x in batch))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.item()
 
-    first, first_loss = steps(1)
-    steps(20)
-    if os.environ.get("TAKE_TURNS"):
-        print("warm", flush=True)
-        input()
-    step = statistics.median(steps(20)[0] for _ in range(5))
-    return {
-        "workload": name,
-        "device": torch.cuda.get_device_name(),
-        "ms": round(step * 1e3, 2),
-        "first_s": round(first, 1),
-        "answer": round(first_loss, 4),
-        "peak_mib": torch.cuda.max_memory_allocated() >> 20,
-    }
+    return step
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--list"]:
-        print(*WORKLOADS)
-    else:
-        for workload in sys.argv[1:] or WORKLOADS:
-            print(json.dumps(measure(workload)), flush=True)
+    main({name: functools.partial(training, *x) for name, x in MODELS.items()}, summarise)

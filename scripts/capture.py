@@ -4,10 +4,12 @@ import contextlib
 import os
 from unittest import mock
 
-os.environ |= {"JAX_PLATFORMS": "gingham", "GINGHAM_CHECK": "off"}
+os.environ |= {"JAX_PLATFORMS": "gingham", "GINGHAM_CHECK": "off", "KERAS_BACKEND": "jax"}
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
+import jax
+import keras
 import numpy as np
-from workloads import jax, keras
 
 from gingham.base.errors import GinghamError
 from gingham.frontends.pjrt import compiling
