@@ -1,7 +1,8 @@
-"""Imports flow one way."""
+"""Imports flow one way, and a name means one thing."""
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 import gingham
@@ -48,3 +49,18 @@ def test_the_engine_runs_without_jax(tmp_path):
         print(engine.fetch(y, x.dtype, 2), [name for name in sys.modules if name.startswith("jax")])
     """
     assert run_python(tmp_path, "-c", script).stdout == "[2. 4.] []\n"
+
+
+def test_the_pytorch_front_end_imports_one_way_too():
+    order = "rules compiling comparing recording operators cuda".split()
+    folder = {x: x.split(".")[2] for x in MODULES if x.startswith("frontends.pytorch.")}
+    level = {x: order.index(name) for x, name in folder.items() if name in order}
+    assert set(level.values()) == set(range(len(order)))
+    upward = [(a, b) for a in level for b in imports_of(MODULES[a]) if level.get(b, 0) > level[a]]
+    assert upward == []
+
+
+def test_each_class_has_a_name_of_its_own():
+    trees = (ast.parse(x.read_text()) for x in MODULES.values())
+    names = Counter(x.name.strip("_") for t in trees for x in t.body if isinstance(x, ast.ClassDef))
+    assert [x for x, count in names.items() if count > 1] == []

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gingham.cli.advice import advice
-from tests.helpers.harness import OPTIMISED, gingham, run_python
+from tests.helpers.harness import OPTIMISED, PROJECT, gingham, run_python
 
 SCRIPT = """
 import sys, jax, numpy, neighbour
@@ -160,3 +160,8 @@ def test_the_demo_learns(tmp_path):
     assert outcome.status == 0, outcome.stderr
     assert float(re.search(r"unseen digits: ([\d.]+)%", outcome.stdout)[1]) > 90
     assert outcome.findings == []
+
+
+def test_the_version_is_the_changelogs_latest(tmp_path):
+    latest = re.search(r"^## (\S+)", (PROJECT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert gingham(tmp_path, "--version").stdout == f"gingham {latest}\n"

@@ -14,8 +14,8 @@ def around_launches(wrapper):
     def fault(driver):
         bind = driver.bind
 
-        def wrapped(program, name, groups, group_size, fixed, moving, work=0):
-            start = bind(program, name, groups, group_size, fixed, moving, work)
+        def wrapped(binding):
+            start, fixed, moving = bind(binding), binding.fixed, binding.moving
 
             def launch(table):
                 buffers = dict(fixed) | {number: table[place] for number, place in moving.items()}
@@ -56,9 +56,7 @@ def editing_source(edit):
 
 def losing_the_last_group(driver):
     bind = driver.bind
-    driver.bind = lambda program, name, groups, *rest: bind(
-        program, name, max(groups - 1, 1), *rest
-    )
+    driver.bind = lambda x: bind(x._replace(groups=max(x.groups - 1, 1)))
 
 
 def damaging_uploads(least):

@@ -22,10 +22,12 @@ from gingham.devices.spirv.assembler import assemble
 from gingham.engine import local
 from gingham.engine.engine import Engine
 from gingham.frontends.stablehlo.importer import import_module
-from gingham.graph.verifier import verify
+from gingham.kernels import generate
 from gingham.passes.pipeline import PASSES
 from gingham.runtime.report import FAILED_CHECKS, Report
+from tests.helpers.emulated_units import legalise_with_units
 from tests.helpers.faulty_driver import editing_source
+from tests.helpers.verifier import verify
 
 PROJECT = Path(__file__).parents[2]
 PROGRAMS = PROJECT / "tests/programs"
@@ -95,6 +97,7 @@ def verified(rewrite):
 
 
 PASSES.update({name: verified(rewrite) for name, rewrite in PASSES.items()})
+generate.legalise = legalise_with_units
 
 
 def graph_of(function, *arguments):

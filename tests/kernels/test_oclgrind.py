@@ -59,11 +59,12 @@ with using_engine(TARGETS["emulated units"] | {{"local_bytes": 32 << 10}}, devic
 RACY = """
 import numpy as np
 from gingham.devices import discovery
+from gingham.devices.driver import KernelBinding
 
 driver = discovery.open_driver(discovery.choose(discovery.list_devices(), "oclgrind"))
 program = driver.compile(["kernel void racy(global int *x) { x[0] = get_global_id(0); }"], True)
 buffer = driver.allocate(4)
-driver.bind(program, "racy", 1, 2, {0: buffer}, {})([])
+driver.bind(KernelBinding(program, "racy", 1, 2, {0: buffer}, {}))([])
 driver.finish()
 """
 

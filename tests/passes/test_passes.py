@@ -11,7 +11,6 @@ from gingham.base.dtypes import F16, F32, I32
 from gingham.base.target import Target
 from gingham.graph.nodes import Elementwise, Graph, Node, Parameter
 from gingham.graph.printer import show
-from gingham.graph.verifier import MalformedError, verify
 from gingham.kernels.contract import Operand
 from gingham.kernels.sweep import schedule_sweep
 from gingham.kernels.variant import Variant
@@ -19,6 +18,7 @@ from gingham.passes.pipeline import PASSES, schedule_program
 from gingham.runtime.planning import compile_graph
 from tests.helpers.cases import adam_step, attention, batch_norm, lstm, with_gradients
 from tests.helpers.harness import assert_agrees, graph_of, normal, using_engine, whole
+from tests.helpers.verifier import MalformedError, verify
 
 GPU = Target()
 X, W, B = normal(256, 128), normal(128, 128), normal(128)

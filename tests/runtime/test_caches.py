@@ -1,5 +1,7 @@
 """What is stored between runs: programs, audits, repairs and serialised executables."""
 
+import dataclasses
+import hashlib
 import json
 import os
 import pickle
@@ -140,3 +142,9 @@ def test_no_code_is_read_from_where_others_can_write(tmp_path, capsys, opened):
     assert cache.get("entry") == b"code"
     (tmp_path / "own" / opened).chmod(0o757)
     assert cache.get("entry") is None and "chmod" in capsys.readouterr().err
+
+
+def test_repairs_are_found_where_the_first_release_left_them(tmp_path):
+    info = dataclasses.replace(HOST, api="opencl", name="Radeon", driver="1.0")
+    name = hashlib.sha256(b"opencl\0Radeon\x001.0\x000.1.0").hexdigest()[:32]
+    assert Repairs(tmp_path, info).path == tmp_path / "repairs" / name / "repairs.json"

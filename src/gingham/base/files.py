@@ -129,9 +129,7 @@ class Cache:
         if self._quota is None:
             return True
         root = self._quota.root
-        if all(is_private(root / x) for x in path.relative_to(root).parents[::-1]) and is_private(
-            path
-        ):
+        if all(is_private(root / x) for x in (*path.relative_to(root).parents[::-1], path)):
             return True
         say_once(
             f"other users can write to {root}, so its programs and kernels are made afresh. Run "

@@ -65,7 +65,7 @@ class Dialect:
     subgroup: int = 0
     """Items that run in lockstep and can exchange registers, if kernels can tell."""
     matrix_units: tuple[MatrixUnit, ...] = ()
-    """At most one for each type. Without subgroups, `legalise` does their work."""
+    """At most one for each type."""
 
     @property
     def key(self) -> str:

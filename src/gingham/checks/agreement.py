@@ -49,7 +49,7 @@ def baseline_for(
 
 def of_values(got: Sequence[Array], baseline: Baseline, explain: Explain) -> Agreement:
     """Each may be off by a share of its size, which its own type decides."""
-    outputs = [_Output(x, y, None) for x, y in zip(got, baseline.results, strict=True)]
+    outputs = [_Judged(x, y, None) for x, y in zip(got, baseline.results, strict=True)]
     return _compare(
         outputs, lambda x: _share(epsilon(x.want.dtype)) * norm(x.want), baseline, explain
     )
@@ -66,7 +66,7 @@ def of_step(
 
     `precision` is the coarsest rounding in the program.
     """
-    share, outputs = _share(precision), list(map(_Output, got, baseline.results, olds))
+    share, outputs = _share(precision), list(map(_Judged, got, baseline.results, olds))
     if _excuse_magnified(outputs, share):
         share = max(share, AFTER_MAGNIFYING)
     found = _compare(outputs, lambda x: x.allowance(share), baseline, explain)
@@ -79,8 +79,8 @@ def _share(precision: float) -> float:
 
 
 def _compare(
-    outputs: Sequence["_Output"],
-    allowance: Callable[["_Output"], float],
+    outputs: Sequence["_Judged"],
+    allowance: Callable[["_Judged"], float],
     baseline: Baseline,
     explain: Explain,
 ) -> Agreement:
@@ -96,7 +96,7 @@ def _compare(
 
 
 @dataclass
-class _Output:
+class _Judged:
     """A result on the device and on the CPU. A variable also has the value that it started from."""
 
     got: Array
@@ -116,7 +116,7 @@ class _Output:
         return share * step + 4 * last_bit * size + NEGLIGIBLE * math.sqrt(self.want.size)
 
 
-def _excuse_magnified(outputs: Sequence[_Output], share: float) -> bool:
+def _excuse_magnified(outputs: Sequence[_Judged], share: float) -> bool:
     """Drops the differences that an optimizer has made out of rounding, and says if there were any.
 
     Where a gradient's terms cancel, what is left depends on their order, which no perturbation

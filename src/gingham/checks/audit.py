@@ -6,8 +6,6 @@ A deep model launches each kernel many times. A first call tries the first launc
 of the later ones, evenly spread, as an allowance of downloads covers.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ A small kernel is compared everywhere. A large one is compared on a sample, and 
 stands out. The sample depends only on the seed, so a repair is judged where its kernel failed.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -8,8 +8,6 @@ The thread convicts nobody. What it finds is a suspicion, which the supervisor f
 queue is idle. One patrol is under way at a time, and all its time is charged to the budget.
 """
 
-from __future__ import annotations
-
 import functools
 import time
 from dataclasses import dataclass

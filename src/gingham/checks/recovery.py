@@ -10,8 +10,6 @@ A launch that was lost is a race, and waiting mends it. Two runs that differ hav
 Only the last two are the driver's, and get repairs. Every method needs the queue to itself.
 """
 
-from __future__ import annotations
-
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -46,11 +46,7 @@ def poison_outputs(driver: Driver, launch: Launch, table: Table) -> None:
 def _room_for(launch: Launch) -> list[int]:
     """Bytes for a second look at an input, for each input, and for each output with its guard."""
     sizes = [array.nbytes for array in launch.inputs]
-    return [
-        max(sizes, default=0),
-        *sizes,
-        *(array.nbytes + GUARD for array in launch.outputs),
-    ]
+    return [max(sizes, default=0), *sizes, *(array.nbytes + GUARD for array in launch.outputs)]
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:

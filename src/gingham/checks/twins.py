@@ -10,8 +10,6 @@ program hides any. Such a rare twin does not keep large results for itself. It w
 it to end, and borrows the buffers which that one frees.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import random

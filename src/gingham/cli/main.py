@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
 import gingham
 from gingham.base.errors import DeviceFullError, GinghamError
@@ -17,7 +17,7 @@ from gingham.cli.output import USAGE_ERROR
 from gingham.frontends import keras2 as old_keras
 from gingham.frontends.tensorflow import version1
 
-app = typer.Typer(
+app = Typer(
     help="Train neural networks on any GPU, and trust the numbers.",
     add_completion=False,
     no_args_is_help=True,
@@ -26,25 +26,37 @@ app = typer.Typer(
 runs_a_script = app.command(
     context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
 )
-Script = Annotated[Path, typer.Argument(help="A PyTorch, Keras, JAX or TensorFlow program.")]
-Arguments = Annotated[list[str] | None, typer.Argument(help="Passed to the script.")]
-TF1 = Annotated[bool, typer.Option("--tf1", help="The script was written for TensorFlow 1.")]
-Keras2 = Annotated[bool, typer.Option("--keras2", help="The script was written for Keras 2.2.")]
-AsJSON = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Script = Annotated[Path, Argument(help="A PyTorch, Keras, JAX or TensorFlow program.")]
+Arguments = Annotated[list[str] | None, Argument(help="Passed to the script.")]
+TF1 = Annotated[bool, Option("--tf1", help="The script was written for TensorFlow 1.")]
+Keras2 = Annotated[bool, Option("--keras2", help="The script was written for Keras 2.2.")]
+AsJSON = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"gingham {gingham.__version__}")
+        raise Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None: ...
 
 
 @runs_a_script
 def run(
     script: Script,
     arguments: Arguments = None,
-    module: Annotated[
-        bool, typer.Option("-m", help="SCRIPT is the name of a module, as in `python -m`.")
-    ] = False,
+    module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in `python -m`.")] = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Time each kernel, and write gingham-trace.json.")
+        bool, Option("--profile", help="Time each kernel, and write gingham-trace.json.")
     ] = False,
     tune: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="Spend this long finding faster tiles.")
+        float, Option(min=0, metavar="SECONDS", help="Spend this long finding faster tiles.")
     ] = 0,
     tf1: TF1 = False,
     keras2: Keras2 = False,
@@ -74,7 +86,7 @@ def _run(path: Path | str, arguments: list[str]) -> None:
 
 
 @app.command()
-def demo(epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 8) -> None:
+def demo(epochs: Annotated[int, Option(min=1, help="Passes over the data.")] = 8) -> None:
     """Train a small convolutional network on scikit-learn's handwritten digits."""
     os.environ["KERAS_BACKEND"] = "jax"
     _prepare()
@@ -86,9 +98,9 @@ def demo(epochs: Annotated[int, typer.Option(min=1, help="Passes over the data."
 @app.command()
 def devices(
     use: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Save this choice. Commas name several.")
+        str | None, Option(metavar="NAME", help="Save this choice. Commas name several.")
     ] = None,
-    forget: Annotated[bool, typer.Option("--forget", help="Drop the saved choice.")] = False,
+    forget: Annotated[bool, Option("--forget", help="Drop the saved choice.")] = False,
     as_json: AsJSON = False,
 ) -> None:
     """List every device with its limits and known faults, or say what to install."""
@@ -99,12 +111,12 @@ def devices(
 
 @app.command()
 def doctor(
-    device: Annotated[str | None, typer.Argument(help="By default, the default device.")] = None,
+    device: Annotated[str | None, Argument(help="By default, the default device.")] = None,
     timeout: Annotated[
-        float, typer.Option(min=1, max=1e6, metavar="SECONDS", help="When an area counts as hung.")
+        float, Option(min=1, max=1e6, metavar="SECONDS", help="When an area counts as hung.")
     ] = 240,
     minutes: Annotated[
-        float, typer.Option(min=0, max=1e5, metavar="N", help="Test memory and load for so long.")
+        float, Option(min=0, max=1e5, metavar="N", help="Test memory and load for so long.")
     ] = 0,
     as_json: AsJSON = False,
 ) -> None:
@@ -119,7 +131,7 @@ def compare(
     script: Script,
     arguments: Arguments = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Compare only so many calls of each program.")
+        int | None, Option(min=1, help="Compare only so many calls of each program.")
     ] = None,
     tf1: TF1 = False,
     keras2: Keras2 = False,
@@ -136,10 +148,9 @@ def compare(
 @app.command()
 def bench(
     models: Annotated[
-        list[str] | None,
-        typer.Argument(help="Their names, or all. By default, the three smallest."),
+        list[str] | None, Argument(help="Their names, or all. By default, the three smallest.")
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to time each figure.")] = 1,
+    seconds: Annotated[float, Option(min=0, help="How long to time each figure.")] = 1,
     as_json: AsJSON = False,
 ) -> None:
     """Time standard models, training and inference, beside JAX's CPU."""
@@ -152,9 +163,9 @@ def bench(
 
 @app.command()
 def report(
-    file: Annotated[Path, typer.Argument(help="What GINGHAM_REPORT wrote.")],
+    file: Annotated[Path, Argument(help="What GINGHAM_REPORT wrote.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="By default, FILE as .html.")
+        Path | None, Option("--output", "-o", help="By default, FILE as .html.")
     ] = None,
     as_json: AsJSON = False,
 ) -> None:
@@ -168,15 +179,14 @@ def report(
 def bundle(
     file: Annotated[
         Path | None,
-        typer.Argument(
+        Argument(
             help="The script that meets the fault, or its report. By default, the doctor's tests."
         ),
     ] = None,
     arguments: Arguments = None,
-    output: Annotated[Path, typer.Option("--output", "-o")] = Path("gingham-bundle.py"),
+    output: Annotated[Path, Option("--output", "-o")] = Path("gingham-bundle.py"),
     with_data: Annotated[
-        bool,
-        typer.Option("--with-data", help="Include the script's own numbers, if no others fail."),
+        bool, Option("--with-data", help="Include the script's own numbers, if no others fail.")
     ] = False,
     tf1: TF1 = False,
     keras2: Keras2 = False,
@@ -199,10 +209,9 @@ def bundle(
 @app.command()
 def cache(
     parts: Annotated[
-        list[str] | None,
-        typer.Argument(help="What to clear: binaries, tuning or repairs. By default, all."),
+        list[str] | None, Argument(help="What to clear: programs, binaries, tuning or repairs.")
     ] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Delete what is cached.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Delete what is cached.")] = False,
     as_json: AsJSON = False,
 ) -> None:
     """Show or clear built kernels, tuning results and remembered repairs."""

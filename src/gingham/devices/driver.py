@@ -7,7 +7,7 @@ import enum
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gingham.base.target import Target
 from gingham.devices.waiting import Waiter
@@ -34,6 +34,18 @@ class BuildError(Exception):
 
 class Fence(Protocol):
     def wait(self) -> None: ...
+
+
+class KernelBinding(NamedTuple):
+    program: Any
+    name: str
+    groups: int
+    group_size: int
+    fixed: Mapping[int, Buffer]
+    moving: Mapping[int, int]
+    """Both are by argument number. This one gives places in the table."""
+    work: float = 0
+    """In arithmetic operations."""
 
 
 class Kind(enum.IntEnum):
@@ -151,18 +163,7 @@ class KernelDriver(Driver):
     def load(self, binary: bytes, optimise: bool) -> Any: ...
 
     @abc.abstractmethod
-    def bind(
-        self,
-        program: Any,
-        name: str,
-        groups: int,
-        group_size: int,
-        fixed: Mapping[int, Buffer],
-        moving: Mapping[int, int],
-        work: float = 0,
-    ) -> Start:
-        """Both mappings are by argument number: `moving` gives places in the table. `work` is in
-        arithmetic operations."""
+    def bind(self, binding: KernelBinding) -> Start: ...
 
     def can_split(self, source: str) -> bool:
         """Whether this kernel, which a user may have edited, can be launched a part at a time."""

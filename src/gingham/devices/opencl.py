@@ -21,6 +21,7 @@ from gingham.devices.driver import (
     BuildError,
     DeviceInfo,
     Fence,
+    KernelBinding,
     KernelDriver,
     Kind,
     Replay,
@@ -227,20 +228,11 @@ class OpenCL(KernelDriver):
         return bytes(program.get_info(cl.program_info.BINARIES)[0])
 
     @translated
-    def bind(
-        self,
-        program: Any,
-        name: str,
-        groups: int,
-        group_size: int,
-        fixed: Mapping[int, Buffer],
-        moving: Mapping[int, int],
-        work: float = 0,
-    ) -> Start:
+    def bind(self, binding: KernelBinding) -> Start:
         has_watchdog = self.info.kind != Kind.CPU
-        share = work / watchdog.most_work(self.info, counted_units=True) * has_watchdog
-        dispatches = watchdog.dispatches(groups, share, 1, groups)
-        return _Start(self, OpenCLKernel(program, name, dispatches, group_size, fixed, moving))
+        share = binding.work / watchdog.most_work(self.info, counted_units=True) * has_watchdog
+        dispatches = watchdog.dispatches(binding.groups, share, 1, binding.groups)
+        return _Start(self, OpenCLKernel(binding, dispatches))
 
     def can_split(self, source: str) -> bool:
         return "get_global_offset" in source

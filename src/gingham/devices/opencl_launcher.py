@@ -27,7 +27,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gingham.base.forks import is_forked
 from gingham.base.native import supply
-from gingham.devices.driver import Buffer, Fence
+from gingham.devices.driver import Buffer, Fence, KernelBinding
 from gingham.devices.native import ffi, lib
 from gingham.devices.opencl_errors import cl, failed
 from gingham.devices.waiting import SLICE, Waiter
@@ -62,18 +62,10 @@ class OpenCLKernel:
     """A kernel whose fixed arguments are set. For each Kernel of its own, pyopencl would look up a
     Python function in a database, which takes longer than all the rest."""
 
-    def __init__(
-        self,
-        program: Any,
-        name: str,
-        dispatches: Sequence[Dispatch],
-        group_size: int,
-        fixed: Mapping[int, Buffer],
-        moving: Mapping[int, int],
-    ) -> None:
+    def __init__(self, binding: KernelBinding, dispatches: Sequence[Dispatch]) -> None:
         """The work of each dispatch is its share of what may be submitted at once."""
-        self.dispatches, self.group_size, self.moving = dispatches, group_size, moving
-        self._alive, status = (program, fixed), ffi.new("int *")
+        program, name, _, self.group_size, fixed, self.moving, _ = binding
+        self.dispatches, self._alive, status = dispatches, binding, ffi.new("int *")
         handle = lib.cl.clCreateKernel(program.int_ptr, name.encode(), status)
         if status[0]:
             raise failed(f"creating the kernel {name}", status[0])
@@ -82,10 +74,8 @@ class OpenCLKernel:
 
     def exceeds(self, device: Any) -> bool:
         """Whether one group needs more registers or local memory than the device has."""
-        ask, about = (
-            cl.Kernel.from_int_ptr(self.handle).get_work_group_info,
-            cl.kernel_work_group_info,
-        )
+        ask = cl.Kernel.from_int_ptr(self.handle).get_work_group_info
+        about = cl.kernel_work_group_info
         too_many_items = self.group_size > ask(about.WORK_GROUP_SIZE, device)
         return bool(too_many_items or ask(about.LOCAL_MEM_SIZE, device) > device.local_mem_size)
 

@@ -1,7 +1,5 @@
 """Writes a fault as a script that needs only NumPy and the API's binding, and proves that it fails."""
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import subprocess

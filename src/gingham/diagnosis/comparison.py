@@ -4,8 +4,6 @@ Two runs that are left to themselves drift apart through rounding alone. These c
 whose framework has CPU kernels of its own repeats its calls itself, and hands in the outcomes.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref
@@ -38,7 +36,7 @@ class StepDivergence:
 
 
 @dataclass
-class _OnCpu:
+class _CpuProgram:
     """A program as JAX's CPU has compiled it."""
 
     run: Callable[..., Sequence[Array]]
@@ -52,7 +50,7 @@ class _OnCpu:
 
 
 class _JaxComparison(Comparison):
-    def __init__(self, cpu: _OnCpu, *call: Any) -> None:
+    def __init__(self, cpu: _CpuProgram, *call: Any) -> None:
         super().__init__(*call)
         self._cpu = cpu
 
@@ -89,7 +87,7 @@ class Comparer(Observer):
         self.skipped: set[str] = set()
         self.largest = 0.0
         """The largest difference that rounding does not explain, for a result's size."""
-        self._on_cpu = weakref.WeakKeyDictionary[Executable, _OnCpu | None]()
+        self._on_cpu = weakref.WeakKeyDictionary[Executable, _CpuProgram | None]()
         self._busy = False
 
     def compiled(
@@ -99,7 +97,7 @@ class Comparer(Observer):
             self._on_cpu[executable] = None
         elif self.divergence is None and jax_private.CALLBACK not in str(source):
             run = jax_private.compile_for_cpu(source)
-            self._on_cpu[executable] = _OnCpu(run, graph, mlir.argument_types(source), kept)
+            self._on_cpu[executable] = _CpuProgram(run, graph, mlir.argument_types(source), kept)
 
     def called(
         self,

@@ -1,7 +1,5 @@
 """A report as one HTML page, which needs no script and no network."""
 
-from __future__ import annotations
-
 import json
 import linecache
 import math

@@ -1,7 +1,5 @@
 """Launches that stand alone, with their answers: the doctor's plainest tests, and what a bundle holds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gingham.base.dtypes import F32, I32, U8, Array
-from gingham.devices.driver import KernelDriver
+from gingham.devices.driver import KernelBinding, KernelDriver
 from gingham.graph.index import ZERO, Index, Var
 from gingham.kernels import ir
 from gingham.kernels.builder import Builder
@@ -48,7 +46,9 @@ class Reproducer:
         for buffer, values in zip(buffers, self.buffers, strict=True):
             driver.write(buffer, values.view(U8))
         program, fixed = driver.compile([self.source], True), dict(enumerate(buffers))
-        start = driver.bind(program, self.name, self.groups, self.group_size, fixed, {})
+        start = driver.bind(
+            KernelBinding(program, self.name, self.groups, self.group_size, fixed, {})
+        )
         for _ in range(self.launches):
             start([])
         driver.finish()

@@ -1,6 +1,9 @@
-"""From a kernel that failed in somebody's model to the smallest that still fails, on made-up numbers."""
+"""From a kernel that failed in somebody's model to the smallest that still fails, on made-up numbers.
 
-from __future__ import annotations
+A driver's maintainers want a few lines, and a user's data must stay private. So plain stand-ins are
+tried first: one built-in, or a bare product, sum or negation, whose sizes are halved for as long as
+the fault shows.
+"""
 
 import dataclasses
 import functools

@@ -1,6 +1,4 @@
-"""A program on several devices. Each runs its own stages on a thread, and communicates the others between."""
-
-from __future__ import annotations
+"""A program on several devices. Each runs its stages on a thread, and swaps arrays between them."""
 
 import functools
 import itertools

@@ -1,6 +1,10 @@
-"""Now and then, compares the results of which every device should hold the same copy."""
+"""Now and then, compares the results of which every device should hold the same copy.
 
-from __future__ import annotations
+Data parallelism gives each device a copy of the weights, so the copies are a check that costs
+little. Devices swap digests, and whole copies only if those differ. Copies that are merely rounded
+apart are made equal. Otherwise the device with the weightiest `Suspicion` against it takes
+another's values.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -97,10 +101,8 @@ class Replicas:
 
         own = contained(digest_all, report) or {}
         digests = participant.tell_all(f"the comparison of {self.name}", own)
-        last, self._last_compared[participant.place] = (
-            self._last_compared.get(participant.place, 0),
-            call,
-        )
+        last = self._last_compared.get(participant.place, 0)
+        self._last_compared[participant.place] = call
         unequal = [n for n in own if all(digests) and any(x[n] != own[n] for x in digests)]
         if not unequal:
             return results

@@ -1,4 +1,9 @@
-"""Follows an element back through views and elementwise nodes to the memory that it reads."""
+"""Follows an element back through views and elementwise nodes to the memory that it reads.
+
+Most nodes are never stored, so a pass cannot tell from a node's operands which arrays a kernel will
+touch, or how far apart neighbouring reads lie. It asks for the **footprint**: the stored arrays
+that it ends at, with addresses.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

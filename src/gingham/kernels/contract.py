@@ -279,10 +279,8 @@ class Tiled(_ContractSchedule):
 
     def _arrangement(self, item: Index) -> tuple[Index, Index]:
         """Items run in patches 8 wide, so that those in lockstep share most of what they read."""
-        down, across = (
-            self.tile.rows // self.tile.item_rows,
-            self.tile.columns // self.tile.item_columns,
-        )
+        down = self.tile.rows // self.tile.item_rows
+        across = self.tile.columns // self.tile.item_columns
         width = min(across, 8)
         patch, row, column = unflatten(item, (across // width, down, width))
         return row, patch * width + column

@@ -70,10 +70,8 @@ class Cooperative:
             )
             for role, node in zip(ir.Role, self.part.members[0].node.operands, strict=False)
         )
-        step_words, right_start = (
-            tile.step_bytes(unit) // 4,
-            tile.factor_bytes(tile.rows, unit) // 4,
-        )
+        step_words = tile.step_bytes(unit) // 4
+        right_start = tile.factor_bytes(tile.rows, unit) // 4
 
         def fetch(step: Index) -> None:
             left.fetch(batch, tile_row * tile.rows, step * tile.depth)
@@ -185,13 +183,11 @@ class MatrixLoader:
     ) -> None:
         """The tile's `shape` is its lines and its terms."""
         k = elements.k
-        self.elements, self.operand, self.unit, self.role, self.shared = (
-            elements,
-            operand,
-            unit,
-            role,
-            shared,
-        )
+        self.elements = elements
+        self.operand = operand
+        self.unit = unit
+        self.role = role
+        self.shared = shared
         self.dtype, self.along_terms = operand.node.dtype, operand.runs_along_terms()
         rows, length = shape if self.along_terms else shape[::-1]
         self.pitch = words_in(length, self.dtype) + PADDING // 4

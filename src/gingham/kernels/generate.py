@@ -1,4 +1,8 @@
-"""Assembles a fragment's kernel from its parts' templates."""
+"""Assembles a fragment's kernel from its parts' templates.
+
+Each part gets a template and a range of the launch's groups, so one launch can do several small
+jobs. A group finds its part by its number, does that work, and returns.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -148,10 +148,8 @@ class _Masked:
         batches, rows, terms = self.space.shape
         heads = next(n for n in range(batches, 0, -1) if batches % n == 0 and self._is_shared_by(n))
         smaller = Space.of(batches // heads, rows, terms)
-        shows, places = (
-            self._sample(self.mask, smaller, heads).ne(self.hides),
-            iota(smaller.shape, 2),
-        )
+        shows = self._sample(self.mask, smaller, heads).ne(self.hides)
+        places = iota(smaller.shape, 2)
         masks, blocks = batches // heads, ceil_div(rows, BAND_STEP)
 
         def bound(name: str, value: Tensor, nothing: int) -> Tensor:

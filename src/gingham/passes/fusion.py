@@ -6,8 +6,6 @@ point where it is needed. Kernels are ranked, and a node never joins one that ra
 inputs, so no cycle can form and no search of the graph is needed.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -51,10 +51,8 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
                 return _over_scores(node, op, operands, target)
             case Contract() as op:
                 if node in turned:
-                    op, operands = (
-                        dataclasses.replace(op, rows=op.columns, columns=op.rows),
-                        operands[::-1],
-                    )
+                    op = dataclasses.replace(op, rows=op.columns, columns=op.rows)
+                    operands = operands[::-1]
                 return _contraction(node, op, operands, target, in_loop)
             case Reduce() as op:
                 op = dataclasses.replace(op, lengthwise=_runs_lengthwise(operands[0], op.length))

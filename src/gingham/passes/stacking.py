@@ -155,10 +155,8 @@ def _capturing_whole(loop: Node, slices: set[Node]) -> Node:
 
     def viewing_inside(region: Graph) -> Graph:
         parameters = [parameter(n, x) for n, x in enumerate(operands + wholes)]
-        others, inside = (
-            iter(parameters),
-            dict(zip(wholes, parameters[len(operands) :], strict=True)),
-        )
+        others = iter(parameters)
+        inside = dict(zip(wholes, parameters[len(operands) :], strict=True))
         given = {
             old: x.changed(operands=[inside[x.operands[0]]]) if x in slices else next(others)
             for old, x in zip(region.parameters, loop.operands, strict=True)

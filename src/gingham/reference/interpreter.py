@@ -5,8 +5,6 @@ have those five axes, or broadcast to them. So a large kernel can be judged on a
 one, or one that runs on the host, a block at a time.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gingham.base.dtypes import U32, Array
-from gingham.devices.driver import Buffer, Fence, Replay, Start
+from gingham.devices.driver import Buffer, Fence, KernelBinding, Replay, Start
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
 from gingham.runtime.memory import Allocation, capacity_for
@@ -86,9 +86,11 @@ class Executable:
             fixed[len(launch.arguments)] = self._tables[words].buffer
         if kernel.entry.status:
             fixed[len(fixed) + len(moving)] = self.device.status.buffer
-        (name, group_size), driver = kernel.entry[:2], self.device.kernel_cache.driver
+        (name, size), driver = kernel.entry[:2], self.device.kernel_cache.driver
         work = launch.kernel.work * driver.can_split(kernel.source)
-        return driver.bind(kernel.program, name, kernel.groups, group_size, fixed, moving, work)
+        return driver.bind(
+            KernelBinding(kernel.program, name, kernel.groups, size, fixed, moving, work)
+        )
 
     def start_of(self, launch: Launch) -> Start:
         if launch.number not in self._starts:

@@ -5,8 +5,6 @@ source leads to the batch in which it was built, and the batch to the driver's b
 needs no fragment, and a kernel whose source has not changed survives an update of gingham.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import pickle

@@ -37,10 +37,8 @@ class Loader:
 
     def _remembered(self, key: KernelKey) -> set[Workaround]:
         """What a kernel needs without the sentinel, it needs with it too."""
-        records, keys = (
-            (self.repairs.kernels, self.repairs.provisional),
-            (key.watched, key.unwatched),
-        )
+        records = (self.repairs.kernels, self.repairs.provisional)
+        keys = (key.watched, key.unwatched)
         return set().union(*(record.get(x, ()) for record in records for x in keys))
 
     def equip(

@@ -5,8 +5,6 @@ every time. So a buffer whose last reference dies goes on a shelf for its exact 
 are emptied only when they hold too much, or when memory runs short.
 """
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import enum

@@ -4,8 +4,6 @@ A slot lives from the step that first writes it to the last that reads it. One t
 loop lives until the loop ends. Slots whose lives do not overlap may have the same scratch buffer.
 """
 
-from __future__ import annotations
-
 import bisect
 import heapq
 from collections.abc import Container, Sequence

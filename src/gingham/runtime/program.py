@@ -14,8 +14,6 @@ Nothing here refers to a device, a graph or a framework, so a program can be sto
 only the checks, the tuner or a build need lies in a side table.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Sequence

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gingham.base.dtypes import U32
-from gingham.devices.driver import Buffer, Start
+from gingham.devices.driver import Buffer, KernelBinding, Start
 from gingham.kernels.scans import ScanKind, places_for, reach_for, rows_for, scan_kernel
 from gingham.runtime.device import Device
 from gingham.runtime.executor import ATTEMPTS
@@ -60,9 +60,8 @@ class Scan:
             moving[slots], slots = len(self.sizes), slots + 1
         fixed |= {slots: table.buffer, slots + 1: self.status.buffer}
         name, group_size = kernel.entry[:2]
-        return device.kernel_cache.driver.bind(
-            kernel.program, name, len(rows), group_size, fixed, moving
-        )
+        binding = KernelBinding(kernel.program, name, len(rows), group_size, fixed, moving)
+        return device.kernel_cache.driver.bind(binding)
 
     def queue(self, table: Sequence[Buffer], confirm: Confirm | None = None) -> None:
         if confirm:

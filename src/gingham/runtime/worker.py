@@ -16,7 +16,7 @@ import numpy as np
 from gingham.base.errors import DeviceError
 from gingham.base.processes import own_module
 from gingham.devices.discovery import open_driver
-from gingham.devices.driver import Buffer, BuildError, DeviceInfo, KernelDriver
+from gingham.devices.driver import Buffer, BuildError, DeviceInfo, KernelBinding, KernelDriver
 from gingham.runtime.memory import capacity_for
 
 LARGEST_TRIAL = 16 << 20
@@ -131,7 +131,7 @@ def _try_out(driver: KernelDriver, program: object, entries: Sequence[Entry]) ->
             driver.finish()
             driver.write(written[-1], np.array(entry.constants, np.uint32).view(np.uint8))
         arguments = dict(enumerate([zeros] * entry.inputs + written + [blank(0)] * entry.status))
-        driver.bind(program, entry.name, 1, entry.group_size, arguments, {})([])
+        driver.bind(KernelBinding(program, entry.name, 1, entry.group_size, arguments, {}))([])
         driver.finish()
 
 

@@ -1,7 +1,5 @@
 """Times every launch on the device's own clock, and says how near each kernel is to the limits."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections import defaultdict

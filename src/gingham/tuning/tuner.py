@@ -1,4 +1,8 @@
-"""Tries a short list of tiles for each contraction, on its real inputs, and remembers the fastest."""
+"""Tries a short list of tiles for each contraction, on its real inputs, and remembers the fastest.
+
+The cost model cannot know all that a driver's compiler will do, so its candidates are timed. The
+costliest contractions go first, since the time is limited, and a winner must pass the audit.
+"""
 
 import contextlib
 import time

@@ -5,8 +5,6 @@ object, it only joins a list, with the number of the latest submission that may 
 what the device has left behind. No finaliser but the device's own calls the driver.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import threading
@@ -18,14 +16,7 @@ from typing import Any
 
 from gingham.base.forks import is_forked
 from gingham.devices.vulkan.api import NULL, check, ffi, loader, new
-from gingham.devices.vulkan.cards import (
-    BUDGET,
-    COMPUTE_QUEUE,
-    CORE,
-    FEATURES,
-    Card,
-    feature_chain,
-)
+from gingham.devices.vulkan.cards import BUDGET, COMPUTE_QUEUE, CORE, FEATURES, Card, feature_chain
 
 GRAPHICS_QUEUE, TRANSFER_QUEUE = 1, 4
 Place = tuple[int, int]

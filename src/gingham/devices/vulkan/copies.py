@@ -92,10 +92,8 @@ class VulkanCopies:
 
     def _await_stray_copy(self) -> None:
         """One may have been submitted, and its command buffer may be in use."""
-        stray, self._commands = (
-            self._commands,
-            Commands(self._timeline.context, self._timeline.family),
-        )
+        stray = self._commands
+        self._commands = Commands(self._timeline.context, self._timeline.family)
         self._commands.begin()
         self._submit()
         del stray

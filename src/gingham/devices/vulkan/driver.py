@@ -6,12 +6,21 @@ import contextlib
 import functools
 import pickle
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from gingham.base.errors import DeviceError, DeviceFullError
 from gingham.devices import watchdog
-from gingham.devices.driver import BuildError, DeviceInfo, Fence, KernelDriver, Kind, Replay, Start
+from gingham.devices.driver import (
+    BuildError,
+    DeviceInfo,
+    Fence,
+    KernelBinding,
+    KernelDriver,
+    Kind,
+    Replay,
+    Start,
+)
 from gingham.devices.spirv.assembler import assemble
 from gingham.devices.spirv.operations import ULPS
 from gingham.devices.spirv.renderer import render
@@ -151,22 +160,15 @@ class Vulkan(KernelDriver):
 
     # Launching
 
-    def bind(
-        self,
-        program: Pipelines,
-        name: str,
-        groups: int,
-        group_size: int,
-        fixed: Mapping[int, VulkanBuffer],
-        moving: Mapping[int, int],
-        work: float = 0,
-    ) -> Start:
-        most_groups = self.context.card.properties.maxComputeWorkGroupCount[0]
-        dispatches = watchdog.dispatches(groups, work, self._stream.most_work, most_groups)
+    def bind(self, binding: KernelBinding) -> Start:
+        most = self.context.card.properties.maxComputeWorkGroupCount[0]
+        dispatches = watchdog.dispatches(binding.groups, binding.work, self._stream.most_work, most)
         try:
-            bound = VulkanKernel(self._stream, program, name, dispatches, fixed, moving)
+            bound = VulkanKernel(self._stream, binding, dispatches)
         except BuildError as error:
-            raise DeviceError(f"The Vulkan driver refused the kernel {name}: {error}") from None
+            raise DeviceError(
+                f"The Vulkan driver refused the kernel {binding.name}: {error}"
+            ) from None
         return functools.partial(self._timed, bound) if self.timed else bound
 
     def prepare(

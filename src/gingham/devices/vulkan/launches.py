@@ -6,34 +6,27 @@ another runs it, so a step of a thousand launches costs the host little more tha
 the barriers between launches that do not depend on each other, so that small ones fill the device together.
 """
 
-from __future__ import annotations
-
 import itertools
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gingham.base.dtypes import U64
+from gingham.devices.driver import KernelBinding
 from gingham.devices.vulkan.commands import Commands
 from gingham.devices.vulkan.memory import VulkanBuffer
-from gingham.devices.vulkan.pipelines import Pipelines
 from gingham.devices.vulkan.stream import CommandStream
 from gingham.devices.watchdog import Dispatch
 
 
 class VulkanKernel:
     def __init__(
-        self,
-        stream: CommandStream,
-        program: Pipelines,
-        name: str,
-        dispatches: Sequence[Dispatch],
-        fixed: Mapping[int, VulkanBuffer],
-        moving: Mapping[int, int],
+        self, stream: CommandStream, binding: KernelBinding, dispatches: Sequence[Dispatch]
     ) -> None:
-        self._stream, self._alive = stream, (program, fixed)
+        program, name, _, _, fixed, moving, _ = binding
+        self._stream, self._alive = stream, binding
         self.pipeline, self.layout = program.get(name), program.layout
         self.dispatches, self.moving = dispatches, list(moving.items())
         count = len(fixed) + len(moving)

@@ -5,8 +5,6 @@ each takes the first gap that holds it. A large buffer is a block of its own. A 
 with its last buffer.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import weakref

@@ -1,7 +1,5 @@
 """Moves bytes. WebGPU copies only whole words, and the host sees only buffers made for mapping."""
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict, deque
 from typing import Any

@@ -6,7 +6,7 @@ import functools
 import json
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,15 @@ from gingham.base.dtypes import U8, U32, U64, Array
 from gingham.base.errors import DeviceError
 from gingham.base.threads import THREADS
 from gingham.devices import watchdog, wgsl
-from gingham.devices.driver import BuildError, DeviceInfo, Fence, KernelDriver, Kind, Start
+from gingham.devices.driver import (
+    BuildError,
+    DeviceInfo,
+    Fence,
+    KernelBinding,
+    KernelDriver,
+    Kind,
+    Start,
+)
 from gingham.devices.webgpu.aborts import call_witness
 from gingham.devices.webgpu.adapters import ffi, lib
 from gingham.devices.webgpu.copies import WebGPUCopies
@@ -198,16 +206,8 @@ class WebGPU(KernelDriver):
         group.set(0, buffer)
         return ffi.gc(group.create(), lib.wgpuBindGroupRelease)
 
-    def bind(
-        self,
-        program: _ShaderProgram,
-        name: str,
-        groups: int,
-        group_size: int,
-        fixed: Mapping[int, WebGPUBuffer],
-        moving: Mapping[int, int],
-        work: float = 0,
-    ) -> Start:
+    def bind(self, kernel: KernelBinding) -> Start:
+        program, name, groups, _, fixed, moving, work = kernel
         try:
             pipeline = program.pipelines[name].get()
         except (BuildError, KeyError) as error:
@@ -301,10 +301,8 @@ class _BindGroup:
 
     def set(self, number: int, buffer: WebGPUBuffer) -> None:
         entry = self._entries[number]
-        entry.buffer, entry.size = (
-            buffer.handle,
-            min(buffer.size - self.offsets[number], self.reach),
-        )
+        entry.buffer = buffer.handle
+        entry.size = min(buffer.size - self.offsets[number], self.reach)
 
     def create(self) -> Any:
         return lib.wgpuDeviceCreateBindGroup(self.session.device, self._descriptor)

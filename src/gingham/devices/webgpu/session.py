@@ -1,7 +1,5 @@
 """An open WebGPU device: its one queue, the commands being recorded for it, and its errors."""
 
-from __future__ import annotations
-
 import threading
 import time
 import weakref

@@ -129,11 +129,9 @@ def register() -> None:
         jax.config.update("jax_platforms", f"{jax_private.PLATFORM},cpu")
     api = lib.api
     api.struct_size = ffi.offsetof("Api", "functions", len(NAMES))
-    api.version.struct_size, api.version.major, api.version.minor = (
-        ffi.sizeof("Version"),
-        MAJOR,
-        MINOR,
-    )
+    api.version.struct_size = ffi.sizeof("Version")
+    api.version.major = MAJOR
+    api.version.minor = MINOR
     for number, name in enumerate(NAMES):
         api.functions[number] = lib.native_function(name.encode(), number)
     new_capsule = ctypes.PYFUNCTYPE(

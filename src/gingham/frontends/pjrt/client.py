@@ -92,12 +92,10 @@ def _no_attributes(a: Any) -> None:
 @serves("Device_GetAttributes", "Owned")
 @serves("LoadedExecutable_GetDeviceAssignment", "Owned")
 def _nothing_owned(a: Any) -> None:
-    a.items, a.count, a.owner, a.release = (
-        ffi.NULL,
-        0,
-        ffi.NULL,
-        ffi.addressof(lib, "release_nothing"),
-    )
+    a.items = ffi.NULL
+    a.count = 0
+    a.owner = ffi.NULL
+    a.release = ffi.addressof(lib, "release_nothing")
 
 
 @serves("Client_Create")

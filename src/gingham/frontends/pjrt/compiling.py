@@ -1,7 +1,5 @@
 """From the module that JAX hands over to something that can be called."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,10 +54,8 @@ def _for_one(engine: Engine, code: bytes) -> tuple[Executable, Signature]:
     host = engine.device.settings.host
     if engine.observer.wants_graphs:
         module = import_module(source := mlir.parse_module(code), host == "allow")
-        executable, results = (
-            engine.compile(module.graph, module.name),
-            module.signature.result_types,
-        )
+        executable = engine.compile(module.graph, module.name)
+        results = module.signature.result_types
         engine.observer.compiled(executable, module.graph, source, range(len(results)))
         return executable, module.signature
 

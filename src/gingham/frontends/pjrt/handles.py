@@ -1,7 +1,5 @@
 """What the objects that JAX holds stand for: devices, buffers and executables."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

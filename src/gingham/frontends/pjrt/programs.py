@@ -1,7 +1,5 @@
 """PJRT's executables: compiling a module, describing it and calling it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from gingham.base.errors import GinghamError
@@ -111,21 +109,15 @@ def _output_dimensions(a: Any) -> None:
 @serves("Executable_OutputMemoryKinds", "Ragged")
 def _output_memory_kinds(a: Any) -> None:
     program = program_of(a)
-    a.count, a.items, a.sizes = (
-        program.types.count,
-        program.memory_kinds,
-        program.memory_kind_sizes,
-    )
+    a.count = program.types.count
+    a.items = program.memory_kinds
+    a.sizes = program.memory_kind_sizes
 
 
 @serves("Executable_ParameterMemoryKinds", "Ragged")
 def _parameter_memory_kinds(a: Any) -> None:
     program = program_of(a)
-    a.count, a.items, a.sizes = (
-        program.arguments,
-        program.memory_kinds,
-        program.memory_kind_sizes,
-    )
+    a.count, a.items, a.sizes = (program.arguments, program.memory_kinds, program.memory_kind_sizes)
 
 
 answer("Bool", {"LoadedExecutable_IsDeleted": lambda _: False})

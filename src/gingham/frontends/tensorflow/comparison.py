@@ -4,8 +4,6 @@ XLA's idea of an operation is not always TensorFlow's. The CPU works on copies o
 random streams.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 import threading

@@ -1,7 +1,5 @@
 """Turns a segment into a StableHLO module for one set of shapes, or finds what prevents that."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

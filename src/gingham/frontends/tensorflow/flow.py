@@ -1,7 +1,5 @@
 """What a TensorFlow graph does: which operations run, in what order, and on which variables."""
 
-from __future__ import annotations
-
 import functools
 import heapq
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Tells where an operation came from in TensorFlow's terms: its type, its scope and the user's line."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Decides which operations the device runs, and cuts a graph into runs of one kind."""
+"""Decides which operations the device runs, and cuts a graph into runs of one kind.
+
+Each change of side costs copies and a wait. So operations are dealt into **phases**, which
+alternate between the host and the device. Each goes into the first phase of its side that follows
+its inputs, and any conflicting use of its variables.
+"""
 
 import enum
 from collections import defaultdict

@@ -257,10 +257,8 @@ def session_arguments(
     session: Any, feeds: dict[Any, Any], fetches: Sequence[Any], targets: Sequence[Any]
 ) -> tuple[dict[str, Any], list[Tensor], list[Operation]]:
     """From the C API's objects to Python's, and the feeds by name."""
-    tensor, op = (
-        session.graph._get_tensor_by_tf_output,
-        session.graph._get_operation_by_tf_operation,
-    )
+    tensor = session.graph._get_tensor_by_tf_output
+    op = session.graph._get_operation_by_tf_operation
     named = {tensor(output).name: value for output, value in feeds.items()}
     return named, list(map(tensor, fetches)), list(map(op, targets))
 

@@ -4,8 +4,6 @@ Placement goes by each operation's type. What only a compilation can show, such 
 depends on the data, makes a segment give way to smaller ones around the culprit.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

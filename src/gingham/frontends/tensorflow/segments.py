@@ -1,7 +1,5 @@
 """A run of a graph's operations as a function of its own, and how TensorFlow's CPU runs that."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

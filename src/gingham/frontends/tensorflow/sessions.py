@@ -1,6 +1,9 @@
-"""TensorFlow 1's sessions. Each variable gets an eager copy, which the device treats like any other."""
+"""TensorFlow 1's sessions. Each variable gets an eager copy, which the device treats like any other.
 
-from __future__ import annotations
+A session holds its own variables, and much of a graph can run only there. So a run is cut into
+segments for the device and for the session, and a variable is copied across only when the other
+side has a newer value.
+"""
 
 import functools
 import itertools

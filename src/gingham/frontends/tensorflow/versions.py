@@ -5,8 +5,6 @@ After a failed export, all small integer inputs are baked in. Only when one of t
 for a new version is an export tried without it, so those that never change cost nothing.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import OrderedDict
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""Matrix products and convolutions, as one contraction over views."""
+"""Matrix products and convolutions, as one contraction over views.
+
+A convolution is a product whose left operand is a view of the image's patches. Kernels read through
+views, so the patches are never stored. Where the image is spaced out with zeros, as in a strided
+convolution's gradient, each **phase** of the result is a smaller convolution of its own, which
+multiplies none of them.
+"""
 
 import itertools
 import math

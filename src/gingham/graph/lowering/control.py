@@ -1,4 +1,8 @@
-"""Loops, branches and host calls."""
+"""Loops, branches and host calls.
+
+A body is traced into a graph of its own. Nodes are numbered as they are made, so those older than
+the tracing are what the body has captured, and they become further parameters.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""Reads at positions that depend on data, and overwriting a slice."""
+"""Reads at positions that depend on data, and overwriting a slice.
+
+The address is index algebra as ever, with one more variable for each start that comes from data.
+Starts are clamped, so those variables have ranges, and no address can leave its array.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Sliding windows: pooling and its gradient."""
+"""Sliding windows: pooling and its gradient.
+
+A view lays each window's taps along new axes, so that pooling is an ordinary reduction and needs no
+kernel of its own. Padding holds the reduction's identity.
+"""
 
 import math
 from collections.abc import Sequence
@@ -67,11 +71,9 @@ def reduce_window(
     if name:
         # Narrow floats accumulate in float32.
         wide = widened(x.dtype) if is_float(x.dtype) else x.dtype
-        operands, fills, function = (
-            [x.astype(wide)],
-            [scalar(identity(name, wide), wide)],
-            monoid(name),
-        )
+        operands = [x.astype(wide)]
+        fills = [scalar(identity(name, wide), wide)]
+        function = monoid(name)
     totals = _as_running_totals(operands, fills, windows, function)
     if totals is None:
         views = [slide(y, fill, windows) for y, fill in zip(operands, fills, strict=True)]

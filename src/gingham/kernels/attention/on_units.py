@@ -98,10 +98,8 @@ class OnUnits(Tiling):
         )
         top = subgroup * unit.rows
         rows = Rows(self, elements, group, [top + own])
-        leftmost, scores = (
-            rows.tile_column * self.columns,
-            [top * self._pitch + x for x in layout.scores],
-        )
+        leftmost = rows.tile_column * self.columns
+        scores = [top * self._pitch + x for x in layout.scores]
 
         def loader(node: Node, role: ir.Role, lines: int, depth: int) -> MatrixLoader:
             shape = self.part.scores.get(node, op)

@@ -1,4 +1,8 @@
-"""What a group does with a tile of scores, however they were multiplied."""
+"""What a group does with a tile of scores, however they were multiplied.
+
+It keeps a few rows, and walks along the keys a tile at a time. Each tile's scores become weights
+and are added to the rows' totals at once, so that none reaches memory.
+"""
 
 import functools
 import math

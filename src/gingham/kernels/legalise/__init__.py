@@ -4,15 +4,12 @@ from gingham.base.target import Target
 from gingham.kernels import ir
 from gingham.kernels.legalise.floats import ControlledFloats, StrictFloats
 from gingham.kernels.legalise.integers import PairedIntegers
-from gingham.kernels.legalise.matrices import ExpandedMatrices
 from gingham.kernels.legalise.memory import PackedWords, Windows
 
 
 def legalise(kernel: ir.Kernel, target: Target, optimised: bool = True) -> ir.Kernel:
     """A compiler that may not optimise is not trusted with float controls either."""
     dialect = target.dialect
-    if kernel.subgroup and not dialect.subgroup:
-        kernel = ExpandedMatrices(kernel).rewritten()
     if not dialect.ieee:
         floats = ControlledFloats if dialect.float_controls and optimised else StrictFloats
         kernel = floats(kernel).rewritten()

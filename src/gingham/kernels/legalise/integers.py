@@ -1,7 +1,5 @@
 """64-bit integers as pairs of 32-bit words. Random numbers need them, and few shader models have them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""Buffers for devices that address only whole words, and only so many of them at once."""
+"""Buffers for devices that address only whole words, and only so many of them at once.
+
+Neighbouring items may store to one word. So a word that is not wholly one item's is changed with
+atomics, which clear and set only that item's bits.
+"""
 
 import dataclasses
 import functools

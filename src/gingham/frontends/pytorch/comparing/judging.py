@@ -5,8 +5,6 @@ referee computes each operation in float64 on contiguous copies, and gingham is 
 sides with the CPU.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs recorded operations with torch's own CPU kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ This is for programs that are too large for the CPU to repeat. The rule's graph 
 the reference evaluates it, so nothing is built. The audit holds the device's kernels to that same reference.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

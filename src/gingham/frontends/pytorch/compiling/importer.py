@@ -4,8 +4,6 @@ Each storage has a slot, which holds the node of its present value. An operation
 there, so the graph itself writes nothing.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
@@ -24,14 +22,7 @@ from gingham.frontends.pytorch.compiling.memory_order import MemoryOrder
 from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.scalars import ScalarPattern
 from gingham.frontends.pytorch.compiling.traces import Trace
-from gingham.frontends.pytorch.rules.table import (
-    IN_RANGE,
-    AtenOp,
-    Complaint,
-    Limit,
-    Number,
-    fitted,
-)
+from gingham.frontends.pytorch.rules.table import IN_RANGE, AtenOp, Complaint, Limit, Number, fitted
 from gingham.frontends.pytorch.storage import Layout
 from gingham.graph.index import ZERO
 from gingham.graph.location import Argument, Location

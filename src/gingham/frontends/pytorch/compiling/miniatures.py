@@ -10,8 +10,6 @@ a convolution's gradient at batch 32,
 That is a guess, and torch's CPU may refuse it. Plainer guesses follow.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -5,8 +5,6 @@ zero. Such limits fall between a few magnitudes. So the first unusual scalar of 
 rehearsed again.
 """
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import math

@@ -5,8 +5,6 @@ So a small operation is also rehearsed on the CPU, with made-up values. If a reh
 plan, and the operation runs on the CPU with its real values, where torch raises its own error.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -125,10 +123,8 @@ def call_with(
 
     arguments, options = operator.call_of(signature, lambda x, _: tensor(x, next(numbers)), number)
     if operator.generator is not None:
-        arguments, options[operator.arguments[operator.generator].name] = (
-            arguments[: operator.generator],
-            _spare,
-        )
+        arguments = arguments[: operator.generator]
+        options[operator.arguments[operator.generator].name] = _spare
     if "device" in options:
         options["device"] = torch.device(device)
     return (stand_ins or {}).get(operator.name, operator.overload)(*arguments, **options)

@@ -9,8 +9,6 @@ that can be hashed. For `x.add(y, alpha=0.1)` they are
     signature  add.Tensor, the default dtype, (x's layout, y's layout), (("alpha", float),)
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

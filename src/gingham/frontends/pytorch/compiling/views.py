@@ -1,4 +1,9 @@
-"""Reads and writes a flat storage through a tensor's strides."""
+"""Reads and writes a flat storage through a tensor's strides.
+
+A strided tensor is an address in index algebra. Reading it is a view, or a gather if its offset
+changes from call to call. Writing gives the storage a new value: all of it, or an update of the old
+one.
+"""
 
 import math
 

@@ -132,8 +132,6 @@ def install() -> None:
             replace(kind, "save_to_buffer", _save_script)
     # The old format has its values only once every tensor has been made.
     replace(
-        torch.serialization,
-        private.LEGACY_LOAD,
-        functools.partial(_load_with, lambda _: False),
+        torch.serialization, private.LEGACY_LOAD, functools.partial(_load_with, lambda _: False)
     )
     private.print_from(lambda x: transfers.to_host(x) if is_ours(x) else x)

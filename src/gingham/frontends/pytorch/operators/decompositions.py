@@ -82,10 +82,8 @@ def _lu_solve(
     if not left:
         return _lu_solve(factors, swaps, b.mH, adjoint=not adjoint).mH
     shape = (*torch.broadcast_shapes(factors.shape[:-2], b.shape[:-2]), *b.shape[-2:])
-    order, solve = (
-        operators.order_of_rows(swaps, b.shape[-2])[..., None].expand(shape),
-        linalg.solve_triangular,
-    )
+    order = operators.order_of_rows(swaps, b.shape[-2])[..., None].expand(shape)
+    solve = linalg.solve_triangular
     if adjoint:
         x = solve(factors.mH, solve(factors.mH, b, upper=False), upper=True, unitriangular=True)
         return x.scatter(-2, order, x)

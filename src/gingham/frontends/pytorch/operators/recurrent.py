@@ -181,10 +181,8 @@ def _layers(
 ) -> tuple[Tensor, ...]:
     """Time is the first axis. They keep their weights' type even under autocast."""
     directions, finals = 1 + is_bidirectional, list[Tensors]()
-    each, start = (
-        len(weights) // (count * directions),
-        [start] if isinstance(start, torch.Tensor) else start,
-    )
+    each = len(weights) // (count * directions)
+    start = [start] if isinstance(start, torch.Tensor) else start
     if torch.is_autocast_enabled(private.NAME):
         x, *start = (y.to(weights[0].dtype) for y in (x, *start))
     for layer in range(count):
@@ -223,10 +221,8 @@ def _packed(mode: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> tu
 def _single(
     mode: str, x: Tensor, state: Any, for_input: Tensor, for_state: Tensor, *biases: Any
 ) -> Any:
-    state, (input_bias, state_bias, *_) = (
-        state if mode == "lstm" else [state],
-        (*biases, None, None),
-    )
+    state = state if mode == "lstm" else [state]
+    (input_bias, state_bias, *_) = (*biases, None, None)
     if any(y.shape[:-1] != x.shape[:-1] or y.shape != state[0].shape for y in state):
         raise RuntimeError(
             f"Input batch size {len(x)} doesn't match hidden batch size {len(state[-1])}"

@@ -6,8 +6,6 @@ integers from mirrored storages gives its results mirrors too, which torch's CPU
 asks. An index that has passed needs no guard on the device, and no wait for that guard's answer.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Sequence

@@ -7,8 +7,6 @@ An operation that fails is struck out, with whatever depends on it. A new tensor
 an older one keeps the value that it had. All the rest still runs, as it would have in eager torch.
 """
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence

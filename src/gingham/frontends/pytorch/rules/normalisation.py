@@ -50,13 +50,7 @@ def batch_norm(
 
 @rule("_native_batch_norm_legit.no_stats")
 def batch_norm_without_history(
-    op: AtenOp,
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    is_training: bool,
-    _: Value,
-    epsilon: float,
+    op: AtenOp, x: Tensor, weight: Maybe, bias: Maybe, is_training: bool, _: Value, epsilon: float
 ) -> list[Tensor]:
     return batch_norm(op, x, weight, bias, None, None, is_training, 0, epsilon)
 

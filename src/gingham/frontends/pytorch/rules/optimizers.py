@@ -18,12 +18,7 @@ class _WeightUpdate:
     """Of one parameter. Nothing changes in a step for which the loss scaler has found an overflow."""
 
     def __init__(
-        self,
-        op: AtenOp,
-        grad: Tensor,
-        maximises: bool,
-        scale: Value | None,
-        overflow: Value | None,
+        self, op: AtenOp, grad: Tensor, maximises: bool, scale: Value | None, overflow: Value | None
     ) -> None:
         self.op, self.dtype = op, widened(grad.dtype)
         self.skips = None if overflow is None else cast(overflow, F32).ne(0).reshape()

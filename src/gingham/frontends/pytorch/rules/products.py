@@ -57,10 +57,8 @@ def addmv(_: AtenOp, base: Tensor, a: Tensor, x: Tensor, beta: Value, alpha: Val
 @rule()
 def addbmm(_: AtenOp, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
     batch, rows, length = a.shape
-    left, right = (
-        a.transpose(1, 0, 2).reshape(rows, batch * length),
-        b.reshape(batch * length, b.shape[2]),
-    )
+    left = a.transpose(1, 0, 2).reshape(rows, batch * length)
+    right = b.reshape(batch * length, b.shape[2])
     return _added(base, matmul(left, right), beta, alpha)
 
 

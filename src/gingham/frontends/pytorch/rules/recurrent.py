@@ -135,10 +135,8 @@ def recurrence_backward(
         later = [carried[0] + wide(_at(upstream, time)), *carried[1:count]]
         shares, state = ([wide(_at(x, time)) for x in xs] for xs in ((given, own), before))
         gates, direct = _cell_backward(mode, shares[0], shares[1], state, later)
-        gates, direct = (
-            _held(active, time, gates, [0] * len(gates)),
-            _held(active, time, direct, later),
-        )
+        gates = _held(active, time, gates, [0] * len(gates))
+        direct = _held(active, time, direct, later)
         return [
             direct[0] + matmul(gates[-1], weight),
             *direct[1:],

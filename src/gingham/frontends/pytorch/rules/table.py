@@ -8,8 +8,6 @@ A scalar whose parameter's type admits a `Number`, as `Value` does, may change f
 one. Any other is compiled in.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Matrix registers for a device without subgroups.
+"""Matrix registers for a device without subgroups, so that any card's shapes can be tested on any driver.
 
 The elements of a total are dealt out to the items that would form the subgroup. Factors stay in local memory,
 where each item reads the ones that its own elements need.
@@ -14,6 +14,7 @@ from gingham.graph.index import Index
 from gingham.kernels import ir
 from gingham.kernels.builder import Value
 from gingham.kernels.formats import decode, narrowed
+from gingham.kernels.legalise import legalise
 from gingham.kernels.legalise.rewriter import Rewriter
 
 
@@ -78,3 +79,8 @@ class ExpandedMatrices(Rewriter):
             return narrowed(decode(stored, dtype).bitcast(widened(dtype)), dtype)
 
         return k.once((matrix, line, term), read)
+
+
+def legalise_with_units(kernel, target, *rest):
+    is_lacking = kernel.subgroup and not target.dialect.subgroup
+    return legalise(ExpandedMatrices(kernel).rewritten() if is_lacking else kernel, target, *rest)
