@@ -126,9 +126,7 @@ class Layout(NamedTuple):
 
 
 def new_storage(nbytes: int) -> Any:
-    storage = private.storage_at(next(_addresses) if nbytes else 0, DEVICE, nbytes)
-    storage.cell = Cell(nbytes)
-    return storage
+    return storage_over(Cell(nbytes), next(_addresses) if nbytes else 0)
 
 
 def storage_over(cell: Cell, address: int) -> Any:
@@ -143,9 +141,10 @@ def all_bytes(cell: Cell) -> Tensor:
     )
 
 
-def new_tensor(layout: Layout) -> Tensor:
+def new_tensor(layout: Layout, cell: Cell | None = None) -> Tensor:
     shape, strides, dtype, nbytes, _, _ = layout
-    return private.tensor_over(new_storage(nbytes), dtype, 0, shape, strides)
+    storage = storage_over(cell or Cell(nbytes), next(_addresses) if nbytes else 0)
+    return private.tensor_over(storage, dtype, 0, shape, strides)
 
 
 def is_ours(x: object) -> bool:

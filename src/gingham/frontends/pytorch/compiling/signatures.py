@@ -69,7 +69,8 @@ def _tensor(x: Any, cells: list[Cell], numbers: list[Any]) -> Any:
         return x.dtype
     cells.append(cell)
     numbers.append(x.storage_offset())
-    return x.shape, x.stride(), x.dtype, cell.nbytes, x.is_conj(), x.is_neg()
+    dtype = x.dtype
+    return x.shape, x.stride(), dtype, cell.nbytes, dtype.is_complex and x.is_conj(), x.is_neg()
 
 
 def _each(describe: Describer, xs: Any, cells: list[Cell], numbers: list[Any]) -> Any:
@@ -158,6 +159,8 @@ class Operator:
     ) -> Signature:
         """Adds to `cells` and `numbers`."""
         given = [f(x, cells, numbers) for f, x in zip(self._describers, arguments, strict=False)]
+        if not options:
+            return self, torch.get_default_dtype(), tuple(given), ()
         named = [(k, self._named[k].describe(x, cells, numbers)) for k, x in options.items()]
         return self, torch.get_default_dtype(), tuple(given), tuple(named)
 

@@ -76,7 +76,7 @@ def attention_backward(g: Tensor, result: Tensor, *operands: Any) -> tuple[Tenso
     return tuple(map(Tensor.copy_, _gradients_like(g, result, *operands), found))
 
 
-class _AttentionFunction(torch.autograd.Function):  # type: ignore[misc]
+class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any
@@ -129,8 +129,8 @@ def scaled_dot_product_attention(
     if mask is not None and is_saved and (mask.dtype == torch.bool or not is_fused):
         mask = mask[tuple(slice(None if step else 1) for step in mask.stride())].clone()
     if is_fused:
-        return _AttentionFunction.apply(q, k, v, mask, dropout, is_causal, scale)
-    result = _AttentionFunction.apply(q.clone(), k.clone(), v, mask, dropout, is_causal, scale)
+        return _FusedAttention.apply(q, k, v, mask, dropout, is_causal, scale)
+    result = _FusedAttention.apply(q.clone(), k.clone(), v, mask, dropout, is_causal, scale)
     return result.clone(memory_format=torch.contiguous_format)
 
 

@@ -67,11 +67,11 @@ class Tape:
         """Returns the new tensors."""
         mark = self.mark
         slots = [x.slot if x.tape is mark else self._admit(x) for x in cells]
-        results, changed = [], [cells[x] for x in plan.writes]
+        results, changed = [], [cells[x] for x in plan.writes] if plan.writes else []
         for layout in plan.results:
-            results.append(tensor := layout and new_tensor(layout))
+            results.append(layout and new_tensor(layout, cell := Cell(layout.nbytes)))
             if layout:
-                changed.append(cell := tensor.untyped_storage().cell)  # type: ignore[union-attr]
+                changed.append(cell)
                 slots.append(self._admit(cell))
         step = plan, tuple(slots), numbers, site, is_guarded, by
         self.steps.append(tuple.__new__(TapeStep, step))  # Quicker than its own constructor.
