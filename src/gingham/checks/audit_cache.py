@@ -16,9 +16,8 @@ class AuditCache:
         self._known: set[str] = set()
 
     def __contains__(self, text: str) -> bool:
-        if (key := digest(__version__, text)) not in self._known and self._cache.get(
-            key
-        ) is not None:
+        key = digest(__version__, text)
+        if key not in self._known and self._cache.get(key) is not None:
             self._known.add(key)
         return key in self._known
 

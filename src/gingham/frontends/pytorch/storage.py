@@ -126,10 +126,13 @@ class Layout(NamedTuple):
 
 
 def new_storage(nbytes: int) -> Any:
-    return storage_over(Cell(nbytes), next(_addresses) if nbytes else 0)
+    return storage_over(Cell(nbytes))
 
 
-def storage_over(cell: Cell, address: int) -> Any:
+def storage_over(cell: Cell, address: int | None = None) -> Any:
+    """By default at a new address, or at none if it is empty."""
+    if address is None:
+        address = next(_addresses) if cell.nbytes else 0
     storage = private.storage_at(address, DEVICE, cell.nbytes)
     storage.cell = cell
     return storage
@@ -143,8 +146,7 @@ def all_bytes(cell: Cell) -> Tensor:
 
 def new_tensor(layout: Layout, cell: Cell | None = None) -> Tensor:
     shape, strides, dtype, nbytes, _, _ = layout
-    storage = storage_over(cell or Cell(nbytes), next(_addresses) if nbytes else 0)
-    return private.tensor_over(storage, dtype, 0, shape, strides)
+    return private.tensor_over(storage_over(cell or Cell(nbytes)), dtype, 0, shape, strides)
 
 
 def is_ours(x: object) -> bool:

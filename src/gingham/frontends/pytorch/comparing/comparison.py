@@ -83,7 +83,7 @@ class TraceComparison(comparison.Comparison):
         return self.is_affordable(len(plans) * SECONDS_FOR_AN_OPERATION + seconds)
 
     def judge(self, results: Sequence[Allocation]) -> Agreement | None:
-        trace, numbers = self.work.trace, [x for own in self.work.numbers for x in own]
+        trace, numbers = self.work.trace, self.work.all_numbers()
         replay, made = CpuReplay(trace, numbers), dict(zip(trace.outputs, results, strict=False))
         given, got = _fetch(replay, self.inputs, trace.inputs), _fetch(replay, made, trace.outputs)
         return judge(trace, numbers, given, got, self.work.places)

@@ -39,7 +39,7 @@ class CompiledTrace:
     def __init__(self, work: Work, old: CompiledTrace | None) -> None:
         """It takes these numbers, and all that the `old` one did."""
         self._trace = trace = work.trace
-        numbers = [x for own in work.numbers for x in own]
+        numbers = work.all_numbers()
         roles = [x.operator for x, own in zip(trace.plans, work.numbers, strict=True) for _ in own]
         self.pattern: ScalarPattern = ScalarPattern(numbers, roles, old.pattern if old else None)
         keys = [x.key for x in trace.plans], [*map(self.pattern.key, range(len(numbers)))]

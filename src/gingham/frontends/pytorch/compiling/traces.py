@@ -1,5 +1,6 @@
 """A finished tape. Each storage that its steps use has a number, its **slot**."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,3 +32,6 @@ class Work(NamedTuple):
     trace: Trace
     numbers: Sequence[list[Any]]
     places: tuple[Place, ...]
+
+    def all_numbers(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self.numbers))

@@ -51,9 +51,8 @@ def _whole(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def whole_step(optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
         global _is_making_state
-        if not hasattr(
-            optimizer, "found_inf"
-        ):  # Only a fused one gets gradients that may overflow.
+        # Only a fused one gets gradients that may overflow.
+        if not hasattr(optimizer, "found_inf"):
             recorder.note_scaling(False)
         recorder.failures.raise_owed()
         backup = _Backup(optimizer)

@@ -6,7 +6,6 @@ changing, if only its start fits in memory, or if the comparison has cast doubt 
 """
 
 import functools
-import itertools
 import weakref
 from collections.abc import Sequence
 
@@ -51,7 +50,7 @@ class Runner:
         inputs: BySlot,
         intermediates: Sequence[int] = (),
     ) -> BySlot:
-        trace, numbers = work.trace, list(itertools.chain.from_iterable(work.numbers))
+        trace, numbers = work.trace, work.all_numbers()
         if compiled is None and (runs := comparison.around_doubts(trace)):
             if len(runs) > 1:
                 return self._in_pieces(work, inputs, runs)

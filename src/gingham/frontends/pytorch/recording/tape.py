@@ -67,12 +67,15 @@ class Tape:
         """Returns the new tensors."""
         mark = self.mark
         slots = [x.slot if x.tape is mark else self._admit(x) for x in cells]
-        results, changed = [], [cells[x] for x in plan.writes] if plan.writes else []
+        results: list[Any] = []
+        changed = [cells[x] for x in plan.writes] if plan.writes else []
         for layout in plan.results:
-            results.append(layout and new_tensor(layout, cell := Cell(layout.nbytes)))
-            if layout:
-                changed.append(cell)
-                slots.append(self._admit(cell))
+            if layout is None:
+                results.append(None)
+                continue
+            changed.append(cell := Cell(layout.nbytes))
+            results.append(new_tensor(layout, cell))
+            slots.append(self._admit(cell))
         step = plan, tuple(slots), numbers, site, is_guarded, by
         self.steps.append(tuple.__new__(TapeStep, step))  # Quicker than its own constructor.
         self.site = site
