@@ -176,7 +176,9 @@ def next_buffer(engine, size):
 PLACES = {
     "a result": lambda engine: next_buffer(engine, START.nbytes),
     "scratch": lambda engine: program_of(engine).scratch[0].buffer,
-    "the twin": lambda engine: engine.dispatcher._twins.of(program_of(engine)).buffers[0].buffer,
+    "the twin": lambda engine: (
+        engine.dispatcher._twins._twins[program_of(engine)].buffers[0].buffer
+    ),
 }
 
 
@@ -201,7 +203,7 @@ def test_a_large_programs_twin_takes_no_scratch_and_a_scrub_covers_that(start, m
     monkeypatch.setattr(scrubber, "FIRST_SWEEP", 60)
     engine = start(stuck := StuckBit())
     train(step := jax.jit(mix), 30).block_until_ready()
-    twin = engine.dispatcher._twins.of(executable := program_of(engine))
+    twin = engine.dispatcher._twins._twins[executable := program_of(engine)]
     assert executable.scratch and len(twin.buffers) == len(executable.program.fresh)
     stuck.buffer = PLACES["scratch"](engine)
     train(lambda x: step(x).block_until_ready(), 60)
@@ -214,7 +216,7 @@ def test_a_twin_with_large_results_borrows_them_from_the_call_before(start, monk
     monkeypatch.setattr(twins, "LARGE_BATCH", 0)
     engine, step = start(), jax.jit(mix)
     x = train(step, FIRST_TWIN)
-    (buffer,) = (y.buffer for y in engine.dispatcher._twins.of(program_of(engine)).buffers)
+    (buffer,) = (y.buffer for y in engine.dispatcher._twins._twins[program_of(engine)].buffers)
     assert np.array_equal(step(x), train(mix, FIRST_TWIN + 1)) and engine.report.verified
     in_use = (y.buffer for y in engine.device.pool._scratch[twins.Lane.TWIN])
     assert not any(y is buffer for y in in_use)

@@ -204,7 +204,11 @@ def test_no_array_is_as_large_as_a_head_of_scores(form):
 def test_causal_attention_has_bands_and_short_addresses():
     program = program_for(FORMS["causal"][0], *[jax.ShapeDtypeStruct((1, 16384, 8, 64), BF16)] * 3)
     sums = [x for x in parts_of(program) if x.scores]
-    assert max(x.reach for x in sums) <= LARGEST_32_BIT < sums[0].members[0].node.operands[0].size
+    assert (
+        max(max(x.reaches) for x in sums)
+        <= LARGEST_32_BIT
+        < sums[0].members[0].node.operands[0].size
+    )
     assert len(sums) == 7 and all(
         x.members[0].node.op.banded and x.narrow_factors == BF16 for x in sums
     )

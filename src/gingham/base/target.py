@@ -6,6 +6,9 @@ from typing import NamedTuple
 UNKNOWN_MEMORY = 1 << 50
 LARGEST_32_BIT = 2**31 - 2**24
 """The largest index that a kernel keeps in 32 bits. It leaves room for items beyond an array's end."""
+FAR = 1 << 31
+"""Vulkan's drivers may compute an offset within an array in 32 bits, so from this size on the kernel
+does it. One without 64-bit integers cannot, and gets no larger buffer."""
 
 
 class MatrixUnit(NamedTuple):

@@ -53,7 +53,7 @@ class Audit:
     def __init__(
         self, call: Call, repairer: Repairer, passed: AuditCache, history: History
     ) -> None:
-        self.call, self.executable, self.program = call, call.executable, call.executable.program
+        self.call, self.executable, self.program = call, call.executable, call.program
         self.repairer, self.passed, self.history = repairer, passed, history
         self.first_trials = self.repaired = self.skipped = 0
         self.seconds, self.ended_round = 0.0, False
@@ -87,6 +87,18 @@ class Audit:
                         self.examine(execution, launch, span.notable)
             elif not self.try_new(execution, span):
                 execution.queue(span)
+
+    def run_for_sizes(self, execution: Execution) -> None:
+        """Tries the first launch of each kernel that reads the table of sizes."""
+        table, self._lenient = self.program.parameters[-1], True
+        due = {x.kernel.watched for x in self.program.launches if table in x.inputs}
+        for span in execution.spans(sampled=True):
+            for launch in execution.one_by_one(span):
+                if launch.kernel.watched in due:
+                    due.remove(launch.kernel.watched)
+                    self.examine(execution, launch)
+                else:
+                    execution.launch(launch)
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""

@@ -1,6 +1,7 @@
 """The built-ins, kernels and programs that have passed a full audit on this device and driver."""
 
 import json
+from collections.abc import Sequence
 
 from gingham import __version__
 from gingham.base.files import Cache, digest
@@ -26,18 +27,20 @@ class AuditCache:
             self._known.add(key := digest(__version__, text))
             self._cache.put(key, b"")
 
-    def add_program(self, executable: Executable, call: int) -> None:
+    def add_program(self, executable: Executable, call: int, sizes: Sequence[int]) -> None:
         """It has passed its checks up to that call, but for the launches that none has reached."""
-        self._cache.put(_key(executable), json.dumps([call, sorted(executable.unaudited)]).encode())
+        self._cache.put(
+            _key(executable), json.dumps([call, sorted(executable.unaudited), *sizes]).encode()
+        )
 
-    def recall(self, executable: Executable) -> int:
-        """Up to which call it has passed with these very kernels, which then count as audited."""
+    def recall(self, executable: Executable) -> list[int]:
+        """Up to which call, and which sizes, it has passed with these very kernels, which count as audited."""
         if (stored := self._cache.get(_key(executable))) is None:
-            return 0
-        call, unaudited = json.loads(stored)
+            return [0]
+        call, unaudited, *sizes = json.loads(stored)
         executable.unaudited.clear()
         executable.unaudited.update(unaudited)
-        return int(call)
+        return [call, *sizes]
 
 
 def _key(executable: Executable) -> str:

@@ -27,7 +27,7 @@ LONGEST_ROUTE = 4
 
 
 def model_finding(call: Call, origin: Origin) -> Finding:
-    program, when = call.executable.program, f"in call {call.number} of {call.executable.name}"
+    program, when = call.program, f"in call {call.number} of {call.executable.name}"
     first, *later = origin.chain
     route = [x.op for x in later[:LONGEST_ROUTE]]
     details = {"operands": list(origin.operands), "result": origin.result, "call": call.number}

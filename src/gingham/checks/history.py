@@ -1,6 +1,7 @@
 """What the checks know about one program's calls so far."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 PROBATION = 8
@@ -28,6 +29,11 @@ class History:
     """There was no room to check that launch from copies, so the next patrol stops the program for it."""
     explained_peak: int = 0
     """Its results have held an infinity or a NaN that was the model's own."""
+    audited_sizes: Sequence[int] = ()
+    """For a general program: each symbol's largest value in an audit."""
+
+    def has_outgrown_audit(self, sizes: Sequence[int]) -> bool:
+        return any(n > 2 * most for n, most in zip(sizes, self.audited_sizes, strict=False))
 
     def put_on_probation(self, call: int) -> None:
         self.audited_until = max(self.calls, call) + PROBATION

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from gingham.base.errors import BadMemoryError, DeviceFullError
 from gingham.checks import probes
 from gingham.checks.containment import contained
+from gingham.checks.edges import calls_at_edges
 from gingham.checks.history import History
 from gingham.checks.patrol import Patrol, Snapshot
 from gingham.checks.policy import Check
@@ -36,6 +37,7 @@ class Inspector:
         self.checks: dict[Check, Callable[[Call], Execution]] = {
             Check.AUDIT: self._audit,
             Check.NEW_KERNELS: self._audit_new_kernels,
+            Check.NEW_SIZES: self._audit_new_sizes,
             Check.EARLY_PATROL: functools.partial(self._patrol_in_line, early=True),
             Check.PATROL_IN_LINE: self._patrol_in_line,
             Check.PATROL_FROM_COPIES: self._patrol_from_copies,
@@ -86,14 +88,32 @@ class Inspector:
         self._counts["calls audited"] += 1
         if history.last_good == call.number - 1 and not audit.skipped:
             history.last_good = call.number
-        if audit.first_trials and not history.slips:
+        if is_new := audit.first_trials and not history.slips:
             execution = self._recovery.rerun(execution)
+        if call.sizes and not history.audited_sizes:
+            execution = self._audit_edges(call, history)
+        if is_new:
             self._remember_passed(call)
         return execution
 
+    def _audit_edges(self, call: Call, history: History) -> Execution:
+        history.audited_sizes, repaired = call.sizes, 0
+        for other in calls_at_edges(call):
+            audit = self._recovery.audit_of(other)
+            self._recovery.finished(other, audit.run_for_sizes)
+            repaired += audit.repaired
+        return self._audit(call) if repaired else self._recovery.finished(call)
+
+    def _audit_new_sizes(self, call: Call) -> Execution:
+        audit = self._recovery.audit_of(call)
+        execution = self._recovery.finished(call, audit.run_for_sizes)
+        audit.history.audited_sizes = list(map(max, audit.history.audited_sizes, call.sizes))
+        return self._audit(call) if audit.repaired else execution
+
     def _remember_passed(self, call: Call) -> None:
         if not (self._records.reliability.faults or self._counts[FAILED_CHECKS]):
-            self._records.passed.add_program(call.executable, call.number)
+            sizes = self._records.histories[call.executable].audited_sizes
+            self._records.passed.add_program(call.executable, call.number, sizes)
 
     def _audit_new_kernels(self, call: Call) -> Execution:
         """Only a span that has new kernels leaves the fast path."""

@@ -73,7 +73,7 @@ class NanSearch:
 
     def _follows_from_an_earlier_finding(self, replay: "NanReplay", origin: Origin) -> bool:
         """Once a NaN has reached the weights, or a copy has been damaged, what comes of it is no news."""
-        findings, parameters = self._report.findings, replay.executable.program.parameters
+        findings, parameters = self._report.findings, replay.audit.program.parameters
         if origin.cause != Cause.GIVEN:
             return replay.given_non_finite and any(x.blame == "model" for x in findings)
         if self._has_explained_nan:

@@ -6,7 +6,8 @@ Most faults are in a kernel, and show at once. So a program is doubted most whil
     calls 2, 3, 4, 8, 16 a short patrol, since the first call's zeros may have hidden a fault
     calls 17 and 18      a memory test and a twin, whose buffers and kernels then stall no later step
 
-From then on it gets patrols as the budget allows, and twins and memory tests by the count of calls.
+From then on it gets patrols as the budget allows, and twins and memory tests by the count of calls. A general
+program's first audit also tries other sizes, and it gets a short one whenever a size has doubled.
 
 Deciding all this for each call would slow eager code by a fifth. So a program that is past its early checks
 is **routine**: its calls need no decision, until a check falls due or anything unusual happens.
@@ -29,6 +30,8 @@ class Check(enum.Enum):
     AUDIT = enum.auto()
     NEW_KERNELS = enum.auto()
     """An audit of only those that have had none."""
+    NEW_SIZES = enum.auto()
+    """An audit of one launch of each kernel that reads them."""
     EARLY_PATROL = enum.auto()
     PATROL_IN_LINE = enum.auto()
     PATROL_FROM_COPIES = enum.auto()
@@ -46,12 +49,13 @@ class Policy:
         self._routine: dict[int, History] = {}
         """By the identity of the executable, which this must not keep alive."""
 
-    def check_for(self, executable: Executable, history: History) -> Check | None:
-        """For its next call."""
-        number, twice = history.calls + 1, self._reliability.twice
+    def check_for(self, call: Call, history: History) -> Check | None:
+        executable, number, twice = call.executable, history.calls + 1, self._reliability.twice
         is_new = number == 1 and not history.passed_before
         if is_new or self._records.strict or history.is_on_probation(number):
             return Check.AUDIT
+        if history.has_outgrown_audit(call.sizes):
+            return Check.NEW_SIZES
         # A patrol's single run would hand a callback what no twin has confirmed.
         if twice and executable.program.calls_host:
             return Check.NEW_KERNELS if executable.unaudited else None

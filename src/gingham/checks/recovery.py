@@ -128,7 +128,7 @@ class Recovery:
         return bool(found)
 
     def _written_twice(self, calls: Sequence[Call]) -> Iterable[Allocation]:
-        twins = filter(None, map(self.twins.of, {x.executable for x in calls}))
+        twins = filter(None, map(self.twins.of, {x.executable: x for x in calls}.values()))
         lists = [*map(_written, calls), *(x.scrubbed for x in calls), *(x.buffers for x in twins)]
         return dict.fromkeys(x for each in lists for x in each)
 
@@ -153,7 +153,7 @@ class Recovery:
         theirs: list[bytes] = []
         for turn in range(1, MOST_ROUNDS + 1):
             execution = self.finished(call, lambda x: self.twins.run(x, Execution.run))
-            if execution.peak < DIFFERENCE or not (twin := self.twins.of(call.executable)):
+            if execution.peak < DIFFERENCE or not (twin := self.twins.of(call)):
                 return execution
             if not call.executable.program.calls_host:  # Such runs stop where they part.
                 ours.append(_digest(call))
@@ -247,7 +247,7 @@ def _written(call: Call) -> list[Allocation]:
 
 
 def _results(call: Call) -> Iterator[Array]:
-    for array in dict.fromkeys(call.executable.program.results):
+    for array in dict.fromkeys(call.program.results):
         yield call.executable.device.download(call.table[array.slot], U8, array.nbytes)
 
 

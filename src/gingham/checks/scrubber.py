@@ -13,6 +13,8 @@ import functools
 import math
 import weakref
 
+from cachetools import LRUCache
+
 from gingham.checks.memory_test import NOISE, passes_for
 from gingham.devices.driver import BuildError
 from gingham.kernels.scans import ScanKind
@@ -23,6 +25,8 @@ from gingham.runtime.in_flight import MOST_BATCHES
 from gingham.runtime.memory import Allocation
 from gingham.runtime.scan import Scan
 
+MOST_SCANS = 16
+"""For one program, whose sizes may be new each time. Far fewer can be in flight."""
 FIRST_SWEEP, CALLS_PER_SWEEP = 300, 1500
 BUFFERS_PER_LAUNCH, MOST_BUFFERS, MOST_BYTES = 12, 64, 4 << 20
 """Limits on the sets of results that one scrub takes beside the call's own."""
@@ -33,7 +37,7 @@ class Scrubber:
         self.device, self.is_due = device, False
         self._until_sweep, self._left = FIRST_SWEEP if device.kernel_cache else math.inf, 0
         self._has_room = True
-        self._scans = weakref.WeakKeyDictionary[Executable, dict[tuple[int, ...], Scan]]()
+        self._scans = weakref.WeakKeyDictionary[Executable, LRUCache[tuple[int, ...], Scan]]()
         self._swept = weakref.WeakSet[Executable]()
         """Those whose scratch has been tested since the last sweep began."""
 
@@ -77,7 +81,7 @@ class Scrubber:
         self._swept.add(executable)
 
     def _scan(self, executable: Executable, sizes: tuple[int, ...]) -> Scan:
-        scans = self._scans.setdefault(executable, {})
+        scans = self._scans.setdefault(executable, LRUCache(MOST_SCANS))
         if sizes not in scans:
             scans[sizes] = Scan(self.device, ScanKind.PATTERN, sizes)
         return scans[sizes]

@@ -60,8 +60,8 @@ class Supervisor(Dispatcher[PendingReading]):
                 self.aside(functools.partial(self._inspector.probe, name, program))
         equip()
         self._policy.end_routine(executable)
-        recalled = 0 if records.strict else records.passed.recall(executable)
-        records.histories[executable] = History(passed_before=recalled)
+        recalled, *sizes = [0] if records.strict else records.passed.recall(executable)
+        records.histories[executable] = History(passed_before=recalled, audited_sizes=sizes)
 
     def make_room(self) -> None:
         if self._inspector.patrol.under_way:
@@ -76,7 +76,11 @@ class Supervisor(Dispatcher[PendingReading]):
 
     def submit(self, call: Call) -> None:
         history = self._policy.routine_history(call.executable)
-        if not history or self._interrupted:
+        if (
+            not history
+            or self._interrupted
+            or (call.sizes and history.has_outgrown_audit(call.sizes))
+        ):
             return self._submit_with_care(call)
         call.number = history.calls + 1
         self._interrupted = True
@@ -91,13 +95,13 @@ class Supervisor(Dispatcher[PendingReading]):
     def _submit_with_care(self, call: Call) -> None:
         executable, policy, inspector = call.executable, self._policy, self._inspector
         history = self._records.histories[executable]
-        call.number, check = history.calls + 1, policy.check_for(executable, history)
+        call.number, check = history.calls + 1, policy.check_for(call, history)
         stands_alone = self._interrupted or self._expects_peak or history.explained_peak
         waits = executable.program.reads_back or self.device.sync or not executable.is_whole
         borrows = policy.needs_twin(call, check) and self._twins.borrows(executable)
         if stands_alone or waits or borrows or check not in BESIDE_OTHER_CALLS:
             self.settle()
-            check = policy.check_for(executable, history)
+            check = policy.check_for(call, history)
         if check or waits or stands_alone:
             policy.end_routine()
         elif not self._is_profiled:

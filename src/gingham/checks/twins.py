@@ -30,6 +30,7 @@ from gingham.runtime.executable import Call, Executable
 from gingham.runtime.executor import Execution, queue_call
 from gingham.runtime.in_flight import LARGE_BATCH, spare_memory
 from gingham.runtime.memory import Lane
+from gingham.runtime.program import Program
 from gingham.runtime.scan import Scan
 from gingham.runtime.status import Status
 
@@ -45,8 +46,9 @@ SMALL_PROGRAM = 256 << 20
 class Twin:
     """All programs' twins share their buffers, as programs share scratch."""
 
-    def __init__(self, executable: Executable, own_scratch: bool, vouches: bool) -> None:
-        program, device = executable.program, executable.device
+    def __init__(self, call: Call, own_scratch: bool, vouches: bool) -> None:
+        executable, program, device = call.executable, call.program, call.executable.device
+        self.sizes = call.sizes
         self.vouches = vouches
         """It was made for `twice`, so it shares scratch only for want of memory."""
         self.generation, count = executable.generation, len(program.fresh)
@@ -62,9 +64,17 @@ class Twin:
 
     def call_like(self, call: Call) -> Call:
         table = call.table[: self._slots.start] + self._tail
-        second = Call(self._executable, call.arguments, self._fresh, table, [], self.generation)
-        second.host_results = call.host_results
-        return second
+        bindings = self._executable.bindings_for(call.sizes)
+        rest = self.generation, bindings, call.cost, call.sizes
+        return Call(
+            self._executable,
+            call.arguments,
+            self._fresh,
+            table,
+            [],
+            *rest,
+            host_results=call.host_results,
+        )
 
     def run(self, execution: Execution, run_first: Callable[[Execution], object]) -> None:
         call, device = execution.call, execution.device
@@ -120,6 +130,9 @@ class Twins:
         self.borrowers.clear()
 
     def borrows(self, executable: Executable) -> bool:
+        """A general program's twin serves the sizes of one call."""
+        if executable.program.is_general:
+            return True
         return not self.reliability.twice and sum(executable.program.fresh) > LARGE_BATCH
 
     def give_back(self) -> None:
@@ -138,21 +151,26 @@ class Twins:
         self._paused = min(self._paused, self.countdown)
         if self.countdown <= 0:
             self.countdown = self._gap()
-        if self._paused <= 0 and (twin := self.of(execution.executable)):
+        if self._paused <= 0 and (twin := self.of(execution.call)):
             return twin.run(execution, run_first)
         if self.reliability.twice and self.device.kernel_cache:
             self.reliability.note_gap()
         run_first(execution)
 
-    def of(self, executable: Executable) -> Twin | None:
+    def of(self, call: Call) -> Twin | None:
+        executable = call.executable
         twin, twice = self._twins.get(executable), self.reliability.twice
-        if twin and (twin.generation, twin.vouches) == (executable.generation, twice):
+        if twin and (twin.generation, twin.vouches, twin.sizes) == (
+            executable.generation,
+            twice,
+            call.sizes,
+        ):
             return twin
         if not self._comparison_works:
             return None
-        for own_scratch in self._layouts(executable):
+        for own_scratch in self._layouts(call.program):
             try:
-                self._twins[executable] = twin = Twin(executable, own_scratch, twice)
+                self._twins[executable] = twin = Twin(call, own_scratch, twice)
                 self.borrowers += [executable] * self.borrows(executable)
                 return twin
             except MemoryError:
@@ -160,10 +178,10 @@ class Twins:
                     raise
         return None
 
-    def _layouts(self, executable: Executable) -> Iterator[bool]:
+    def _layouts(self, program: Program) -> Iterator[bool]:
         """Whether it has scratch of its own, the better choice first. Two runs in step cannot share."""
-        program, spare = executable.program, spare_memory(self.device.info.target)
-        if self.reliability.twice or executable.bytes_needed <= min(spare, SMALL_PROGRAM):
+        spare = spare_memory(self.device.info.target)
+        if self.reliability.twice or program.bytes_needed <= min(spare, SMALL_PROGRAM):
             yield True
         if not program.calls_host and (self.reliability.twice or sum(program.fresh) <= 4 * spare):
             yield False

@@ -24,6 +24,7 @@ from gingham.graph.fragment import Fragment, in_place
 from gingham.graph.lowering.contractions import contract
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.nodes import Contract, Elementwise, Graph, Node, Parameter, Reduce
+from gingham.graph.sizes import value_of
 from gingham.graph.tensor import Tensor
 from gingham.kernels.variant import OWN_BUILT_IN, Variant
 from gingham.passes.pipeline import Schedule, Task, schedule_program
@@ -160,15 +161,19 @@ def _try(
     buffers += [np.array(kernel.entry.constants, U32)] * bool(kernel.entry.constants)
     buffers += [np.zeros(2, U32)] * kernel.entry.status
     name, group_size = kernel.entry[:2]
-    reproducer = Reproducer(about, buffers, [], kernel.source, name, kernel.groups, group_size)
+    sizes = tuple(inputs[-1].tolist()) if fragment.size_table else ()
+    groups = value_of(kernel.groups, sizes)
+    reproducer = Reproducer(about, buffers, [], kernel.source, name, groups, group_size)
     if kernel.failure:
         return reproducer
     task = Task(fragment, list(fragment.inputs), fragment.outputs)
     results = [node.operands[0] if in_place(node) else node for node in fragment.outputs]
     program = plan(Schedule(Graph(fragment.inputs, results), [task]), "test", device.info.target)
-    call = Executable(program, device).prepare([device.upload(x) for x in inputs])
+    arguments = [device.upload(x) for x in inputs[: len(inputs) - bool(sizes)]]
+    arguments += [device.upload_sizes(sizes)] if sizes else []
+    call = Executable(program, device).prepare(arguments)
     oracle = Oracle(fragment, MOST_WORK_PER_KERNEL)
-    trial = Trial(call.executable, program.launches[0], call.table, oracle)
+    trial = Trial(call.executable, call.program.launches[0], call.table, oracle)
     expected = _expected(fragment, trial.attempt(kernel, again=True))
     return dataclasses.replace(reproducer, expected=expected) if expected else None
 

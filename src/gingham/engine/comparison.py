@@ -30,7 +30,7 @@ class Comparison(abc.ABC):
         self, engine: Observed, executable: Executable, arguments: Sequence[Allocation]
     ) -> None:
         self.engine, self.executable, self.arguments = engine, executable, arguments
-        self.report = executable.device.report
+        self.program, self.report = executable.program_for(arguments), executable.device.report
         self.is_asked = engine.observer.wants_comparison(executable)
         self.results: Sequence[Allocation] = ()
         """Those of its latest run."""
@@ -43,9 +43,9 @@ class Comparison(abc.ABC):
 
     def is_affordable(self, overhead: float) -> bool:
         """`overhead` is in seconds. A loop counts once."""
-        program = self.executable.program
+        program = self.program
         work = sum(x.kernel.work for x in program.launches)
-        size = self.executable.bytes_needed + sum(x.nbytes for x in program.parameters)
+        size = program.bytes_needed + sum(x.nbytes for x in program.parameters)
         return work / CPU_FLOPS + overhead <= SECONDS and size <= MOST_BYTES
 
     def outcome(self, results: Sequence[Allocation]) -> Agreement | None:

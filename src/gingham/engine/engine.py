@@ -123,6 +123,8 @@ class Engine:
         try:
             executable = self._with_room(constants, make)
         except OutOfMemoryError as error:
+            if program.is_general:
+                raise
             arguments = sum(x.nbytes for x in program.parameters)
             raise self._with_advice(error, program, arguments) from None
         self._executables.add(executable)
@@ -153,7 +155,7 @@ class Engine:
                     executable.bytes_needed, self._submit, executable, arguments, {}
                 )
             except OutOfMemoryError as error:
-                raise self._with_advice(error, executable.program) from None
+                raise self._with_advice(error, executable.program_for(arguments)) from None
             finally:
                 self._calling = False
             self.observer.called(self, executable, arguments, results)
@@ -167,6 +169,10 @@ class Engine:
         if executable.revision != self.device.repairs.revision:
             self.dispatcher.settle()
             self._repairer.equip(executable)
+        if executable.program.is_general and executable.has_outgrown(
+            executable.program.needs_at(arguments[-1].sizes)[1]
+        ):
+            self.dispatcher.settle()
         call = executable.prepare(arguments)
         call.host_results = host_results
         if self._tuner.seconds > 0 and executable in self._untuned:
@@ -191,7 +197,9 @@ class Engine:
         again = self.call_under_audit(executable, arguments)
         return all(
             self.fetch(old, x.dtype, x.size).tobytes() == self.fetch(new, x.dtype, x.size).tobytes()
-            for x, old, new in zip(executable.program.results, results, again, strict=True)
+            for x, old, new in zip(
+                executable.program_for(arguments).results, results, again, strict=True
+            )
         )
 
     # Copies and waits leave the lock free: Keras feeds one step while it reads the last one's loss.
@@ -199,6 +207,11 @@ class Engine:
     def upload(self, values: Array) -> Allocation:
         claim_drivers()
         return self._with_room(values.nbytes, self.device.upload, values)
+
+    def upload_sizes(self, sizes: tuple[int, ...]) -> Allocation:
+        """A general program's last argument."""
+        claim_drivers()
+        return self._with_room(0, self.device.upload_sizes, sizes)
 
     def download(self, allocation: Allocation, into: Array) -> None:
         self.wait(allocation)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gingham.graph.index import Index, unflatten
 from gingham.graph.nodes import Copy, Elementwise, Gather, Iota, Node, Scores, View, ancestors
+from gingham.graph.sizes import signed_typical
 
 
 class Access(NamedTuple):
@@ -43,7 +44,9 @@ def is_lazy(node: Node) -> bool:
 
 def only_moves(node: Node) -> bool:
     """It is a view or a widening, which is better done at each load than stored."""
-    widens = node.op == Elementwise("convert") and node.operands[0].nbytes < node.nbytes
+    widens = (
+        node.op == Elementwise("convert") and node.operands[0].dtype.itemsize < node.dtype.itemsize
+    )
     return widens or isinstance(node.op, View)
 
 
@@ -97,7 +100,8 @@ def distances(
 ) -> list[int]:
     """How far apart two elements' sources lie, in each array that both read."""
     near, far = (footprint([(node, at)], is_stored).accesses for at in (first, second))
-    return [abs(a.address.offset - b.address.offset) for a, b in zip(near, far, strict=False)]
+    pairs = zip(near, far, strict=False)
+    return [abs(signed_typical(a.address.offset - b.address.offset)) for a, b in pairs]
 
 
 def weights_of(node: Node) -> list[Node]:

@@ -25,6 +25,7 @@ from gingham.graph.nodes import (
     RowWise,
     Scatter,
     Scores,
+    SizeTable,
     Summation,
     Update,
     ancestors,
@@ -140,8 +141,8 @@ class Part:
         return dtypes.pop() if len(dtypes) == 1 and products[0].dtype not in dtypes else None
 
     @property
-    def reach(self) -> int:
-        """The largest number in its index arithmetic, which may exceed every array's size."""
+    def reaches(self) -> set[int]:
+        """The largest numbers in its index arithmetic, which may exceed every array's size."""
         nodes, indices = set(self.nodes), list[Index]()
         if self.scores:  # No weight's own position is ever computed.
             first, op = self.members[0].node, next(iter(self.scores.values()))
@@ -150,7 +151,7 @@ class Part:
             indices = footprint((x, position) for x in weights_of(first)).indices
             nodes -= {x for x in weight_nodes(first) if not isinstance(x.op, Parameter)}
         indices += (index for node in nodes for index in node.indices)
-        return max([*(x.reach for x in indices), *(node.size for node in nodes)])
+        return {*(n for x in indices for n in x.reaches), *(node.size for node in nodes)}
 
     @property
     def reductions(self) -> list[Node]:
@@ -169,6 +170,13 @@ class Fragment:
     """Parameters. An in-place output shares its buffer with the input that it overwrites."""
     parts: tuple[Part, ...]
     """Independent of each other. Small ones share a kernel to save launches."""
+    general: "Fragment | None" = None
+    """The one that its kernel is made from, if this is that at one call's sizes."""
+
+    @property
+    def size_table(self) -> Node | None:
+        """The last input, if it has symbolic sizes. It holds the symbols' values."""
+        return next((x for x in self.inputs[-1:] if isinstance(x.op, SizeTable)), None)
 
     @functools.cached_property
     def outputs(self) -> list[Node]:
@@ -187,6 +195,8 @@ class Fragment:
     @functools.cached_property
     def key(self) -> str:
         """Equal for fragments that one kernel can serve."""
+        if self.general:
+            return self.general.key
         numbers = {node: number for number, node in enumerate(self.nodes)}
         layout = [
             (
@@ -206,7 +216,7 @@ class Fragment:
             replace(part, outputs=tuple(x._replace(watched=False) for x in part.outputs))
             for part in self.parts
         )
-        return Fragment(self.inputs, tuple(parts))
+        return Fragment(self.inputs, tuple(parts), self.general and self.general.unwatched)
 
     @property
     def unwatched(self) -> "Fragment":
@@ -214,8 +224,8 @@ class Fragment:
         return self._unwatched or self
 
     @functools.cached_property
-    def reach(self) -> int:
-        return max(part.reach for part in self.parts)
+    def reaches(self) -> set[int]:
+        return {n for part in self.parts for n in part.reaches}
 
     @functools.cached_property
     def arithmetic(self) -> int:

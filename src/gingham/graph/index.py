@@ -3,6 +3,8 @@
 An `Index` is a linear sum of atoms, and an atom is a variable, a quotient or a remainder. Every
 atom is non-negative and has known bounds, so most divisions vanish as they are written. This is
 what lets a chain of reshapes, transposes and windows end as one plain address.
+
+Factors, divisors and bounds may be symbolic sizes. A rewrite then applies only where it is certain to.
 """
 
 from __future__ import annotations
@@ -11,6 +13,18 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from gingham.graph.sizes import (
+    MARK,
+    gcd,
+    is_symbolic,
+    lowest,
+    maximum,
+    minimum,
+    signed_typical,
+    surely_less,
+    value_of,
+)
 
 _remembered = functools.lru_cache(maxsize=1 << 15)
 
@@ -41,7 +55,7 @@ class Var(_Expression):
 
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
-        self.text, self.low, self.high = f"{name}<{extent}>", 0, max(extent - 1, 0)
+        self.text, self.low, self.high = f"{name}<{extent}>", 0, extent and extent - 1
         self.variables = frozenset([self])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,7 +63,10 @@ class Var(_Expression):
 
     @property
     def index(self) -> Index:
-        return Index({self: 1}) if self.extent > 1 else ZERO
+        return Index({self: 1}) if self.high else ZERO
+
+    def at_sizes(self, sizes: Sequence[int]) -> Var:
+        return Var(self.name, value_of(self.extent, sizes))
 
 
 class Quotient(_Expression):
@@ -82,15 +99,17 @@ class Index(_Expression):
     __slots__ = ("offset", "terms")
 
     def __init__(self, terms: Mapping[Atom, int], offset: int = 0) -> None:
-        ordered = sorted(terms.items(), key=lambda term: (-abs(term[1]), term[0].text))
+        ordered = sorted(
+            terms.items(), key=lambda term: (-abs(signed_typical(term[1])), term[0].text)
+        )
         self.terms = {atom: factor for atom, factor in ordered if factor}
         self.offset = self.low = self.high = offset
         self.variables = frozenset()
         text = ""
         for atom, factor in self.terms.items():
-            least, most = (atom.low, atom.high) if factor > 0 else (atom.high, atom.low)
-            self.low += factor * least
-            self.high += factor * most
+            downwards = 0 if lowest(factor) >= 0 else minimum(factor, 0) * (atom.high - atom.low)
+            self.low += factor * atom.low + downwards
+            self.high += factor * atom.high - downwards
             self.variables |= atom.variables
             text += f"{factor}*{atom.text}+"
         self.text = f"({text}{offset})"
@@ -99,7 +118,7 @@ class Index(_Expression):
         return Index, (self.terms, self.offset)
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.offset + other) if other else self
         return combine([(self, 1), (other, 1)])
 
@@ -129,10 +148,26 @@ class Index(_Expression):
         return next(iter(self.terms)) if list(self.terms.values()) == [1] else None
 
     @property
-    def reach(self) -> int:
-        """The largest magnitude that it, or anything divided within it, can have."""
-        inner = (atom.dividend.reach for atom in self.terms if not isinstance(atom, Var))
-        return max(-self.low, self.high, *inner)
+    def is_symbolic(self) -> bool:
+        return MARK in self.text
+
+    @property
+    def holds(self) -> bool:
+        """As a condition: it is never negative."""
+        return lowest(self.low) >= 0
+
+    @property
+    def may_hold(self) -> bool:
+        return not surely_less(self.high, 0)
+
+    @property
+    def reaches(self) -> list[int]:
+        """The magnitudes that it, and anything divided within it, can have."""
+        inner = (x for y in self.terms if not isinstance(y, Var) for x in y.dividend.reaches)
+        return [-self.low, self.high, *inner]
+
+    def at_sizes(self, sizes: Sequence[int]) -> Index:
+        return _at_sizes(self, tuple(sizes))
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         relevant = tuple(item for item in values.items() if item[0] in self.variables)
@@ -189,7 +224,7 @@ def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
 def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
     coordinates = []
     for extent in reversed(shape[1:]):
-        flat, coordinate = divmod(flat, max(extent, 1))
+        flat, coordinate = divmod(flat, extent or 1)
         coordinates.append(coordinate)
     return [flat, *reversed(coordinates)] if shape else []
 
@@ -211,8 +246,8 @@ def is_injective(index: Index, variable: Var) -> bool:
     if (digits := _digits(index, variable)) is None:
         return False
     span = 0
-    for step, extent in sorted((abs(factor), extent) for _, extent, factor in digits):
-        if step <= span:
+    for step, extent in _ascending((maximum(x, -x), extent) for _, extent, x in digits):
+        if not surely_less(span, step):
             return False
         span += step * (extent - 1)
     return True
@@ -238,9 +273,13 @@ def _as_digit(atom: Atom, variable: Var) -> tuple[int, int] | None:
     return (1, atom.high + 1) if inner == variable else None
 
 
+def _ascending(digits: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    return sorted(digits, key=lambda digit: tuple(map(signed_typical, digit)))
+
+
 def _is_number_system(digits: list[tuple[int, int]], size: int) -> bool:
     reach = 1
-    for weight, extent in sorted(digits):
+    for weight, extent in _ascending(digits):
         if weight != reach:
             return False
         reach *= extent
@@ -260,17 +299,29 @@ def _substitute(index: Index, values: tuple[tuple[Var, Index], ...]) -> Index:
     return rejoin_digits(combine(parts, index.offset))
 
 
+@_remembered
+def _at_sizes(index: Index, sizes: tuple[int, ...]) -> Index:
+    def bound(atom: Atom) -> Index:
+        if isinstance(atom, Var):
+            return atom.at_sizes(sizes).index
+        both = _divide(_at_sizes(atom.dividend, sizes), value_of(atom.divisor, sizes))
+        return both[isinstance(atom, Remainder)]
+
+    parts = ((bound(atom), value_of(factor, sizes)) for atom, factor in index.terms.items())
+    return rejoin_digits(combine(parts, value_of(index.offset, sizes)))
+
+
 def _split_multiples(index: Index, n: int) -> tuple[Index, Index]:
-    """q and r such that index = n*q + r, and the least value of r lies in 0 <= r < n."""
+    """q and r such that index = n*q + r, and r is as small as it can be without turning negative."""
     rest = Index({a: f for a, f in index.terms.items() if f % n}, index.offset)
-    shift = rest.low // n
+    shift = rest.low // n if is_symbolic(rest.low) else lowest(rest.low // n)
     return Index({a: f // n for a, f in index.terms.items() if f % n == 0}, shift), rest - shift * n
 
 
 @_remembered
 def _divide(index: Index, n: int) -> tuple[Index, Index]:
     whole, rest = _split_multiples(index, n)
-    if rest.high < n:
+    if surely_less(rest.high, n):
         return whole, rest
     quotient, remainder = (
         _cancel_common_factor(rest, n)
@@ -284,11 +335,11 @@ def _cancel_common_factor(index: Index, n: int) -> tuple[Index, Index] | None:
     """Dividing g*q + r by g*m is dividing q by m, when 0 <= r < g."""
     common = n
     for factor in index.terms.values():
-        common = math.gcd(common, factor)
+        common = gcd(common, factor)
         if common == 1:
             break
         large, small = _split_multiples(index, common)
-        if small.high < common:
+        if surely_less(small.high, common):
             quotient, remainder = _divide(large, n // common)
             return quotient, remainder * common + small
     return None

@@ -19,6 +19,7 @@ from gingham.base.files import digest
 from gingham.base.target import ceil_div
 from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.location import Location
+from gingham.graph.sizes import is_symbolic
 
 _serials = itertools.count()
 
@@ -31,6 +32,11 @@ def element(size: int) -> Var:
 @dataclass(frozen=True)
 class Parameter:
     number: int
+
+
+@dataclass(frozen=True)
+class SizeTable(Parameter):
+    """The last parameter of a graph with symbolic sizes: each symbol's value. No node reads it."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +125,14 @@ class Summation:
 
     length: int
     splits: int = field(default=1, kw_only=True)
+    fixed_chunk: int = field(default=0, kw_only=True, repr=False)
+    """For a symbolic length, whose splits then follow from this."""
 
     @property
     def chunk(self) -> int:
-        return self.length if self.splits == 1 else chunk_length(self.length, self.splits)
+        if self.splits == 1:
+            return self.length
+        return self.fixed_chunk or chunk_length(self.length, self.splits)
 
 
 def chunk_length(length: int, splits: int) -> int:
@@ -325,7 +335,7 @@ class Node:
 
     def aligned(self, position: Index) -> Index:
         """Where this is read, as the operand of an elementwise node that is read at `position`."""
-        return position if self.size > 1 else ZERO
+        return ZERO if self.size in (0, 1) else position
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -342,6 +352,12 @@ class Node:
             case View(pieces):
                 return [x for piece in pieces for x in (piece.address, *piece.conditions)]
         return []
+
+    @property
+    def is_symbolic(self) -> bool:
+        """It needs the sizes of a call."""
+        sizes = self.size, *(x.size for x in self.operands)
+        return any(map(is_symbolic, sizes)) or any(x.is_symbolic for x in self.indices)
 
     @property
     def values(self) -> Array:

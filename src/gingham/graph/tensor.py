@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import typing
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -23,11 +25,15 @@ from gingham.base.dtypes import (
     unsigned,
     widened,
 )
+from gingham.base.target import ceil_div
 from gingham.graph import nodes
 from gingham.graph.index import ZERO, Index, Var, flatten, unflatten
 from gingham.graph.nodes import Elementwise, Iota, Node, Piece, View, element
+from gingham.graph.sizes import are_equal, assume_equal, is_symbolic
 
 Shape = tuple[int, ...]
+Kept = range | slice
+"""Positions along an axis. A slice may have symbolic ends, which must lie within the axis."""
 COMPARISONS = ("eq", "ne", "lt", "le")
 MOST_PIECES = 8
 
@@ -64,12 +70,14 @@ class Tensor:
     # Views
 
     def reshape(self, *shape: int) -> Tensor:
-        assert math.prod(shape) == self.size, (shape, self.shape)
-        return Tensor(self.node, shape)
+        if (size := math.prod(shape)) == self.size:
+            return Tensor(self.node, shape)
+        assert are_equal(size, self.size), (shape, self.shape)
+        return Tensor(nodes.view(self.node, element(size).index, size), shape)
 
     def read_at(self, shape: Shape, source: Sequence[Index]) -> Tensor:
         """A tensor of `shape`, read from here at `source`, a function of `coordinates(shape)`."""
-        if 0 in shape or not self.size:
+        if is_empty(shape) or not self.size:
             return full(shape, 0, self.dtype)
         return Tensor(nodes.view(self.node, flatten(source, self.shape), math.prod(shape)), shape)
 
@@ -79,7 +87,11 @@ class Tensor:
             return Tensor(nodes.view(self.node, ZERO, math.prod(shape)), shape)
         axes = range(len(shape) - self.rank, len(shape)) if axes is None else axes
         at = coordinates(shape)
-        source = [at[axis] if n > 1 else ZERO for axis, n in zip(axes, self.shape, strict=True)]
+        source = []
+        for axis, extent in zip(axes, self.shape, strict=True):
+            source.append(ZERO if extent in (0, 1) else at[axis])
+            if is_symbolic(extent - shape[axis]) and extent != 1:
+                assume_equal(extent, shape[axis])
         return self.read_at(shape, source)
 
     def transpose(self, *order: int) -> Tensor:
@@ -90,24 +102,29 @@ class Tensor:
         order.insert(destination % self.rank, source % self.rank)
         return self.transpose(*order)
 
-    def slice(self, *ranges: range) -> Tensor:
-        shape = tuple(map(len, ranges))
-        at = zip(coordinates(shape), ranges, strict=True)
-        return self.read_at(shape, [c * r.step + r.start for c, r in at])
+    def slice(self, *kept: Kept) -> Tensor:
+        steps = [(x.start or 0, x.step or 1) for x in kept]
+        shape = tuple(
+            len(x) if isinstance(x, range) else ceil_div(x.stop - start, step)
+            for x, (start, step) in zip(kept, steps, strict=True)
+        )
+        at = zip(coordinates(shape), steps, strict=True)
+        return self.read_at(shape, [c * step + start for c, (start, step) in at])
 
-    def slice_axis(self, axis: int, kept: range) -> Tensor:
+    def slice_axis(self, axis: int, kept: Kept) -> Tensor:
         axis %= self.rank
-        return self.slice(*(kept if a == axis else range(n) for a, n in enumerate(self.shape)))
+        return self.slice(*(kept if a == axis else slice(n) for a, n in enumerate(self.shape)))
 
     def reverse(self, axes: Sequence[int]) -> Tensor:
-        return self.slice(*(range(n)[:: -1 if a in axes else 1] for a, n in enumerate(self.shape)))
+        extents = enumerate(self.shape)
+        return self.slice(*(slice(n - 1, -1, -1) if a in axes else slice(n) for a, n in extents))
 
     def pad(self, fill: Tensor | float, padding: Sequence[tuple[int, int, int]]) -> Tensor:
         """For each axis: how much goes before, after and between elements. Negative amounts cut."""
         fill = fill if isinstance(fill, Tensor) else scalar(fill, self.dtype)
         axes = list(zip(self.shape, padding, strict=True))
         shape = tuple(max(lo + n + max(n - 1, 0) * gap + hi, 0) for n, (lo, hi, gap) in axes)
-        if not self.size or 0 in shape:
+        if not self.size or is_empty(shape):
             return fill.broadcast(shape)
         source, conditions = [], []
         for at, (extent, (before, _, gap)) in zip(coordinates(shape), axes, strict=True):
@@ -220,16 +237,25 @@ class Tensor:
 Operand = Tensor | float
 
 
+def is_empty(shape: Shape) -> bool:
+    """If not, a symbolic extent is assumed to stay positive."""
+    return any(extent < 1 for extent in shape)
+
+
 def constant(values: Array) -> Tensor:
     return Tensor(nodes.constant(values), values.shape)
 
 
 def scalar(value: float, dtype: DType) -> Tensor:
+    if is_symbolic(value):
+        return from_index((), ZERO + typing.cast(int, value), widened(dtype)).astype(dtype)
     return constant(np.array(value, dtype))
 
 
 def full(shape: Shape, value: float, dtype: DType) -> Tensor:
-    return constant(np.empty(shape, dtype)) if 0 in shape else scalar(value, dtype).broadcast(shape)
+    if is_empty(shape):
+        return Tensor(nodes.constant(np.empty(0, dtype)), shape)
+    return scalar(value, dtype).broadcast(shape)
 
 
 def from_index(shape: Shape, value: Index, dtype: DType = I32) -> Tensor:
@@ -241,6 +267,16 @@ def iota(shape: Shape, axis: int, dtype: DType = I32) -> Tensor:
     return from_index(shape, coordinates(shape)[axis], dtype)
 
 
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = []
+    for extents in itertools.zip_longest(*(x[::-1] for x in shapes), fillvalue=1):
+        first, *others = [n for n in extents if n != 1] or [1]
+        if not all(are_equal(first, n) for n in others):
+            raise ValueError(f"the shapes {shapes} cannot be broadcast together")
+        result.append(first)
+    return tuple(result[::-1])
+
+
 def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
     """An elementwise operation, with NumPy's broadcasting. Numbers take the last tensor's type."""
     given = [x for x in operands if isinstance(x, Tensor)]
@@ -248,7 +284,7 @@ def apply(name: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
         return _apply_widened(name, operands, given[-1].dtype)
     shape = given[0].shape
     if any(x.shape != shape for x in given):
-        shape = np.broadcast_shapes(*(x.shape for x in given))
+        shape = broadcast_shapes(*(x.shape for x in given))
     tensors = (x if isinstance(x, Tensor) else scalar(x, given[-1].dtype) for x in operands)
     inputs = [(x if x.shape == shape or x.size == 1 else x.broadcast(shape)).node for x in tensors]
     if dtype is None:
@@ -286,6 +322,8 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     for tensor in tensors:
         at = list(coordinates(shape))
         at[axis] -= start
+        for other in tensor.other_axes(axis):
+            assume_equal(tensor.shape[other], shape[other])
         pieces.append(tensor._piece(at, [tensor.shape[axis] - 1 - at[axis]]))
         start += tensor.shape[axis]
     return _piecewise(pieces, shape)

@@ -17,6 +17,7 @@ from gingham.base.dtypes import U32
 from gingham.base.target import Target, ceil_div, power_of_two_above
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index
+from gingham.graph.sizes import typical
 from gingham.kernels import ir
 from gingham.kernels.builder import Value
 from gingham.kernels.elements import Elements
@@ -130,6 +131,7 @@ def _in_order(a: Number, b: Number) -> tuple[Number, Number]:
 def schedule_sort(part: Part, target: Target, variant: Variant) -> Bitonic:
     length = max(power_of_two_above(part.axes.term.extent), HELD)
     size = min(
-        variant.team(target, GROUP), power_of_two_above(part.axes.row.extent) * length // HELD
+        variant.team(target, GROUP),
+        power_of_two_above(typical(part.axes.row.extent)) * length // HELD,
     )
     return Bitonic(part, size, length, max(size * HELD // length, 1))

@@ -9,11 +9,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gingham.base.dtypes import BOOL, I32, U32, DType, widened
 from gingham.base.target import MatrixUnit, ceil_div
 from gingham.graph.index import ZERO, Index, Var, combine
+from gingham.graph.sizes import is_symbolic, lowest, surely_at_most, surely_less
 from gingham.graph.tensor import COMPARISONS
 from gingham.kernels import ir
 from gingham.kernels.ir import Buffer, Literal, Register
@@ -38,7 +39,7 @@ def for_all_lanes(condition: Index) -> Index:
     """Without the lane, if its sign can change only from one run to the next."""
     if (variable := lane_of(condition)) and condition.stride(variable) in (1, -1):
         ends = [condition.substitute({variable: ZERO + n}) for n in (0, variable.extent - 1)]
-        least = min(ends, key=lambda x: x.offset)
+        least = ends[condition.stride(variable) == -1]
         if least.is_multiple_of(variable.extent):
             return least
     return condition
@@ -144,6 +145,8 @@ class Builder:
         return result
 
     def literal(self, value: float, dtype: DType) -> Value:
+        if is_symbolic(value):
+            return self.position(ZERO + cast(int, value)).astype(dtype)
         return Value(self, Literal(value, dtype))
 
     def op(
@@ -152,7 +155,7 @@ class Builder:
         """Plain numbers take the type of the last value."""
         last = next(x for x in reversed(operands) if isinstance(x, Value))
         inputs = tuple(
-            x.operand if isinstance(x, Value) else Literal(x, last.dtype) for x in operands
+            (x if isinstance(x, Value) else self.literal(x, last.dtype)).operand for x in operands
         )
         if dtype is None:
             dtype = BOOL if name in COMPARISONS else last.dtype
@@ -182,7 +185,7 @@ class Builder:
                 return self.pack([self.position(x) for x in each_lane(index, variable)])
             steps = [self.literal(n * stride, self.index_dtype) for n in range(variable.extent)]
             return self.position(index - variable.index * stride) + self.pack(steps)
-        if not index.terms:
+        if not (index.terms or index.is_symbolic):
             return self.literal(index.offset, self.index_dtype)
         register = self._register(self.index_dtype)
         self.emit(ir.Position(register, self.named(index)))
@@ -190,7 +193,7 @@ class Builder:
 
     def define(self, name: str, value: Value | Index, extent: int) -> Index:
         """An index for a value that is known to lie in 0 <= value < extent wherever it is used."""
-        if isinstance(value, Index) and 0 <= value.low and value.high < extent:
+        if isinstance(value, Index) and value.holds and surely_less(value.high, extent):
             return value
         variable = Var(f"{name}{next(self._numbers)}", extent)
         source = (
@@ -202,13 +205,13 @@ class Builder:
         return variable.index
 
     def at_most(self, name: str, index: Index, highest: int) -> Index:
-        if index.high <= highest:
+        if surely_at_most(index.high, highest):
             return index
         return self.define(name, self.op("min", self.position(index), highest), highest + 1)
 
     def holds(self, conditions: Sequence[Index]) -> Value | None:
         """Whether none is negative, or None if that is certain."""
-        tests = [self.position(condition) >= 0 for condition in conditions if condition.low < 0]
+        tests = [self.position(condition) >= 0 for condition in conditions if not condition.holds]
         for test in tests[1:]:
             tests[0] &= test
         return tests[0] if tests else None
@@ -318,7 +321,7 @@ class Builder:
         unroll: int = 0,
     ) -> Iterator[Index]:
         """A loop whose variable stays below `extent`, and below `stop` if that is given."""
-        if extent == 1 and start == ZERO and (stop is None or stop.low > 0):
+        if extent == 1 and start == ZERO and (stop is None or lowest(stop.low) > 0):
             yield ZERO
             return
         stop = ZERO + extent if stop is None else self.at_most("stop", stop, extent)

@@ -7,6 +7,7 @@ from gingham.graph.access import footprint
 from gingham.graph.fragment import Part, in_place
 from gingham.graph.index import Quotient, Remainder, Var
 from gingham.graph.nodes import Reduce, Scatter
+from gingham.graph.sizes import gcd, typical
 from gingham.kernels.builder import for_all_lanes, lane, lane_of
 
 PATCH = 16
@@ -22,10 +23,10 @@ def turn_of(part: Part) -> int:
         # The digit of the position that moves the address by one.
         atom = next((x for x, factor in address.terms.items() if factor == 1), None)
         atom = atom.dividend.sole_atom if isinstance(atom, Remainder) else atom
-        steps[atom.divisor if isinstance(atom, Quotient) else 0] += node.size
+        steps[atom.divisor if isinstance(atom, Quotient) else 0] += typical(node.size)
     step = max(steps, key=steps.__getitem__, default=0)
     fits = step and step % PATCH == row.extent % (step * PATCH) == 0
-    return step if fits and 2 * steps[step] >= row.extent else 0
+    return step if fits and 2 * steps[step] >= typical(row.extent) else 0
 
 
 def best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
@@ -37,7 +38,7 @@ def best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
             reads += [(x, x.aligned(row.index * term.extent + term.index)) for x in node.operands]
         elif isinstance(node.op, Scatter):
             reads.append((node.operands[2], position))
-            lanes = min(lanes, node.op.width & -node.op.width)
+            lanes = gcd(lanes, node.op.width)
         else:
             reads.append((node.operands[1] if in_place(node) else node, position))
     found = footprint(reads)
@@ -50,7 +51,9 @@ def best_lanes(part: Part, axis: Var, lanes: int, target: Target) -> int:
             )
             sizes = [0, 0]
             for node, address, _ in found.accesses:
-                sizes[address.substitute(vector).stride(lane(lanes)) in (0, 1)] += node.size
+                sizes[address.substitute(vector).stride(lane(lanes)) in (0, 1)] += typical(
+                    node.size
+                )
             if not branches and (sizes[True] >= sizes[False] or not target.gpu):
                 break
         lanes //= 2

@@ -17,6 +17,7 @@ from gingham.graph.access import distances, footprint
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, Var, unflatten
 from gingham.graph.nodes import Contract, Node, Scores
+from gingham.graph.sizes import divisors, gcd, surely_at_most, typical
 from gingham.kernels import scalars
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.elements import Elements
@@ -52,7 +53,7 @@ class Operand:
         found = footprint(
             [(self.node, self.position(Var("batch", self.op.batch).index, line, term))]
         )
-        addresses = [access.address for access in found.accesses if access.node.size > 1]
+        addresses = [access.address for access in found.accesses if access.node.size != 1]
         return addresses, found.conditions + found.starts
 
     def strides(self, along_terms: bool, width: int) -> set[int | None]:
@@ -94,7 +95,7 @@ class Block:
         """They are those of the part's leading product, unless another `node` is given."""
         self.elements, self.part, self.lanes = elements, part, lanes
         self.node = node or part.members[0].node
-        self.width = math.gcd(lanes, part.axes.column.extent)
+        self.width = gcd(lanes, part.axes.column.extent)
         """The epilogue's vectors, which must not straddle the end of a row."""
         zero = elements.k.literal(0, self.node.dtype)
         self.totals = [
@@ -123,7 +124,9 @@ class Block:
             with k.below("row", raw_row, axes.row.extent) as row:
                 for vector, total in zip(vectors, totals, strict=True):
                     for piece in range(pieces):
-                        if (vector * pieces + piece).low * width >= axes.column.extent:
+                        if surely_at_most(
+                            axes.column.extent, (vector * pieces + piece).low * width
+                        ):
                             break
                         with k.below(
                             "column", vector * pieces + piece, axes.column.extent // width
@@ -214,11 +217,11 @@ class Tiled(_ContractSchedule):
         k.keyword("barrier")
         stop = (
             k.at_most("steps", all_steps - first, steps)
-            if op.splits * steps > all_steps
+            if op.splits * steps != all_steps
             else ZERO + steps
         )
         with k.loop("step", steps, stop=stop) as step:
-            if steps > 1:
+            if steps != 1:
                 with k.when(None if self.always_fetches else k.holds([stop - 2 - step])):
                     ahead = (
                         k.at_most("ahead", first + step + 1, all_steps - 1)
@@ -234,10 +237,10 @@ class Tiled(_ContractSchedule):
                 block.add_products(
                     a, [right.read(step % 2, term, column, lanes) for column in columns]
                 )
-            if steps > 1:
+            if steps != 1:
                 left.publish(1 - step % 2)
                 right.publish(1 - step % 2)
-            if steps > 1 or tile.slices > 1:
+            if steps != 1 or tile.slices > 1:
                 k.keyword("barrier")
         rows = [row * row_lanes + n for row in rows for n in range(row_lanes)]
         if tile.slices > 1:
@@ -411,9 +414,8 @@ class Direct(_ContractSchedule):
             for x in vectors
         ]
         # The inner loop covers terms whose addresses are evenly spaced, so it divides nothing.
-        inner = _largest_divisor(
-            math.gcd(op.chunk, op.length), lambda n: None not in left.strides(True, n)
-        )
+        options = divisors(gcd(op.chunk, op.length))
+        inner = next(n for n in options if n == 1 or None not in left.strides(True, n))
         runs = op.chunk // inner
         with k.loop("run", op.length // inner, split * runs, split * runs + runs) as run:
             with k.loop("term", inner) as within:
@@ -425,10 +427,6 @@ class Direct(_ContractSchedule):
             block.write_in_a_loop(split, batch, rows[0].__add__, vectors)
         else:
             block.write(split, batch, rows, vectors)
-
-
-def _largest_divisor(n: int, suits: Callable[[int], bool]) -> int:
-    return next((d for d in range(n, 1, -1) if n % d == 0 and suits(d)), 1)
 
 
 def schedule_contraction(
@@ -458,18 +456,18 @@ def schedule_contraction(
         return Tiled(
             part, op, lanes, tile, target.dialect.sinks_branches, target.unit.unrolled_terms
         )
-    lanes = math.gcd(lanes, Operand(node.operands[1], op).extent)
+    lanes = gcd(lanes, Operand(node.operands[1], op).extent)
     if target.gpu:
         return Direct(
             part,
             op,
             lanes,
-            min(op.rows, 4),
+            min(typical(op.rows), 4),
             4 // lanes,
             1,
             group_size or min(64, target.group_size),
         )
-    rows = min(op.rows, 4 if Workaround.OTHER_SCHEDULE in variant else CPU_ROWS)
+    rows = min(typical(op.rows), 4 if Workaround.OTHER_SCHEDULE in variant else CPU_ROWS)
     vectors = min(panel_width(op.columns, target) // lanes, 2)
-    steps = min(max(CPU_TRIPS // op.chunk, 1), ceil_div(op.rows, rows), 32)
+    steps = min(max(CPU_TRIPS // typical(op.chunk), 1), ceil_div(typical(op.rows), rows), 32)
     return Direct(part, op, lanes, rows, vectors, steps, 1, cpu=True)

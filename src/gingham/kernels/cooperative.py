@@ -18,6 +18,7 @@ from gingham.graph.access import footprint
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, unflatten
 from gingham.graph.nodes import Contract
+from gingham.graph.sizes import gcd, typical
 from gingham.kernels import ir
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.contract import Operand, finish
@@ -51,7 +52,7 @@ class Cooperative:
     @property
     def _grid(self) -> tuple[int, ...]:
         op, rows = self.op, ceil_div(self.op.rows, self.tile.rows)
-        band = math.gcd(rows, BAND)
+        band = gcd(rows, BAND)
         return op.splits, op.batch, rows // band, ceil_div(op.columns, self.tile.columns), band
 
     @property
@@ -95,10 +96,10 @@ class Cooperative:
         fetch(k.define("step", first, all_steps))
         publish(ZERO)
         k.keyword("barrier")
-        is_ragged = self.op.splits * steps > all_steps
+        is_ragged = self.op.splits * steps != all_steps
         stop = k.at_most("steps", all_steps - first, steps) if is_ragged else ZERO + steps
         with k.loop("step", steps, stop=stop) as step:
-            if steps > 1:  # The last step's fetch is for nothing, and costs less than a branch.
+            if steps != 1:  # The last step's fetch is for nothing, and costs less than a branch.
                 fetch(k.at_most("ahead", first + step + 1, all_steps - 1))
             start = step % self.stages * step_words
             with k.loop("term", tile.depth // unit.depth, unroll=tile.depth // unit.depth) as nth:
@@ -108,9 +109,9 @@ class Cooperative:
                     factor = right.read(start + right_start, column, term)
                     for total, other in zip(same_column, lefts, strict=True):
                         k.emit(ir.MultiplyMatrices(total, other, factor))
-            if steps > 1 and self.stages == 1:
+            if steps != 1 and self.stages == 1:
                 k.keyword("barrier")
-            if steps > 1:
+            if steps != 1:
                 publish((step + 1) % self.stages)
             k.keyword("barrier")
 
@@ -131,7 +132,7 @@ class Cooperative:
         """A strip is one row of a subgroup's matrices. Registers have no addresses, so branches choose it."""
         k, op, unit, share = elements.k, self.op, self.unit, self.tile.share_columns
         (split, batch, top, leftmost), (subgroup, mate) = corner, divmod(item, unit.items)
-        pitch, lanes = share + PADDING // 4, math.gcd(4, op.columns)
+        pitch, lanes = share + PADDING // 4, gcd(4, op.columns)
         own, runs = subgroup * unit.rows * pitch, op.columns // lanes
         for number, matrices in enumerate(totals):
             with k.when(k.holds([strip - number, number - strip])):
@@ -163,7 +164,7 @@ class Cooperative:
         size = self.part.members[0].node.size
         read = footprint(self.part.elementwise_inputs).accesses
         # What is broadcast comes from the cache.
-        varying = {x.node for x in read if 16 * x.node.size >= size}
+        varying = {x.node for x in read if 16 * typical(x.node.size) >= typical(size)}
         room = EPILOGUE_BYTES // max(lanes * sum(x.dtype.itemsize for x in varying), 1)
         return power_of_two_below(min(room, EPILOGUE_NODES // len(self.part.members)))
 
@@ -203,9 +204,7 @@ class MatrixLoader:
 
     def fetch(self, batch: Index, first_line: Index, first_term: Index) -> None:
         """A run is read in pieces, none of which the operand's edge can cut."""
-        count = math.gcd(
-            self.run, self.operand.op.length if self.along_terms else self.operand.extent
-        )
+        count = gcd(self.run, self.operand.op.length if self.along_terms else self.operand.extent)
         for row, within, held, _ in self._shares:
             pieces = []
             for offset in range(0, self.run, count):
@@ -256,5 +255,9 @@ def schedule_on_units(part: Part, target: Target, variant: Variant) -> Cooperati
     tile = variant.tile if isinstance(variant.tile, MatrixTile) else tiles[0]
     if Workaround.OTHER_SCHEDULE in variant:
         tile = min(tiles, key=lambda x: (x == tile, x.subgroups))
-    stages = 2 if op.chunk > tile.depth and 2 * tile.step_bytes(unit) <= target.local_bytes else 1
+    stages = (
+        2
+        if typical(op.chunk) > tile.depth and 2 * tile.step_bytes(unit) <= target.local_bytes
+        else 1
+    )
     return Cooperative(part, op, unit, tile, stages)

@@ -28,6 +28,7 @@ from gingham.graph.nodes import (
     View,
     element,
 )  # fmt: skip
+from gingham.graph.sizes import typical
 from gingham.kernels import scalars
 from gingham.kernels.builder import Builder, Value, each_lane, for_all_lanes, lane_of
 from gingham.kernels.formats import decode, encode, magnitude_bits
@@ -119,9 +120,9 @@ class Elements:
             return k.pack([self.at(node, single) for single in each_lane(position, variable)])
         reachable = []
         for piece in zip(node.operands, operand_positions(node, position), conditions, strict=True):
-            if all(condition.high >= 0 for condition in piece[2]):
+            if all(condition.may_hold for condition in piece[2]):
                 reachable.append(piece)
-                if all(condition.low >= 0 for condition in piece[2]):
+                if all(condition.holds for condition in piece[2]):
                     break
         if len(reachable) == 1:
             return self.at(*reachable[0][:2])
@@ -152,9 +153,9 @@ class Elements:
         values = []
         for start, operand in zip(starts, operands, strict=True):
             value = self.at(operand, operand.aligned(position))
-            values.append(
-                k.op("min", k.op("max", value, 0), min(start.high, np.iinfo(value.dtype).max))
-            )
+            last, most = start.high, np.iinfo(value.dtype).max
+            last = last if typical(last) <= most else most
+            values.append(k.op("min", k.op("max", value, 0), last))
         variable = lane_of(position)
         scattered = variable and any(value.lanes > 1 for value in values)
         return [

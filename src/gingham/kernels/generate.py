@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from gingham.base.dtypes import F16, F64, I32, I64, U32
-from gingham.base.target import LARGEST_32_BIT, Target, power_of_two_below
+from gingham.base.target import FAR, LARGEST_32_BIT, Target, power_of_two_below
 from gingham.graph.fragment import Fragment, Part
 from gingham.graph.index import Index, Var
 from gingham.graph.nodes import Node
+from gingham.graph.sizes import assume_at_most, is_symbolic, typical
 from gingham.kernels import ir
 from gingham.kernels.attention import schedule_attention
 from gingham.kernels.bitonic import schedule_sort
@@ -24,6 +25,7 @@ from gingham.kernels.formats import storage
 from gingham.kernels.generic import LiftedConstants
 from gingham.kernels.legalise import legalise
 from gingham.kernels.segmented import schedule_scatter
+from gingham.kernels.sizing import SizesFromTable
 from gingham.kernels.substitution import schedule_substitution
 from gingham.kernels.sweep import GROUP, schedule_sweep
 from gingham.kernels.variant import Variant, Workaround
@@ -67,7 +69,7 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         node: ir.Buffer(
             f"in{n}" if n < inputs else f"out{n - inputs}",
             storage(node.dtype),
-            node.size,
+            typical(node.size),
             n >= inputs,
         )
         for n, node in enumerate(fragment.arguments)
@@ -77,21 +79,23 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
     groups = sum(schedule.groups for schedule in schedules)
     launched = Var("group", groups + (Workaround.SPARE_GROUP in variant))
     item = Var("item", schedules[0].group_size)
-    if Workaround.SPARE_GROUP in variant:
-        with k.when(k.holds([launched.index - groups])):
+    # One recording of a launch serves a range of sizes, with groups for the largest.
+    present = Var("group", LARGEST_32_BIT) if is_symbolic(groups) else launched
+    if has_spares := is_symbolic(groups) or Workaround.SPARE_GROUP in variant:
+        with k.when(k.holds([present.index - groups])):
             k.keyword("return")
-    group = k.define("group", launched.index, groups)
+    group = k.define("group", present.index, groups)
     first = 0
     for schedule in schedules:
         with k.below("group", group - first, schedule.groups) as own:
             schedule.emit(elements, own, item.index)
             elements.report_peak()
-            if k.release_locals() and (len(schedules) > 1 or Workaround.SPARE_GROUP in variant):
+            if k.release_locals() and (len(schedules) > 1 or has_spares or fragment.size_table):
                 # PoCL takes the branches after a conditional barrier to be the same for all items,
                 # unless another barrier follows them.
                 k.keyword("barrier")
             first += schedule.groups
-            if first < groups:
+            if first != groups:
                 k.keyword("return")
     if checked:  # At the start, this made NVIDIA's compiler slow large products by a tenth.
         with k.when(k.holds([group + 1 - groups, 0 - item.index])):
@@ -106,6 +110,8 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         checked,
         subgroup=k.subgroup,
     )
+    if table := fragment.size_table:
+        kernel = SizesFromTable(kernel, buffers[table]).rewritten()
     if variant.generic and k.index_dtype == I32:
         kernel = LiftedConstants(kernel).rewritten()
     return legalise(kernel, target, Workaround.NO_OPTIMISATION not in variant)
@@ -158,4 +164,16 @@ def obstacle(fragment: Fragment, target: Target) -> tuple[Node, str] | None:
 
 
 def _is_large(fragment: Fragment) -> bool:
-    return fragment.reach > LARGEST_32_BIT
+    return max(map(typical, fragment.reaches)) > LARGEST_32_BIT
+
+
+def assume_within_limits(fragment: Fragment, target: Target) -> None:
+    """Its kernel addresses memory as its typical sizes need."""
+    for reach in () if _is_large(fragment) else fragment.reaches:
+        assume_at_most(reach, LARGEST_32_BIT)
+    for nbytes in (node.nbytes for node in fragment.arguments):
+        assume_at_most(
+            nbytes, target.dialect.bindings_for(typical(nbytes)) * target.dialect.binding_bytes
+        )
+        if typical(nbytes) < FAR:
+            assume_at_most(nbytes, FAR - 1)

@@ -65,7 +65,7 @@ def packed(elements: Elements, node: Node, position: Index, count: int) -> Value
 def _first_that_applies(
     elements: Elements, options: Sequence[tuple[Node, Index, list[Index]]], count: int
 ) -> Value:
-    k, possible = elements.k, [x for x in options if all(test.high >= 0 for test in x[2])]
+    k, possible = elements.k, [x for x in options if all(test.may_hold for test in x[2])]
     (node, position, tests), *rest = possible
     if not rest or (holds := k.holds(tests)) is None:
         return packed(elements, node, position, count)

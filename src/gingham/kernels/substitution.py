@@ -13,6 +13,7 @@ from gingham.base.target import Target, ceil_div, power_of_two_above, power_of_t
 from gingham.graph.fragment import Part
 from gingham.graph.index import Index, unflatten
 from gingham.graph.nodes import Cholesky, Node, Solve
+from gingham.graph.sizes import typical
 from gingham.kernels import scalars
 from gingham.kernels.builder import Value
 from gingham.kernels.elements import Elements
@@ -178,7 +179,7 @@ def schedule_substitution(part: Part, target: Target, variant: Variant) -> Subst
     order, sides = (op.length, op.sides) if isinstance(op, Solve) else (op.order, op.order)
     columns = min(sides, MOST_SIDES) if isinstance(op, Solve) else sides
     stages = isinstance(op, Solve) and order * (columns + order) <= room
-    size, matrices = variant.team(target, GROUP), node.size // (order * sides)
+    size, matrices = variant.team(target, GROUP), typical(node.size // (order * sides))
     slots = min(size // (order * columns), room // (order * (columns + stages * order)), matrices)
     slots = power_of_two_below(slots)
     size = min(size, power_of_two_above(max(slots * order * columns, slots * order**2 // 16)))

@@ -15,6 +15,7 @@ from gingham.base.target import Target, ceil_div, power_of_two_above, power_of_t
 from gingham.graph.fragment import Output, Part, in_place
 from gingham.graph.index import ZERO, Index, unflatten
 from gingham.graph.nodes import Node, Reduce
+from gingham.graph.sizes import is_symbolic, typical
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.coalescing import PATCH, best_lanes, turn_of
 from gingham.kernels.elements import Elements, identities
@@ -97,7 +98,7 @@ def schedule_sweep(
     part: Part, target: Target, variant: Variant, group_size: int | None = None
 ) -> Sweep:
     """A part that shares its kernel with others is told its `group_size`."""
-    splits, _, rows, _, _ = (axis.extent for axis in part.axes)
+    (splits, _, rows, _, _), chunk = (typical(x.extent) for x in part.axes), typical(part.chunk)
     ops = [node.op for node in part.reductions if isinstance(node.op, Reduce)]
     ordered = any(op.ordered for op in ops)
     lengthwise = bool(ops) and ops[0].lengthwise and not ordered
@@ -108,11 +109,11 @@ def schedule_sweep(
         return Sweep(part, team=team, slots=size // team, lengthwise=lengthwise, generic=True)
     widest = max(node.dtype.itemsize for node in part.nodes)
     lanes = variant.lanes(target, widest)
-    if target.gpu and splits * rows * part.chunk < 32 * ITEMS_PER_UNIT:
+    if target.gpu and splits * rows * chunk < 32 * ITEMS_PER_UNIT:
         lanes = 1
     lanes = best_lanes(part, part.axes.term if lengthwise else part.axes.row, lanes, target)
     row_lanes, term_lanes = (1, lanes) if lengthwise else (lanes, 1)
-    vectors, terms = rows // row_lanes, part.chunk // term_lanes
+    vectors, terms = rows // row_lanes, chunk // term_lanes
     if not target.gpu:
         trips = CPU_TRIPS // (4 if Workaround.OTHER_SCHEDULE in variant else 1)
         return Sweep(part, row_lanes, term_lanes, steps=min(max(trips // terms, 1), vectors))
@@ -239,7 +240,11 @@ class _Row:
         sweep, part = self.sweep, self.part
         lanes, length = sweep.term_lanes, part.axes.term.extent
         vectors, chunk = length // lanes, part.chunk // lanes
-        short = vectors <= SHORT_ROW and vectors * len(part.nodes) <= UNROLLED_NODES
+        short = (
+            not is_symbolic(vectors)
+            and vectors <= SHORT_ROW
+            and vectors * len(part.nodes) <= UNROLLED_NODES
+        )
         k, start = self.k, self.split * chunk
         if (
             short
@@ -251,7 +256,7 @@ class _Row:
                 yield self.mate + first
             return
         stop = k.at_most("stop", start + chunk, vectors) if sweep.spelled_out else start + chunk
-        if (stride := sweep.spelled_out * sweep.team) and stride <= chunk:
+        if (stride := sweep.spelled_out * sweep.team) and stride <= typical(chunk):
             blocks = k.define("left", stop - start, chunk + 1) // stride
             with k.loop("block", chunk // stride, stop=blocks) as block:
                 for first in range(0, stride, sweep.team):

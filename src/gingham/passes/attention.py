@@ -16,7 +16,6 @@ scores, and is computed in the ordinary way.
 
 import dataclasses
 import functools
-import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
@@ -36,11 +35,13 @@ from gingham.graph.nodes import (
     ancestors,
     with_regions,
 )
+from gingham.graph.sizes import divisors, gcd, is_symbolic, surely_at_most, typical
 from gingham.graph.tensor import COMPARISONS, Tensor
 from gingham.passes.banding import banded
 from gingham.passes.matrix_tiles import DEEPEST_SCORES
 from gingham.passes.simplify import simplify
 from gingham.passes.storing import cost
+from gingham.passes.tiles import typical_product
 from gingham.passes.weights import Space, TangledError, Weights
 
 SHORTEST, LINES_PER_TERM = 256, 2
@@ -50,9 +51,10 @@ MOVES = Elementwise("convert"), Elementwise("select")
 FEWEST_ARGUMENTS = 16
 """That the device must allow a kernel. Those of the gradient read a dozen arrays."""
 LEAST_BYTES_ON_UNITS = 32 << 20
-LONG, LONG_FOR_EACH_TERM, SHARE_OF_MEMORY = 2048, 16, 1 / 32
-"""Without matrix units, storing scores is twice as fast. That ends at this length, or this share for all."""
-TOO_MUCH_MEMORY = 1 / 4
+LONG, LONG_FOR_EACH_TERM, SHARE_OF_MEMORY = 2048, 16, 32
+"""Without matrix units, storing scores is twice as fast. That ends at this length, or where all of them
+take one part in so many of the memory."""
+TOO_MUCH_MEMORY = 4
 COSTLY_MASK, LARGEST_MASK = 48, 128 << 20
 """A mask that takes so many instructions, as dropout's does, is stored while it is no larger."""
 
@@ -67,7 +69,7 @@ def _rewritten(graph: Graph, target: Target) -> Graph:
     # By identity, since equal graphs may differ in their parameters.
     regions = {id(x): _rewritten(x, target) for x in inner}
     families = [x for x in _families(graph) if any(map(_sums_exponentials, x.readers))]
-    is_crowded = sum(x.first.nbytes for x in families) >= target.memory_bytes * SHARE_OF_MEMORY
+    is_crowded = sum(x.first.nbytes for x in families) >= target.memory_bytes // SHARE_OF_MEMORY
     families = [x for x in families if x.is_large(target, is_crowded) and x.can_vanish(graph)]
     if not families and all(regions[id(x)] is x for x in inner):
         return graph
@@ -113,16 +115,17 @@ class _Family:
         """Whether the memory saved is worth the products that are repeated."""
         node = self.first
         assert isinstance(node.op, Contract)
-        if node.nbytes >= target.memory_bytes * TOO_MUCH_MEMORY:
+        if node.nbytes >= target.memory_bytes // TOO_MUCH_MEMORY:
             return True
         gradients = sum(isinstance(x.op, Contract) for x in self.readers)
         if gradients > 1 and len(frozenset().union(*self.products.values())) == 1:
             return False  # It is a classifier's softmax.
-        if node.op.length <= DEEPEST_SCORES:
+        op = typical_product(node.op)
+        if surely_at_most(node.op.length, DEEPEST_SCORES):
             on_units = target.dialect.unit_for(node.operands[0].dtype.name) and not self.must_widen
-            if is_crowded or (on_units and node.nbytes >= LEAST_BYTES_ON_UNITS):
+            if is_crowded or (on_units and typical(node.nbytes) >= LEAST_BYTES_ON_UNITS):
                 return True
-        return min(node.op.rows, node.op.columns) >= max(LONG, LONG_FOR_EACH_TERM * node.op.length)
+        return min(op.rows, op.columns) >= max(LONG, LONG_FOR_EACH_TERM * op.length)
 
     def can_vanish(self, graph: Graph) -> bool:
         """Sums are all that need it, or else gradients, which are made from two products."""
@@ -155,8 +158,9 @@ class _Family:
             node
             for node in others
             if node.size == size
-            and node.nbytes <= LARGEST_MASK
-            and sum(map(cost, elementwise_cone(node, lambda x: x.size < size))) > COSTLY_MASK
+            and typical(node.nbytes) <= LARGEST_MASK
+            and sum(map(cost, elementwise_cone(node, lambda x: typical(x.size) < typical(size))))
+            > COSTLY_MASK
         ]
 
     def _as_sum(self, node: Node, new: Mapping[Node, Node]) -> Node | None:
@@ -182,10 +186,10 @@ class _Family:
     def _possible_rows(self, total: int) -> list[int]:
         """A reduction's rows are one run. Which of them share their keys is found by trying."""
         ops = (x.op for x in self.products if isinstance(x.op, Contract))
-        lines = {math.gcd(n, total) for op in ops for n in (op.rows, op.columns)}
-        return sorted(
-            {n for x in lines for n in range(FEWEST_ROWS, x + 1) if x % n == 0}, reverse=True
-        )
+        lines = dict.fromkeys(gcd(n, total) for op in ops for n in (op.rows, op.columns))
+        options = dict.fromkeys(n for x in lines for n in divisors(x))
+        wanted = (n for n in options if is_symbolic(n) or n >= FEWEST_ROWS)
+        return sorted(wanted, key=typical, reverse=True)
 
     def _copied(
         self, fused: Node, count: int, space: Space, new: Mapping[Node, Node]
@@ -210,7 +214,7 @@ def _families(graph: Graph) -> list[_Family]:
     for node in graph.nodes:
         own = list(dict.fromkeys(family_of[x] for x in node.operands if x in family_of))
         keeps_size = isinstance(node.op, Elementwise) or node.plain_address is not None
-        if own and keeps_size and node.size == max(x.size for x in node.operands):
+        if own and keeps_size and node.size == max((x.size for x in node.operands), key=typical):
             family, *others = own
             for other in others:
                 family.products |= other.products
@@ -231,6 +235,9 @@ def _families(graph: Graph) -> list[_Family]:
 def _could_be_scores(node: Node) -> bool:
     if type(op := node.op) is not Contract or not is_float(node.dtype):
         return False
+    if is_symbolic(op.rows) and is_symbolic(op.columns):
+        return True  # However few they typically are, they may come to fill the memory.
+    op = typical_product(op)
     return min(op.rows, op.columns) >= max(SHORTEST, LINES_PER_TERM * op.length)
 
 

@@ -19,6 +19,7 @@ from gingham.graph.access import footprint, weight_nodes
 from gingham.graph.index import Index, Var, flatten
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.nodes import BAND_STEP, Attention, Elementwise, Node, Reduce, Scores, ancestors
+from gingham.graph.sizes import divisors, typical
 from gingham.graph.tensor import Tensor, apply, coordinates, iota, where
 from gingham.passes.weights import Space, Weights
 
@@ -91,7 +92,7 @@ class _Masked:
                 mask, *branches = node.operands
                 if (
                     not scored.isdisjoint(branches)
-                    and min(x.size for x in branches) == 1 < mask.size
+                    and min(typical(x.size) for x in branches) == 1 != mask.size
                 ):
                     return cls(nodes, space, mask, branches[1] in scored)
             if isinstance(node.op, Scores) or not scored.isdisjoint(node.operands):
@@ -116,7 +117,7 @@ class _Masked:
         batch, row, term = (axis.index for axis in smaller)
         position = flatten([batch * heads, row, term], self.space.shape)
         copy = Weights(smaller, is_inlined, {}).at(self.values[node], position)
-        return Tensor(copy, smaller.shape if copy.size > 1 else ()).broadcast(smaller.shape)
+        return Tensor(copy, smaller.shape if copy.size != 1 else ()).broadcast(smaller.shape)
 
     def zero_tests(self, node: Node) -> list[Tensor] | None:
         """Truths for each batch, which together say that it is zero. None if there are no such."""
@@ -146,7 +147,7 @@ class _Masked:
     def band(self) -> tuple[Tensor, Tensor]:
         """For each batch and each block of rows, the first term that it shows, and one past the last."""
         batches, rows, terms = self.space.shape
-        heads = next(n for n in range(batches, 0, -1) if batches % n == 0 and self._is_shared_by(n))
+        heads = next(filter(self._is_shared_by, divisors(batches)))
         smaller = Space.of(batches // heads, rows, terms)
         shows = self._sample(self.mask, smaller, heads).ne(self.hides)
         places = iota(smaller.shape, 2)

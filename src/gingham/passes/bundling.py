@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from gingham.base.target import Target
 from gingham.graph.nodes import Control, Copy, Graph, Node, Result, with_regions
+from gingham.graph.sizes import typical
 from gingham.graph.tensor import Tensor, concatenate
 from gingham.passes.ownership import overwritten
 
 
 def bindings(nodes: Iterable[Node], target: Target) -> int:
-    return sum(target.dialect.bindings_for(node.nbytes) for node in nodes)
+    return sum(target.dialect.bindings_for(typical(node.nbytes)) for node in nodes)
 
 
 def room_for_buffers(target: Target) -> int:
@@ -30,7 +31,7 @@ def bundle_operands(graph: Graph, target: Target) -> Graph:
             )
         kept = len(overwritten(node))
         while len(sources := {_source(x) for x in operands if not x.is_literal}) > most:
-            free = sorted(sources - set(operands[:kept]), key=lambda x: (x.size, x.serial))
+            free = sorted(sources - set(operands[:kept]), key=lambda x: (typical(x.size), x.serial))
             alike = max(([x for x in free if x.dtype == y.dtype] for y in free), key=len)[:most]
             if len(alike) < 2:
                 break
@@ -58,6 +59,6 @@ def _bundled(nodes: list[Node], user: Node) -> dict[Node, Node]:
     )
     places, start = {}, 0
     for node in nodes:
-        places[node] = bundle.slice(range(start, start + node.size)).node
+        places[node] = bundle.slice(slice(start, start + node.size)).node
         start += node.size
     return places

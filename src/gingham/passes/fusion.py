@@ -31,6 +31,7 @@ from gingham.graph.nodes import (
     Update,
     element,
 )  # fmt: skip
+from gingham.graph.sizes import typical
 from gingham.passes.bundling import bindings, room_for_buffers
 from gingham.passes.ownership import origin, overwritten
 from gingham.passes.storing import cost
@@ -108,7 +109,9 @@ def fuse(graph: Graph, stored: set[Node], target: Target) -> list[Group]:
         latest = max(needed, key=lambda group: group.rank, default=None)
         floor = latest.rank if latest else (-1, -1)
         # Siblings read the same large array, or what the same kernel produced.
-        shared = [producer.get(x, x) for x in sources if 4 * x.size >= candidate.size]
+        shared = [
+            producer.get(x, x) for x in sources if 4 * typical(x.size) >= typical(candidate.size)
+        ]
         siblings = [group for key in shared for group in readers[key][-2:] if group.rank > floor]
         for group in [*filter(None, [latest]), *siblings]:
             arrays = {*group.inputs, *group.positions, node, *sources}
@@ -121,7 +124,7 @@ def fuse(graph: Graph, stored: set[Node], target: Target) -> list[Group]:
                 break
         else:
             serial = next(serials)
-            early = node.size <= SMALL and not isinstance(node.op, Control)
+            early = typical(node.size) <= SMALL and not isinstance(node.op, Control)
             group = Group(Axes.of(node), (floor[0] if early else serial, serial))
             group.positions[node] = _own_position(node)
             groups.append(group)
@@ -165,7 +168,7 @@ def _join(group: Group, candidate: Candidate) -> bool:
     if isinstance(leader, Solitary) or isinstance(node.op, Solitary | Contract | Attention):
         return False
     if isinstance(leader, Attention) and (
-        isinstance(node.op, Reduce) or candidate.size > group.leader.size
+        isinstance(node.op, Reduce) or typical(candidate.size) > typical(group.leader.size)
     ):
         return False
     limit = MOST_EPILOGUE_WORK if isinstance(leader, Contract) else MOST_WORK
@@ -173,7 +176,7 @@ def _join(group: Group, candidate: Candidate) -> bool:
         return False
     if isinstance(node.op, Reduce):
         return _join_reduction(group, candidate, node.op)
-    split = group.axes.split.extent > 1
+    split = group.axes.split.extent != 1
     for position in _possible_positions(group, candidate):
         if candidate.agrees_with(group.positions, position):
             if split and group.axes.term not in position.variables:

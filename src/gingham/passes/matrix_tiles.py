@@ -20,6 +20,7 @@ from gingham.passes.tiles import (
     cycles_for_splitting,
     groups_per_unit,
     possible_splits,
+    typical_product,
 )
 
 PADDING = 16
@@ -125,7 +126,7 @@ def estimated_cycles(op: Contract, tile: MatrixTile, unit: MatrixUnit, target: T
 
 def ranked_tiles(op: Contract, unit: MatrixUnit, target: Target) -> list[MatrixTile]:
     """Those that fit the device, the most promising first."""
-    tiles = fitting_tiles(op, unit, target)
+    tiles = fitting_tiles(op := typical_product(op), unit, target)
     return sorted(tiles, key=lambda tile: estimated_cycles(op, tile, unit, target))
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gingham.graph.fragment import in_place
 from gingham.graph.nodes import Case, Constant, Copy, Graph, Node, Parameter, Result, While
+from gingham.graph.sizes import typical
 
 
 def own_buffers(graph: Graph) -> Graph:
@@ -71,7 +72,8 @@ def _protect_operands(graph: Graph, carried: int) -> Graph:
         others.remove(writer)
         # Other readers get stored before the write, which pays only if they are small.
         return all(
-            x.serial < writer.serial and 2 * x.size <= operand.size for x in others
+            x.serial < writer.serial and 2 * typical(x.size) <= typical(operand.size)
+            for x in others
         ) and not any(operand in overwritten(x) for x in others)
 
     def rebuild(node: Node, operands: list[Node]) -> Node:

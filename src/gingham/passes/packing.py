@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from gingham.base.target import Target
 from gingham.graph.nodes import Attention, Contract, Control, Node
+from gingham.graph.sizes import typical
 from gingham.passes.bundling import bindings, room_for_buffers
 from gingham.passes.fusion import MOST_WORK, Group
 from gingham.passes.ownership import overwritten
@@ -51,7 +52,7 @@ def pack(groups: Sequence[Group], target: Target) -> Iterator[list[Group]]:
 
 
 def _is_small(group: Group, sums_too: bool, target: Target) -> bool:
-    size = math.prod(axis.extent for axis in group.axes[1:])
+    size = typical(math.prod(axis.extent for axis in group.axes[1:]))
     if isinstance(group.leader.op, Attention):
         return False
     if group.is_map:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import is_float
 from gingham.base.target import Target
 from gingham.graph.fragment import Fragment, Member, Output, Part, in_place
-from gingham.graph.nodes import Control, Graph, Node, While, ancestors
+from gingham.graph.nodes import Control, Graph, Node, SizeTable, While, ancestors
 from gingham.graph.subgraph import extract
 from gingham.passes import packing
 from gingham.passes.attention import fuse_attention
@@ -61,6 +62,9 @@ def schedule_program(
     graph: Graph, target: Target, watch: bool = True, unwatched: Container[int] = ()
 ) -> Schedule:
     """With `watch`, the program's results are marked for the sentinel, but for the `unwatched`."""
+    table = next((x for x in graph.parameters if isinstance(x.op, SizeTable)), None)
+    if table:  # It takes one of each kernel's arguments.
+        target = dataclasses.replace(target, arguments=target.arguments - 1)
     for rewrite in PASSES.values():
         graph = rewrite(graph, target)
     watched = set()
@@ -68,26 +72,35 @@ def schedule_program(
         while is_float(node.dtype) and node not in watched and number not in unwatched:
             watched.add(node)
             node = node.operands[0] if in_place(node) else node
-    return _schedule(graph, target, watched)
+    return _schedule(graph, target, watched, table)
 
 
-def _schedule(graph: Graph, target: Target, watched: set[Node], in_loop: bool = False) -> Schedule:
+def _schedule(
+    graph: Graph, target: Target, watched: set[Node], table: Node | None, in_loop: bool = False
+) -> Schedule:
     groups = fuse(graph, choose_stored(graph, target, in_loop), target)
     written = {*graph.results, *(node for group in groups for node in group.inputs)}
     steps: list[Task | Nested] = []
     for pack in packing.pack(groups, target):
         if isinstance((node := pack[0].leader).op, Control):
             repeats = in_loop or isinstance(node.op, While)
-            steps.append(Nested(node, [_schedule(x, target, set(), repeats) for x in node.regions]))
+            steps.append(
+                Nested(node, [_schedule(x, target, set(), table, repeats) for x in node.regions])
+            )
         else:
-            steps.append(_cut_out(pack, written, watched))
+            steps.append(_cut_out(pack, written, watched, table))
     return Schedule(graph, steps)
 
 
-def _cut_out(pack: Sequence[Group], written: set[Node], watched: set[Node]) -> Task:
+def _cut_out(
+    pack: Sequence[Group], written: set[Node], watched: set[Node], table: Node | None
+) -> Task:
     outside = {node for group in pack for node in group.inputs}
     members = (x for group in pack for x in group.positions)
     inputs, copies = extract(ancestors(members, outside.__contains__))
+    if table and any(x.is_symbolic for x in copies.values()):
+        copies[table] = table.changed(SizeTable(len(inputs)))
+        inputs.append(table)
     parts = [
         Part(
             group.axes,

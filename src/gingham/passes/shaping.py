@@ -10,6 +10,7 @@ order in every run.
 """
 
 import dataclasses
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,18 +28,29 @@ from gingham.graph.nodes import (
     Node,
     Reduce,
     ReduceScores,
+    Summation,
     View,
     While,
     constant,
     view,
     with_regions,
 )  # fmt: skip
+from gingham.graph.sizes import HEADROOM, assume_at_most, gcd, is_symbolic, typical
 from gingham.graph.tensor import Tensor
 from gingham.passes import matrix_tiles
-from gingham.passes.tiles import CPU_CHUNK, LONGEST_CHUNK, best_splits, panel_width, whole_splits
+from gingham.passes.tiles import (
+    CPU_CHUNK,
+    LONGEST_CHUNK,
+    best_splits,
+    panel_width,
+    typical_product,
+    whole_splits,
+)
 
 GROUPS_PER_UNIT = 4
 SHORTEST_CHUNK_OF_SCORES = 512
+DEEPEST_TILE = 128
+S = TypeVar("S", bound=Summation)
 
 
 def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
@@ -57,10 +69,9 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
             case Reduce() as op:
                 op = dataclasses.replace(op, lengthwise=_runs_lengthwise(operands[0], op.length))
                 siblings = partial_sums.setdefault((op.combiner, op.length, *operands), [])
-                wanted = 1 if op.ordered else _wanted_splits(op, node.size, target)
-                return _split_reduction(
-                    node, op, operands, whole_splits(op.length, wanted), siblings
-                )
+                if not op.ordered:
+                    op = _cut(op, _wanted_splits(op, typical(node.size), target))
+                return _split_reduction(node, op, operands, siblings)
             case View(pieces) if node.operands[0] in turned:
                 old = turned[node.operands[0]]
                 batch, row, column = unflatten(
@@ -74,6 +85,21 @@ def shape_sums(graph: Graph, target: Target, in_loop: bool = False) -> Graph:
         )
 
     return graph.rebuilt(rebuild)
+
+
+def _cut(op: S, wanted: int, longest: int = LONGEST_CHUNK) -> S:
+    """Into about so many splits. A symbolic length is cut into fixed chunks, or must stay below `longest`."""
+    length = typical(op.length)
+    splits = whole_splits(length, wanted)
+    if not is_symbolic(op.length):
+        return dataclasses.replace(op, splits=splits)
+    if splits == 1 and HEADROOM * length <= longest:
+        assume_at_most(op.length, longest)
+        return op
+    chunk = ceil_div(length, splits * DEEPEST_TILE) * DEEPEST_TILE
+    splits = ceil_div(op.length, chunk)
+    assume_at_most(splits, LONGEST_CHUNK)
+    return dataclasses.replace(op, splits=splits, fixed_chunk=chunk)
 
 
 def _read_transposed(graph: Graph) -> dict[Node, Contract]:
@@ -118,29 +144,27 @@ def _contraction(
     if not target.gpu:
         right = _in_panels(right, op, target)
     if unit:
-        splits = matrix_tiles.best_splits(op, unit, target)
+        splits = matrix_tiles.best_splits(typical_product(op), unit, target)
     else:
-        splits = best_splits(op, node.dtype, target, in_loop)
-    return _split_contraction(node, op, [left, right], splits)
+        splits = best_splits(typical_product(op), node.dtype, target, in_loop)
+    return _split_contraction(node, _cut(op, splits), [left, right])
 
 
 def _over_scores(
     node: Node, op: ContractScores | ReduceScores, operands: list[Node], target: Target
 ) -> Node:
-    groups = ceil_div(operands[0].size // op.length, BAND_STEP)
-    wanted = min(
-        GROUPS_PER_UNIT * target.units // groups // 2, op.length // SHORTEST_CHUNK_OF_SCORES
-    )
+    length, groups = typical(op.length), ceil_div(typical(operands[0].size // op.length), BAND_STEP)
+    wanted = min(GROUPS_PER_UNIT * target.units // groups // 2, length // SHORTEST_CHUNK_OF_SCORES)
     # A trip takes a whole tile of terms. Only a driver that emulates barriers counts those within it.
     longest = LONGEST_CHUNK * (1 if target.emulated_barriers else BAND_STEP)
-    splits = whole_splits(op.length, max(wanted, ceil_div(op.length, longest)))
+    op = _cut(op, max(wanted, ceil_div(length, longest)), longest)
     if isinstance(op, Contract):
-        return _split_contraction(node, op, operands, splits)
-    return _split_reduction(node, op, operands, splits, [])
+        return _split_contraction(node, op, operands)
+    return _split_reduction(node, op, operands, [])
 
 
-def _split_contraction(node: Node, op: Contract, operands: list[Node], splits: int) -> Node:
-    op = dataclasses.replace(op, splits=splits)
+def _split_contraction(node: Node, op: Contract, operands: list[Node]) -> Node:
+    splits = op.splits
     partial = Node(op, operands, node.dtype, node.size * splits, node.location)
     if splits == 1:
         return partial
@@ -171,16 +195,14 @@ def _by_row(partial: Node, splits: int) -> Node:
     return Tensor(partial, (splits, partial.size // splits)).transpose(1, 0).node
 
 
-def _split_reduction(
-    node: Node, op: Reduce, operands: list[Node], splits: int, partials: list[Node]
-) -> Node:
+def _split_reduction(node: Node, op: Reduce, operands: list[Node], partials: list[Node]) -> Node:
     """`partials` is shared by the nodes of one reduction of several operands."""
-    if splits == 1:
+    if (splits := op.splits) == 1:
         return node.changed(op, operands)
     count = len(operands) // 2
     if not partials:
         for which, terms in enumerate(operands[:count]):
-            first = dataclasses.replace(op, splits=splits, which=which)
+            first = dataclasses.replace(op, which=which)
             partials.append(
                 _by_row(
                     Node(first, operands, terms.dtype, node.size * splits, node.location), splits
@@ -191,17 +213,18 @@ def _split_reduction(
 
 
 def _wanted_splits(op: Reduce, rows: int, target: Target) -> int:
+    length = typical(op.length)
     if not target.gpu:
         if op.lengthwise:
             # Each lane is a sum of its own, and an odd length has only one.
-            return ceil_div(op.length, min(op.length & -op.length, 8) * CPU_CHUNK)
+            return ceil_div(length, gcd(op.length, 8) * CPU_CHUNK)
         # A strip of columns is summed while its chunk of rows is in the cache.
-        return ceil_div(op.length, min(max((1 << 16) // rows, 256), LONGEST_CHUNK))
+        return ceil_div(length, min(max((1 << 16) // rows, 256), LONGEST_CHUNK))
     rows_per_group, terms_at_once = (
         (1, 1024) if op.lengthwise else (min(rows, 128), 1024 // min(rows, 128))
     )
-    if op.length <= (16 * terms_at_once if op.lengthwise else 2048):
+    if length <= (16 * terms_at_once if op.lengthwise else 2048):
         return 1
     to_fill_device = GROUPS_PER_UNIT * target.units // ceil_div(rows, rows_per_group)
-    worthwhile = min(to_fill_device, op.length // (4 * terms_at_once))
-    return max(worthwhile, ceil_div(op.length, LONGEST_CHUNK * (64 if op.lengthwise else 1)))
+    worthwhile = min(to_fill_device, length // (4 * terms_at_once))
+    return max(worthwhile, ceil_div(length, LONGEST_CHUNK * (64 if op.lengthwise else 1)))

@@ -7,6 +7,7 @@ rewrite can compare operands by identity.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from gingham.graph.nodes import (
     view,
     with_regions,
 )  # fmt: skip
+from gingham.graph.sizes import minimum, typical
 from gingham.reference.interpreter import fold
 
 Rewrite = Callable[[Node], Node | None]
@@ -95,10 +97,9 @@ def fold_constants(node: Node) -> Node | None:
     """Broadcasts and iotas stay as they are: kernels compute them for less than a load."""
     if not node.size:
         return constant(np.empty(0, node.dtype), node.location)
-    foldable = node.size == 1 or (
-        node.size <= LARGEST_FOLDED and any(x.size > 1 for x in node.operands)
-    )
-    if foldable and all(isinstance(x.op, Constant) for x in node.operands):
+    if not all(isinstance(x.op, Constant) for x in node.operands) or node.is_symbolic:
+        return None
+    if node.size == 1 or (node.size <= LARGEST_FOLDED and any(x.size > 1 for x in node.operands)):
         return constant(fold(node), node.location)
     return None
 
@@ -109,8 +110,8 @@ def drop_settled_conditions(node: Node) -> Node | None:
     assert isinstance(node.op, View)
     pieces, operands = [], []
     for piece, operand in zip(node.op.pieces, node.operands, strict=True):
-        if all(condition.high >= 0 for condition in piece.conditions):
-            pieces.append(Piece(piece.address, tuple(c for c in piece.conditions if c.low < 0)))
+        if all(condition.may_hold for condition in piece.conditions):
+            pieces.append(Piece(piece.address, tuple(c for c in piece.conditions if not c.holds)))
             operands.append(operand)
             if not pieces[-1].conditions:
                 break
@@ -150,7 +151,7 @@ def fix_constant_starts(node: Node) -> Node | None:
     assert isinstance(node.op, Gather)
     starts = dict(zip(node.op.starts, node.operands[1:], strict=True))
     fixed = {
-        start: ZERO + min(max(int(x.values[0]), 0), start.high)
+        start: ZERO + minimum(max(int(x.values[0]), 0), start.high)
         for start, x in starts.items()
         if x.is_literal
     }
@@ -168,7 +169,7 @@ def compute_scalars_once(node: Node) -> Node | None:
         x.operands[0] if x.plain_address is not None and x.operands[0].size == 1 else x
         for x in node.operands
     ]
-    if node.size > 1 and all(x.size == 1 for x in operands):
+    if node.size not in (0, 1) and all(x.size == 1 for x in operands):
         return _spread(Node(node.op, operands, node.dtype, 1, node.location), node)
     return node.changed(operands=operands) if tuple(operands) != node.operands else None
 
@@ -251,13 +252,17 @@ def absorb_into_iota(node: Node) -> Node | None:
             result = rejoin_digits(a + b)
         case "multiply", [Index() as a, Index() as b] if not (a.terms and b.terms):
             result = b * a.offset if b.terms else a * b.offset
-        case "shift_right_logical", [Index() as a, Index() as b] if not b.terms and b.offset < 64:
+        case "shift_right_logical", [Index() as a, Index() as b] if (
+            not (b.terms or b.is_symbolic) and b.offset < 64
+        ):
             result = a // (1 << b.offset)
     if result is None or result.high > extremes(node.dtype)[1]:
         return None
-    if result.terms and result.high > max(node.size, LARGEST_32_BIT):
+    if (result.terms or result.is_symbolic) and result.high > max(
+        typical(node.size), LARGEST_32_BIT
+    ):
         return None  # The kernel would need 64-bit addresses for its sake.
-    if not result.terms:
+    if not (result.terms or result.is_symbolic):
         return _spread(constant(np.array(result.offset, node.dtype), node.location), node)
     return node.changed(Iota(result), [])
 
@@ -310,6 +315,8 @@ def _trips(condition: Graph, body: Graph, initial: tuple[Node, ...]) -> int | No
     if counter.dtype.kind not in "iu" or advance.op != Elementwise("add"):
         return None
     start, stop, step = map(literal, (initial[number], limit, advance.operands[1]))
+    if isinstance(limit.op, Iota) and limit.size == 1:
+        stop = limit.op.value.offset
     if (
         start is None
         or stop is None
@@ -317,7 +324,7 @@ def _trips(condition: Graph, body: Graph, initial: tuple[Node, ...]) -> int | No
         or advance.operands[0] is not body.parameters[number]
     ):
         return None
-    return max(int(stop - start), 0)
+    return max(cast(int, stop - start), 0)
 
 
 def _reuse_rectifiers(graph: Graph) -> Graph:

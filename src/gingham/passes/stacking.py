@@ -28,6 +28,7 @@ from gingham.graph.nodes import (
     view,
     with_regions,
 )
+from gingham.graph.sizes import typical
 from gingham.graph.tensor import Tensor, concatenate
 from gingham.passes.ownership import overwritten
 
@@ -81,12 +82,12 @@ def _alike_stacks(loop: Node, candidates: Sequence[int], room: int) -> Iterator[
             and sum(x in (before, after) for x in body.results) == 1
             and condition.parameters[number] not in condition.nodes
             and first.plain_address == ZERO
-            and 0 < (row := after.operands[1].size) <= LONGEST_ROW
+            and 0 < typical(row := after.operands[1].size) <= LONGEST_ROW
         ):
             key = after.op, after.dtype, after.size, row, *after.operands[2:], *first.operands
             alike[key].append(number)
     for numbers in alike.values():
-        most = max(room // body.results[numbers[0]].nbytes, 1)
+        most = max(room // typical(body.results[numbers[0]].nbytes), 1)
         groups = (numbers[start : start + most] for start in range(0, len(numbers), most))
         yield from (group for group in groups if len(group) >= FEWEST_STACKS)
 

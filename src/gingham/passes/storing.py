@@ -28,6 +28,7 @@ from gingham.graph.nodes import (
     Scores,
     View,
 )  # fmt: skip
+from gingham.graph.sizes import surely_at_most, typical
 from gingham.passes.bundling import bindings, room_for_buffers
 from gingham.passes.ownership import overwritten
 
@@ -113,7 +114,12 @@ def _read_repeatedly(node: Node, op: Contract | Scores, target: Target) -> list[
     return [
         x
         for x, lines in others
-        if not (target.gpu and lines <= FEW_LINES and x.nbytes >= BULK and _is_unpacked(x))
+        if not (
+            target.gpu
+            and surely_at_most(lines, FEW_LINES)
+            and typical(x.nbytes) >= BULK
+            and _is_unpacked(x)
+        )
     ]
 
 
@@ -134,7 +140,7 @@ def _rounds_a_sum(node: Node, users: dict[Node, list[Node]]) -> bool:
         return False
     (total,) = node.operands
     is_sum = isinstance(total.op, Contract | Reduce)
-    return is_sum and node.nbytes < total.nbytes and len(users[total]) == 1
+    return is_sum and node.dtype.itemsize < total.dtype.itemsize and len(users[total]) == 1
 
 
 def _behind_loader(node: Node) -> list[Node]:
@@ -144,7 +150,8 @@ def _behind_loader(node: Node) -> list[Node]:
     if isinstance(node.op, Gather) and all(start.size == 1 for start in node.operands[1:]):
         return _behind_loader(node.operands[0])
     padding = isinstance(node.op, View) and all(x.is_literal for x in node.operands[1:])
-    widening = node.op == Elementwise("convert") and node.operands[0].nbytes <= node.nbytes
+    converts = node.op == Elementwise("convert")
+    widening = converts and typical(node.operands[0].nbytes) <= typical(node.nbytes)
     return _behind_loader(node.operands[0]) if padding or widening else [node]
 
 
@@ -156,9 +163,9 @@ def _demand(graph: Graph, required: set[Node]) -> tuple[dict[Node, float], dict[
         through = only_moves(node) and node not in required
         for operand in set(node.operands):
             each = node.plain_address is not None or isinstance(node.op, Elementwise | Gather)
-            share = node.size / max(operand.size, 1) if each else 1
+            share = typical(node.size) / max(typical(operand.size), 1) if each else 1
             if isinstance(node.op, Scatter) and operand is node.operands[1]:
-                share = max(node.op.width, 1 + (node.op.chunk != 1))
+                share = max(typical(node.op.width), 1 + (node.op.chunk != 1))
             total[operand] += share * (total[node] if through else 1)
             most[operand] = max(most[operand], share * (most[node] if through else 1))
     return total, most
@@ -168,7 +175,7 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int, cheap_in_bulk: 
     """Nodes that are read repeatedly, and cost more to recompute than to load, and than is `free`."""
     total, most = _demand(graph, required)
     sums = (node for node in graph.nodes if isinstance(node.op, Attention))
-    too_large = {x for node in sums for x in weight_nodes(node) if x.size > 1}
+    too_large = {x for node in sums for x in weight_nodes(node) if typical(x.size) > 1}
     work: dict[Node, int] = {}
     inputs: dict[Node, frozenset[Node]] = {}
     kept: set[Node] = set()
@@ -187,21 +194,22 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int, cheap_in_bulk: 
             required.add(widest)
             keep(widest)
         work[node] = cost(node) + sum(work[x] for x in operands)
-        loaded = sum(min(x.size, node.size) * x.dtype.itemsize for x in inputs[node])
-        is_bulk = node.nbytes >= BULK and node.dtype.itemsize >= 4 and loaded < 1.1 * node.nbytes
+        size, nbytes = typical(node.size), typical(node.nbytes)
+        loaded = sum(min(typical(x.size), size) * x.dtype.itemsize for x in inputs[node])
+        is_bulk = nbytes >= BULK and node.dtype.itemsize >= 4 and loaded < 1.1 * nbytes
         if node in too_large and node not in required:
             continue
         if node in required or work[node] > LARGEST_EXPRESSION:
             keep(node)
         elif (only_moves(node) and len(node.operands) == 1) or not work[node] or total[node] <= 1:
             continue
-        elif total[node] * node.size * work[node] < free and most[node] < 2:
+        elif total[node] * size * work[node] < free and most[node] < 2:
             continue
         elif is_bulk and work[node] <= cheap_in_bulk and most[node] < 2:
             continue
-        elif work[node] > CHEAP or (node.size > 1 and inputs[node] and most[node] >= 2):
+        elif work[node] > CHEAP or (size > 1 and inputs[node] and most[node] >= 2):
             keep(node)
-        elif node.size > 1 and loaded > 1.5 * node.nbytes:
+        elif size > 1 and loaded > 1.5 * nbytes:
             keep(node)
     return kept - required
 

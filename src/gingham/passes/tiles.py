@@ -17,6 +17,7 @@ from typing import NamedTuple
 from gingham.base.dtypes import F32, DType
 from gingham.base.target import ComputeUnit, Target, ceil_div
 from gingham.graph.nodes import Contract, chunk_length
+from gingham.graph.sizes import typical
 
 PADDING = 4
 """Extra elements in each row of local memory, which spread transposed writes over its banks."""
@@ -102,6 +103,12 @@ LAUNCH = 16000
 BYTES_PER_CYCLE = 12
 
 
+def typical_product(op: Contract) -> Contract:
+    """For the cost models, which need plain numbers."""
+    extents = map(typical, (op.length, op.batch, op.rows, op.columns))
+    return Contract(*extents, splits=typical(op.splits), fixed_chunk=op.fixed_chunk)
+
+
 def fitting_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
     """Those that spill or starve are left out, if there are others."""
     unit, possible = target.unit, TILES if target.unit.is_tight else EFFICIENCY
@@ -142,13 +149,13 @@ def estimated_cycles(op: Contract, tile: Tile, target: Target) -> float:
 
 def ranked_tiles(op: Contract, dtype: DType, target: Target) -> list[Tile]:
     """Those that fit the device, the most promising first."""
-    tiles = fitting_tiles(op, dtype, target)
+    tiles = fitting_tiles(op := typical_product(op), dtype, target)
     return sorted(tiles, key=lambda tile: estimated_cycles(op, tile, target))
 
 
 def panel_width(columns: int, target: Target) -> int:
     """On a CPU, the columns that one item keeps in registers."""
-    return target.vector_lanes * (2 if columns > target.vector_lanes else 1)
+    return target.vector_lanes * (2 if typical(columns) > target.vector_lanes else 1)
 
 
 def whole_splits(length: int, wanted: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gingham.base.dtypes import U8, Array, DType
+from gingham.base.dtypes import I32, U8, Array, DType
 from gingham.base.errors import BadMemoryError
 from gingham.base.files import Quota
 from gingham.base.settings import Settings
@@ -75,7 +75,7 @@ class Device:
 
     def upload(self, values: Array) -> Allocation:
         while True:
-            allocation = self.pool.take(capacity_for(values.nbytes))
+            allocation = self.pool.take_at_least(capacity_for(values.nbytes))
             if self.has_stray_work:
                 self.driver.finish()
                 self.has_stray_work = False
@@ -84,6 +84,11 @@ class Device:
                 return allocation
             except BadMemoryError:
                 self.pool.retire(allocation.buffer)
+
+    def upload_sizes(self, sizes: tuple[int, ...]) -> Allocation:
+        table = self.upload(np.array(sizes, I32))
+        table.sizes = sizes
+        return table
 
     def download(self, buffer: Buffer, dtype: DType, size: int, checked: bool = True) -> Array:
         values = np.empty(size, dtype)

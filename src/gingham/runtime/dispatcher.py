@@ -61,7 +61,7 @@ class Dispatcher(Generic[F]):
         execution, step = Execution(call), call.executable.milestone
         execution.run_steps(0, step)
         call.milestone = step, self._mark()
-        execution.run_steps(step, len(execution.program.steps))
+        execution.run_steps(step, len(call.executable.program.steps))
 
     def aside(self, errand: Callable[[], object]) -> None:
         """Does something with the device that no result depends on, such as tuning."""

@@ -1,8 +1,15 @@
-"""A program bound to a device: its kernels, and the buffers that never change."""
+"""A program bound to a device: its kernels, and the buffers that never change.
+
+Binding a thousand launches takes far longer than replaying them. So a general program's launches are bound for
+a neighbourhood of sizes, with groups for the largest, and the spare groups return at once. Its scratch is that
+of its largest call so far.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +18,35 @@ import numpy as np
 
 from gingham.base.dtypes import U32, Array
 from gingham.devices.driver import Buffer, Fence, KernelBinding, Replay, Start
+from gingham.graph.sizes import interval
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.device import Device
-from gingham.runtime.memory import Allocation, capacity_for
-from gingham.runtime.program import Launch, Program, Slot, Swaps
+from gingham.runtime.memory import Allocation, capacity_for, rounded_up
+from gingham.runtime.program import Cost, Launch, Program, Slot, Swaps
 
-_buffer_of = operator.attrgetter("buffer")
+_buffer_of, _capacity_of = map(operator.attrgetter, ("buffer", "capacity"))
 
 HostResults = dict[tuple[int, bytes], Sequence[Array]]
+
+
+MOST_NEIGHBOURHOODS = 32
+Ranges = tuple[tuple[int, int], ...]
+
+
+@dataclass(eq=False)
+class Bindings:
+    ranges: Ranges
+    """For each symbol."""
+    starts: dict[int, Start] = field(default_factory=dict)
+    replays: dict[tuple[int, int], Replay] = field(default_factory=dict)
+
+    def serves(self, sizes: Sequence[int]) -> bool:
+        return all(low <= n <= high for n, (low, high) in zip(sizes, self.ranges, strict=True))
+
+
+@functools.lru_cache(4096)
+def _most(size: int, ranges: Ranges) -> int:
+    return interval(size, ranges)[1]
 
 
 class Executable:
@@ -30,7 +58,7 @@ class Executable:
         reads_early: bool = False,
     ) -> None:
         self.name, self.program, self.device = program.name, program, device
-        if not device.pool.fits(capacity := capacity_for(program.largest)):
+        if not (program.is_general or device.pool.fits(capacity := capacity_for(program.largest))):
             raise device.pool.too_large(capacity, f"The result of {program.side.largest}")
         self.kernels: list[CompiledKernel | None] = [None] * len(program.launches)
         """None where the host does the work."""
@@ -44,8 +72,9 @@ class Executable:
         """Results that only the next part of the user's program sees. An infinity there is no news."""
         self.reads_early, self.milestone = reads_early, 0
         """If so, results that are made before the step `milestone` can be read while the rest still runs."""
-        self.bytes_needed = sum(program.scratch) + sum(program.fresh)
+        self.bytes_needed = program.bytes_needed
         self.scratch: list[Allocation] = []
+        self._largest_scratch: Sequence[int] = ()
         self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
         self._first_resident = len(program.parameters) + len(program.fresh)
         fresh = range(len(program.parameters), self._first_resident)
@@ -53,21 +82,39 @@ class Executable:
         self._resident: list[Buffer] | None = None
         self._tables: dict[tuple[int, ...], Allocation] = {}
         """The constants of its generic kernels."""
-        self._starts: dict[int, Start] = {}
-        self._replays: dict[tuple[int, int], Replay] = {}
+        self._bindings: list[Bindings] = []
+        """The latest to be used comes first."""
+        self._program_at = functools.lru_cache(2)(program.at)
 
     def install(self, kernels: Sequence[CompiledKernel | None]) -> None:
         for number, (old, new) in enumerate(zip(self.kernels, kernels, strict=True)):
             if new is not old:
                 (self.unaudited.add if new else self.unaudited.discard)(number)
-                self._starts.pop(number, None)
-                self._replays.clear()
+                for bindings in self._bindings:
+                    bindings.starts.pop(number, None)
+                    bindings.replays.clear()
                 self.kernels[number] = new
                 self.generation += 1
         self.revision, self.is_whole = self.device.repairs.revision, all(kernels)
 
+    def program_for(self, arguments: Sequence[Allocation]) -> Program:
+        """At the sizes of a call with these, which takes a while."""
+        return self._program_at(arguments[-1].sizes) if self.program.is_general else self.program
+
+    def bindings_for(self, sizes: Sequence[int]) -> Bindings:
+        known = self._bindings
+        if not known or (sizes and not known[0].serves(sizes)):
+            found = next((x for x in known if x.serves(sizes)), None)
+            found = found or Bindings(tuple((n * 2 // 3, n * 5 // 4) for n in sizes))
+            self._bindings = [found, *(x for x in known if x is not found)][:MOST_NEIGHBOURHOODS]
+        return self._bindings[0]
+
     def bind(
-        self, launch: Launch, kernel: CompiledKernel, own: Mapping[Slot, Buffer] | None = None
+        self,
+        launch: Launch,
+        kernel: CompiledKernel,
+        own: Mapping[Slot, Buffer] | None = None,
+        ranges: Ranges = (),
     ) -> Start:
         """To the program's buffers, unless it is given its `own`."""
         assert self.device.kernel_cache
@@ -87,38 +134,59 @@ class Executable:
         if kernel.entry.status:
             fixed[len(fixed) + len(moving)] = self.device.status.buffer
         (name, size), driver = kernel.entry[:2], self.device.kernel_cache.driver
-        work = launch.kernel.work * driver.can_split(kernel.source)
-        return driver.bind(
-            KernelBinding(kernel.program, name, kernel.groups, size, fixed, moving, work)
-        )
+        ranges = ranges or tuple((n, n) for n in launch.sizes)
+        groups, work = kernel.groups, self.program.launches[launch.number].kernel.work
+        if ranges:
+            groups, work = _most(groups, ranges), _most(work, ranges)
+        work *= driver.can_split(kernel.source)
+        return driver.bind(KernelBinding(kernel.program, name, groups, size, fixed, moving, work))
 
-    def start_of(self, launch: Launch) -> Start:
-        if launch.number not in self._starts:
+    def start_of(self, launch: Launch, bindings: Bindings | None = None) -> Start:
+        bindings = bindings or self.bindings_for(launch.sizes)
+        if launch.number not in bindings.starts:
             kernel = self.kernels[launch.number]
             assert kernel
-            self._starts[launch.number] = self.bind(launch, kernel)
-        return self._starts[launch.number]
+            bindings.starts[launch.number] = self.bind(launch, kernel, ranges=bindings.ranges)
+        return bindings.starts[launch.number]
 
-    def replay_of(self, start: int, stop: int, swaps: Swaps) -> Replay:
+    def replay_of(self, bindings: Bindings, start: int, stop: int, swaps: Swaps) -> Replay:
         """For steps that are all launches with a kernel."""
-        if (start, stop) not in self._replays:
+        if (start, stop) not in bindings.replays:
             assert self.device.kernel_cache
             launches, waves = self.program.launches_in(start, stop), self.program.waves
-            starts, driver = list(map(self.start_of, launches)), self.device.kernel_cache.driver
+            starts = [self.start_of(x, bindings) for x in launches]
             overlapping = {n for n, x in enumerate(launches) if waves[x.number] < x.number}
-            self._replays[start, stop] = driver.prepare(starts, swaps, overlapping)
-        return self._replays[start, stop]
+            driver = self.device.kernel_cache.driver
+            bindings.replays[start, stop] = driver.prepare(starts, swaps, overlapping)
+        return bindings.replays[start, stop]
 
     def release_scratch(self) -> None:
-        self.scratch, self._resident, self._starts, self._replays = [], None, {}, {}
+        self.scratch, self._resident, self._bindings = [], None, []
         self.generation += 1
+
+    def has_outgrown(self, scratch: Sequence[int]) -> bool:
+        """If so, no call may be in flight when it next takes its buffers."""
+        return any(map(operator.gt, scratch, map(_capacity_of, self.scratch)))
 
     def with_scratch(self, scratch: list[Allocation]) -> Executable:
         """The same kernels and constants, for as long as the generation lasts."""
         other = copy.copy(self)
         if scratch is not self.scratch:
-            other.scratch, other._resident, other._starts, other._replays = scratch, None, {}, {}
+            other.scratch, other._resident, other._bindings = scratch, None, []
         return other
+
+    def _make_room(self, scratch: Sequence[int]) -> None:
+        """With some to spare, since each growth has its launches bound again."""
+        pool = self.device.pool
+        if self.has_outgrown(scratch):
+            scratch = list(map(max, scratch, self._largest_scratch))
+            self.release_scratch()
+            pool.release_idle()
+        if not self.scratch:
+            self._largest_scratch = scratch
+            with contextlib.suppress(MemoryError):
+                self.scratch = pool.borrow([rounded_up(x + x // 8) for x in scratch])
+            self.scratch = self.scratch or pool.borrow(scratch)
 
     def table_for(self, moving: Sequence[Allocation]) -> list[Buffer]:
         """Their buffers, followed by its constants and its scratch."""
@@ -133,21 +201,31 @@ class Executable:
 
     def prepare(self, arguments: Sequence[Allocation]) -> Call:
         program, count = self.program, self._first_resident
-        fresh = list(map(self.device.pool.take, program.fresh))
+        capacities, cost, sizes = program.fresh, program.cost, tuple[int, ...]()
+        if program.is_general:
+            exact, scratch, cost = program.needs_at(sizes := arguments[-1].sizes)
+            capacities = [
+                x if x == y else rounded_up(x) for x, y in zip(exact, capacities, strict=True)
+            ]
+            self._make_room(scratch)
+        fresh = list(map(self.device.pool.take, capacities))
         moving = [*arguments, *fresh]
         results = (
             fresh[:]
             if self._returns_fresh
             else [moving[n] if n < count else self._constants[n] for n, _, _ in program.results]
         )
-        return Call(self, arguments, fresh, self.table_for(moving), results, self.generation)
+        table, bindings = self.table_for(moving), self.bindings_for(sizes)
+        return Call(self, arguments, fresh, table, results, self.generation, bindings, cost, sizes)
 
     def rebind(self, call: Call) -> None:
         """For a call of an earlier generation, some of whose buffers may be gone or retired."""
         for allocation in call.fresh:
             self.device.pool.renew(allocation)
+        if call.sizes:
+            self._make_room(self.program.needs_at(call.sizes)[1])
         call.table = self.table_for([*call.arguments, *call.fresh])
-        call.generation = self.generation
+        call.generation, call.bindings = self.generation, self.bindings_for(call.sizes)
 
 
 @dataclass(eq=False, slots=True)
@@ -160,6 +238,9 @@ class Call:
     table: list[Buffer]
     results: list[Allocation]
     generation: int
+    bindings: Bindings
+    cost: Cost
+    sizes: tuple[int, ...]
     number: int = 0
     ran_twice: bool = False
     milestone: tuple[int, Fence] | None = None
@@ -168,3 +249,7 @@ class Call:
     """Buffers through which test patterns pass before it."""
     host_results: HostResults = field(default_factory=dict)
     """By turn and by arguments, so that a callback fires once however often the call is replayed."""
+
+    @property
+    def program(self) -> Program:
+        return self.executable.program_for(self.arguments)

@@ -10,6 +10,8 @@ the audit, the patrol, the tuner and the profiler do, takes a span's launches on
             execution.launch(launch)
 """
 
+import dataclasses
+import functools
 import hashlib
 import itertools
 from collections import deque
@@ -20,10 +22,19 @@ import numpy as np
 
 from gingham.base.dtypes import Array
 from gingham.devices.driver import Fence, swap
+from gingham.graph.sizes import value_of
 from gingham.kernels.ir import INFINITY_BITS
 from gingham.reference import interpreter
 from gingham.runtime.executable import Call
-from gingham.runtime.program import BranchStep, HostStep, Launch, LoopStep, Swaps, TypedSlot
+from gingham.runtime.program import (
+    BranchStep,
+    HostStep,
+    Launch,
+    LoopStep,
+    Program,
+    Swaps,
+    TypedSlot,
+)
 from gingham.runtime.repairs import SyncMode
 
 ATTEMPTS = 8
@@ -58,7 +69,7 @@ def queue_call(call: Call) -> int:
     executable = call.executable
     program, device = executable.program, executable.device
     if program.is_straight and program.steps and executable.is_whole and not device.sync:
-        executable.replay_of(0, count := len(program.steps), ())(call.table, 1)
+        executable.replay_of(call.bindings, 0, count := len(program.steps), ())(call.table, 1)
         device.status.expect(program, 0, count)
         return 0
     (execution := Execution(call)).run()
@@ -68,13 +79,18 @@ def queue_call(call: Call) -> int:
 class Execution:
     def __init__(self, call: Call) -> None:
         self.call, self.executable = call, call.executable
-        self.program, self.device = call.executable.program, call.executable.device
+        self._outline, self.device = call.executable.program, call.executable.device
+        """Its sizes may be symbolic, which does not matter to the order of its steps."""
         if call.generation != self.executable.generation:
             self.executable.rebind(call)
         self.table = list(call.table)
         self.peak = 0
         """The sentinel's findings that have been collected so far."""
         self._host_turns = self._decisions = 0
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return self.call.program
 
     def run(self, queue: Queue | None = None) -> None:
         for span in self.spans():
@@ -94,7 +110,7 @@ class Execution:
     def run_to_host(self) -> Iterator[HostStep]:
         """As `run`, but pauses before each step of the host's."""
         self._sampled = False
-        for piece in self._spans(0, len(self.program.steps), True):
+        for piece in self._spans(0, len(self._outline.steps), True):
             if isinstance(piece, Span):
                 self.queue(piece)
             else:
@@ -107,9 +123,9 @@ class Execution:
             for launch in self.one_by_one(span):
                 self.launch(launch)
         elif times:
-            self.executable.replay_of(start, stop, swaps)(self.table, times)
-            first = cast(Launch, self.program.steps[start]).number
-            self.device.status.expect(self.program, first, stop - start, times)
+            self.executable.replay_of(self.call.bindings, start, stop, swaps)(self.table, times)
+            first = cast(Launch, self._outline.steps[start]).number
+            self.device.status.expect(self._outline, first, stop - start, times)
             if times % 2:
                 swap(self.table, swaps)
 
@@ -126,8 +142,8 @@ class Execution:
             return self.run_on_host(launch)
 
         def start() -> Any:
-            started = self.executable.start_of(launch)(self.table)
-            self.device.status.expect(self.program, launch.number)
+            started = self.executable.start_of(launch, self.call.bindings)(self.table)
+            self.device.status.expect(self._outline, launch.number)
             return started
 
         return self.confirm(start)
@@ -151,7 +167,7 @@ class Execution:
         """Each must have been run before the next is asked for. Unless loops are `sampled`, all their
         trips count as notable."""
         self._sampled = sampled
-        for piece in self._spans(0, len(self.program.steps), True):
+        for piece in self._spans(0, len(self._outline.steps), True):
             if isinstance(piece, Span):
                 yield piece
             else:
@@ -161,9 +177,9 @@ class Execution:
 
     def _spans(self, at: int, stop: int, notable: bool) -> Iterator[Span | HostStep]:
         while at < stop:
-            step = self.program.steps[at]
+            step = self._outline.steps[at]
             if isinstance(step, Launch):
-                yield Span(at, at := min(self.program.stretch_ends[at], stop), notable)
+                yield Span(at, at := min(self._outline.stretch_ends[at], stop), notable)
             elif isinstance(step, LoopStep):
                 yield from self._loop(at, step, notable)
                 at = step.end
@@ -181,6 +197,8 @@ class Execution:
     def _loop(self, at: int, loop: LoopStep, notable: bool) -> Iterator[Span | HostStep]:
         length, trip = max(loop.end - loop.test_end, 1), 0
         fences: deque[Fence] = deque()
+        if loop.trips and self.call.sizes:
+            loop = dataclasses.replace(loop, trips=value_of(loop.trips, self.call.sizes))
         while trip != loop.trips:
             if loop.trips is not None:
                 count = min(loop.trips - trip, LAUNCHES_AT_ONCE // length)
@@ -210,7 +228,7 @@ class Execution:
         return not self._sampled or trip < 2 or is_last
 
     def _trips(self, loop: LoopStep, count: int, notable: bool) -> Iterator[Span | HostStep]:
-        if loop.test_end < loop.end <= self.program.stretch_ends[loop.test_end]:
+        if loop.test_end < loop.end <= self._outline.stretch_ends[loop.test_end]:
             yield Span(loop.test_end, loop.end, notable, count, loop.swaps)
             return
         for _ in range(count):

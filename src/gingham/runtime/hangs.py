@@ -18,6 +18,7 @@ from gingham.base.dtypes import U8, U32
 from gingham.base.errors import GinghamError
 from gingham.base.messages import say
 from gingham.devices.driver import Kind
+from gingham.graph.sizes import typical
 from gingham.kernels.ir import LAUNCHES
 from gingham.runtime.program import Launch, Program
 from gingham.runtime.status import Status
@@ -101,6 +102,6 @@ class HangWatch:
             return None
         works = (times * sum(x.kernel.work for x in launches) for *_, launches, times in trail)
         _, program, launches, _ = trail[0]
-        place = program.fragment(max(launches, key=lambda x: x.kernel.work)).locations()[0]
+        place = program.fragment(max(launches, key=lambda x: typical(x.kernel.work))).locations()[0]
         text = f"a kernel in or before {program.name}, whose largest kernel is for {place}"
         return text, sum(heapq.nlargest(SPANS_UNDER_WAY, works))

@@ -46,7 +46,7 @@ class InFlight(Generic[F]):
     def add(self, call: Call, peak: int = 0) -> None:
         if not self.batches or self.batches[-1].fence:
             self.batches.append(Batch())
-        batch, (launches, work, bytes_held) = self.batches[-1], call.executable.program.cost
+        batch, (launches, work, bytes_held) = self.batches[-1], call.cost
         batch.calls.append(call)
         batch.launches += launches
         batch.work += work

@@ -25,6 +25,7 @@ from gingham.base.settings import Settings
 from gingham.devices.driver import BuildError, KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.graph.index import ZERO, Var
+from gingham.graph.sizes import typical
 from gingham.kernels import ir
 from gingham.kernels.builder import Builder
 from gingham.kernels.generate import generate
@@ -64,6 +65,7 @@ class KernelCache:
         self.files = KernelFiles(settings, driver)
 
     def request(self, fragment: Fragment, variant: Variant) -> Request:
+        fragment = fragment.general or fragment
         return Request(
             (fragment if self._checked else fragment.unwatched).key, variant, lambda: fragment
         )
@@ -206,7 +208,7 @@ class KernelCache:
         identity = [self.driver.render(code, kind)] if code.constants else [fragment.key, variant]
         name = f"{kind}_{digest(*identity)[:12]}"
         inputs, outputs = len(fragment.arguments) - len(fragment.outputs), len(fragment.outputs)
-        largest = max(node.nbytes for node in fragment.arguments)
+        largest = max(typical(node.nbytes) for node in fragment.arguments)
         entry = Entry(name, code.item.extent, inputs, outputs, code.status, largest, code.constants)
         has_barriers = bool(code.locals or code.subgroup)
         return CompiledKernel(

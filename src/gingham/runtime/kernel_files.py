@@ -54,7 +54,7 @@ class KernelFiles:
 def _apply_edit(path: Path, header: str, kernel: CompiledKernel) -> None:
     """Another version may have given a kernel of this name other groups, for which it was edited."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    stated = re.findall(r"^(?://|;) (Launched as \d+ groups of \d+)", text, re.MULTILINE)
+    stated = re.findall(r"^(?://|;) (Launched as \S+ groups of \d+)", text, re.MULTILINE)
     if stated and stated[-1] != _geometry(kernel):
         say_once(
             f"not using {path}, which was written for other groups than this version of gingham "

@@ -69,6 +69,8 @@ class Loader:
 
     def _is_eager(self, program: Program) -> bool:
         """It looks like one small operation, and nobody is going to read its kernels."""
+        if program.is_general:
+            return False
         settings, cost = self.device.settings, program.cost
         is_small = cost.launches <= MOST_EAGER_LAUNCHES and cost.work <= MOST_EAGER_WORK
         return is_small and not (settings.dump or settings.load)

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from gingham.base.errors import DeviceFullError, OutOfMemoryError
 from gingham.base.messages import amount
-from gingham.base.target import UNKNOWN_MEMORY
+from gingham.base.target import UNKNOWN_MEMORY, ceil_div, power_of_two_above
 from gingham.devices.driver import Buffer, Driver
 
 GUARD = 64
@@ -25,7 +25,13 @@ IDLE_ALLOWANCE = 256 << 20
 
 
 def capacity_for(size: int) -> int:
-    return (size + GUARD + 255) & ~255
+    return (size + GUARD + 255) // 256 * 256
+
+
+def rounded_up(capacity: int) -> int:
+    """For an array whose size changes from call to call, so that a few shelves serve all sizes."""
+    step = max(min(power_of_two_above(capacity), 1 << 20), power_of_two_above(capacity) // 16)
+    return ceil_div(capacity, step) * step
 
 
 class Lane(enum.Enum):
@@ -40,11 +46,13 @@ class Lane(enum.Enum):
 class Allocation:
     """A buffer that goes back to its pool when the last reference to it does."""
 
-    __slots__ = ("__weakref__", "buffer", "capacity", "error")
+    __slots__ = ("__weakref__", "buffer", "capacity", "error", "sizes")
 
     def __init__(self, buffer: Buffer, capacity: int, error: BaseException | None = None) -> None:
         self.buffer, self.capacity, self.error = buffer, capacity, error
         """The error says why its contents cannot be trusted."""
+        self.sizes: tuple[int, ...] = ()
+        """Its contents, if it is a program's table of sizes."""
 
 
 class _Lease(weakref.ref[Allocation]):
@@ -95,6 +103,13 @@ class Pool:
         lease.buffer = buffer
         self._leases[id(buffer)] = lease
         return allocation
+
+    def take_at_least(self, capacity: int) -> Allocation:
+        """A slightly larger one, if that is idle. Batches of ever new sizes then reuse a few buffers."""
+        if not self._shelves.get(capacity):
+            idle = (n for n, shelf in list(self._shelves.items()) if shelf and n > capacity)
+            capacity = min((n for n in idle if n <= 1.25 * capacity), default=capacity)
+        return self.take(capacity)
 
     def take_idle(self) -> list[Allocation]:
         return [self.take(size) for size, shelf in list(self._shelves.items()) for _ in shelf[:]]

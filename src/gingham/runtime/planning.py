@@ -5,6 +5,7 @@ loop lives until the loop ends. Slots whose lives do not overlap may have the sa
 """
 
 import bisect
+import functools
 import heapq
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from dataclasses import dataclass
 from gingham.base.dtypes import Array, is_float
 from gingham.base.target import Target
 from gingham.graph.fragment import Fragment, in_place
-from gingham.graph.nodes import Case, Constant, Graph, HostCall, Node, Result, While
-from gingham.kernels.generate import converts_float16, obstacle
+from gingham.graph.nodes import Case, Constant, Graph, HostCall, Node, Result, SizeTable, While
+from gingham.graph.sizes import maximum, typical
+from gingham.kernels.generate import assume_within_limits, converts_float16, obstacle
 from gingham.kernels.variant import FLOAT16, MATRIX_UNITS, OWN_BUILT_IN
 from gingham.passes.ownership import origin, source_of, updates_in_place
 from gingham.passes.pipeline import Nested, Schedule, Task, schedule_program
@@ -66,9 +68,13 @@ def key_of(fragment: Fragment, target: Target) -> KernelKey:
 
 @dataclass
 class _Life:
-    capacity: int
+    nbytes: int
     start: int
     end: int
+
+    @property
+    def capacity(self) -> int:
+        return capacity_for(typical(self.nbytes))
 
 
 class _Planner:
@@ -82,6 +88,8 @@ class _Planner:
         self.constants: dict[Slot, Array] = {}
         self.placed: list[Node] = []
         self.lives: dict[Slot, _Life] = {}
+        self.table: dict[Node, Slot] = {}
+        """That of the sizes, which kernels in every region read."""
         self.twins: list[tuple[Slot, Slot]] = []
 
     def plan(self, schedule: Schedule, name: str) -> Program:
@@ -92,9 +100,10 @@ class _Planner:
                 slots[node] = len(slots)
                 self.placed.append(node)
         self.slots, fresh = len(slots), [capacity_for(x.nbytes) for x in self.placed]
+        self.table = {x: slots[x] for x in graph.parameters if isinstance(x.op, SizeTable)}
         self._add_steps(schedule, slots)
         results = [self._use(node, slots) for node in graph.results]
-        largest = max(self.placed, key=lambda x: x.nbytes, default=Node(Constant(b"")))
+        largest = max(self.placed, key=lambda x: typical(x.nbytes), default=Node(Constant(b"")))
         return Program(
             name,
             [self.steps[number] for number in range(self.next_step)],
@@ -106,6 +115,7 @@ class _Planner:
             *self._share_scratch(),
             largest.nbytes,
             SideTable(self.fragments, [x.location for x in graph.parameters], largest.location),
+            is_general=bool(self.table),
         )
 
     def _new_slot(self, node: Node) -> Slot:
@@ -113,7 +123,7 @@ class _Planner:
         if isinstance(node.op, Constant):
             self.constants[slot] = node.values
         else:
-            self.lives[slot] = _Life(capacity_for(node.nbytes), self.clock, self.clock)
+            self.lives[slot] = _Life(node.nbytes, self.clock, self.clock)
         self.placed.append(node)
         return slot
 
@@ -143,6 +153,8 @@ class _Planner:
         self.fragments.append(fragment := task.fragment)
         if fragment.key not in self.keys:
             self.keys[fragment.key] = key_of(fragment, self.target)
+            if fragment.size_table:
+                assume_within_limits(fragment, self.target)
         typed = dict(zip([*fragment.inputs, *fragment.outputs], inputs + outputs, strict=True))
         arguments = [typed[node].slot for node in fragment.arguments]
         return Launch(len(self.fragments) - 1, self.keys[fragment.key], inputs, outputs, arguments)
@@ -167,7 +179,7 @@ class _Planner:
     def _add_region(
         self, region: Schedule, given: Sequence[Slot], wanted: dict[int, Slot]
     ) -> dict[Node, Slot]:
-        slots = dict(zip(region.graph.parameters, given, strict=True))
+        slots = dict(zip(region.graph.parameters, given, strict=True)) | self.table
         slots |= {source_of(region.graph.results[number]): slot for number, slot in wanted.items()}
         self._add_steps(region, slots)
         return slots
@@ -227,4 +239,7 @@ class _Planner:
                 capacities.append(life.capacity)
             buffers[slot] = buffer
             heapq.heappush(busy, (life.end, buffer))
-        return capacities, buffers
+        held: list[dict[int, None]] = [{} for _ in capacities]
+        for slot, buffer in buffers.items():
+            held[buffer][self.lives[slot].nbytes] = None
+        return [capacity_for(functools.reduce(maximum, x)) for x in held], buffers

@@ -12,17 +12,24 @@ slots. A loop or a branch is one step, followed by the steps inside it, and says
 
 Nothing here refers to a device, a graph or a framework, so a program can be stored and loaded. What
 only the checks, the tuner or a build need lies in a side table.
+
+A **general** program has symbolic sizes, and serves a range of them. Calls run it as it is. The checks look at
+it `at` the sizes of a call, where it has plain numbers again.
 """
+
+from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from gingham.base.dtypes import Array, DType
 from gingham.base.files import digest
+from gingham.graph import binding
 from gingham.graph.fragment import Fragment
+from gingham.graph.sizes import evaluator, typical, value_of
 from gingham.runtime.side_table import SideTable
 
 Slot = int
@@ -63,6 +70,7 @@ class Launch:
     outputs: Sequence[TypedSlot]
     arguments: Sequence[Slot]
     """As the kernel takes them. An input that it overwrites is given only as that output."""
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -120,9 +128,67 @@ class Program:
     largest: int
     """Bytes in its largest array, whose location is in the side table."""
     side: SideTable
+    is_general: bool = False
+    margins: Sequence[int] = ()
+    """It was compiled for the sizes at which none of these is negative."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {x.name: getattr(self, x.name) for x in fields(self)}
+
+    def serves(self, sizes: Sequence[int]) -> bool:
+        return min(self._margins(sizes)) >= 0
+
+    @functools.cached_property
+    def _margins(self) -> Callable[[Sequence[int]], tuple[int, ...]]:
+        return evaluator([0, *self.margins])
 
     def fragment(self, launch: Launch) -> Fragment:
-        return self.side.fragment(launch.kernel.watched, launch.number)
+        fragment = self.side.fragment(launch.kernel.watched, launch.number)
+        return (
+            binding.at_sizes(fragment, launch.sizes)
+            if launch.sizes and fragment.size_table
+            else fragment
+        )
+
+    def at(self, sizes: tuple[int, ...]) -> Program:
+        if not sizes:
+            return self
+        typed = functools.cache(lambda x: x._replace(size=value_of(x.size, sizes)))
+        key = functools.cache(lambda x: x._replace(work=value_of(x.work, sizes)))
+
+        def bound(x: Step) -> Step:
+            if isinstance(x, Launch):
+                inputs, outputs = list(map(typed, x.inputs)), list(map(typed, x.outputs))
+                return Launch(x.number, key(x.kernel), inputs, outputs, x.arguments, sizes)
+            if isinstance(x, LoopStep) and x.trips:
+                return replace(x, trips=value_of(x.trips, sizes))
+            return x
+
+        fresh, scratch, _ = self.needs_at(sizes)
+        return replace(
+            self,
+            steps=list(map(bound, self.steps)),
+            parameters=list(map(typed, self.parameters)),
+            results=list(map(typed, self.results)),
+            fresh=fresh,
+            scratch=scratch,
+            largest=value_of(self.largest, sizes),
+            side=self.side.at(sizes),
+            is_general=False,
+        )
+
+    def needs_at(self, sizes: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Cost]:
+        """Its `fresh`, its `scratch` and its `cost`."""
+        values, count = self._needs(sizes), len(self.fresh)
+        return values[:count], values[count:-3], Cost(*values[-3:])
+
+    @functools.cached_property
+    def _needs(self) -> Callable[[Sequence[int]], tuple[int, ...]]:
+        return evaluator([*self.fresh, *self.scratch, *self.cost])
+
+    @functools.cached_property
+    def bytes_needed(self) -> int:
+        return sum(map(typical, (*self.scratch, *self.fresh)))
 
     @functools.cached_property
     def launches(self) -> list[Launch]:
@@ -150,9 +216,9 @@ class Program:
         trips = [1] * len(self.steps)
         for at, step in enumerate(self.steps):
             if isinstance(step, LoopStep):
-                trips[at : step.end] = [n * (step.trips or 1) for n in trips[at : step.end]]
+                trips[at : step.end] = [n * typical(step.trips or 1) for n in trips[at : step.end]]
         pairs = zip(trips, self.steps, strict=True)
-        return sum(n * step.kernel.work for n, step in pairs if isinstance(step, Launch))
+        return sum(n * typical(step.kernel.work) for n, step in pairs if isinstance(step, Launch))
 
     @functools.cached_property
     def early_results(self) -> dict[Slot, int]:
@@ -160,9 +226,9 @@ class Program:
         ready, work, loop_end, trips = {}, 0, 0, 1
         for at, step in enumerate(self.steps):
             if isinstance(step, LoopStep) and at >= loop_end:
-                loop_end, trips = step.end, step.trips or 1
+                loop_end, trips = step.end, typical(step.trips or 1)
             elif isinstance(step, Launch):
-                work += step.kernel.work * (trips if at < loop_end else 1)
+                work += typical(step.kernel.work) * (trips if at < loop_end else 1)
                 is_early = at >= loop_end and self.work - work >= max(self.work / 4, LEAST_OVERLAP)
                 ready.update({x.slot: (at + 1) * is_early for x in step.outputs})
         return {x.slot: ready[x.slot] for x in self.results if ready.get(x.slot)}

@@ -6,6 +6,7 @@ differ only in the list that gives each of its nodes a location.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import io
 import pickle
@@ -14,10 +15,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham.graph.fragment import Fragment, Part
-from gingham.graph.location import Frame, Location
+from gingham.graph.location import Argument, Frame, Location
+from gingham.graph.sizes import value_of
 
 
 class SideTable:
+    _sizes: Sequence[int] = ()
+
     def __init__(
         self,
         fragments: Sequence[Fragment],
@@ -53,6 +57,11 @@ class SideTable:
         vars(other).update(vars(self), _locations=[x and change(x) for x in self._decoded])
         return other
 
+    def at(self, sizes: Sequence[int]) -> SideTable:
+        other = object.__new__(SideTable)
+        vars(other).update(vars(self), _sizes=sizes)
+        return other
+
     def fragment(self, key: str, launch: int) -> Fragment:
         nodes, inputs, parts = pickle.loads(zlib.decompress(self._fragments[key]))
         locations = self._decoded
@@ -61,7 +70,12 @@ class SideTable:
         return Fragment(inputs, tuple(Part(*x) for x in parts))
 
     def parameter(self, number: int) -> Location | None:
-        return self._decoded[self._parameters[number]]
+        found = self._decoded[self._parameters[number]]
+        if self._sizes and isinstance(found, Argument):
+            return dataclasses.replace(
+                found, shape=tuple(value_of(n, self._sizes) for n in found.shape)
+            )
+        return found
 
     @property
     def largest(self) -> Location | None:

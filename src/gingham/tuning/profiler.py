@@ -58,7 +58,7 @@ class Profiler:
         self.driver = driver
         self.programs: dict[str, ProgramTimes] = defaultdict(ProgramTimes)
         self._unread: _TimedCall | None = None
-        self._layers: dict[Launch, str] = {}
+        self._layers: dict[tuple[str, str, int], str] = {}
         self._trace: list[dict[str, Any]] = []
 
     def queue(self, execution: Execution, span: Span) -> None:
@@ -94,10 +94,10 @@ class Profiler:
             self._note(program.name, "host", self.driver.interval(started)[0], call.host_seconds)
 
     def _layer(self, program: Program, launch: Launch) -> str:
-        if launch not in self._layers:
+        if (key := (program.name, launch.kernel.watched, launch.number)) not in self._layers:
             location = program.fragment(launch).locations()[0]
-            self._layers[launch] = f"{location.layer} {location.op}".strip()
-        return self._layers[launch]
+            self._layers[key] = f"{location.layer} {location.op}".strip()
+        return self._layers[key]
 
     def _note(self, name: str, track: str, begin: float, seconds: float, **details: str) -> None:
         if len(self._trace) < MOST_TRACED:

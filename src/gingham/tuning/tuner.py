@@ -41,7 +41,7 @@ class Tuner:
 
     def tune(self, call: Call) -> None:
         """Spends what is left of the budget on this call's contractions, the costliest first."""
-        program, fragments = call.executable.program, {}
+        program, fragments = call.program, {}
         cost: Counter[KernelKey] = Counter()
         for launch in program.launches:
             fragment = program.fragment(launch)
@@ -117,6 +117,6 @@ class Tuner:
 
 
 def _op(fragment: Fragment) -> Contract:
-    op = fragment.parts[0].members[0].node.op
+    op = (fragment.general or fragment).parts[0].members[0].node.op
     assert isinstance(op, Contract)
     return op

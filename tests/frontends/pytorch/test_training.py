@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from gingham.base.errors import GinghamError
-from gingham.frontends.pytorch.compiling import pieces, planner
+from gingham.frontends.pytorch.compiling import planner
 from gingham.frontends.pytorch.compiling.signatures import operator_named
 from gingham.frontends.pytorch.rules.table import RULES
 from gingham.runtime.executor import Execution
@@ -169,21 +169,6 @@ def test_a_loop_that_reads_nothing_repeats_one_program(engine):
     total = sum(model(torch.ones(3).cuda()) for _ in range(9))
     torch.testing.assert_close(total.cpu(), 9 * model(torch.ones(3)))
     assert len(engine.loaded) <= 3 and calls(engine) == 9
-
-
-def test_changing_shapes_compile_only_what_changes(engine):
-    def run(device):
-        model, cache = network(device).requires_grad_(False), torch.zeros(1, 3, device=device)
-        for _ in range(pieces.FREE_SHAPES + 4):
-            cache = torch.cat([cache, model(torch.ones(1, 4, device=device) * cache.mean())])
-            cache[0, 0].item()
-            counts.append(len(engine.loaded))
-        return cache
-
-    counts = []
-    assert_agrees(engine, run)
-    latest = engine.loaded[counts[pieces.FREE_SHAPES + 2] :]
-    assert [len(x.launches) for x in latest] == [1, 1]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gingham.base.dtypes import I64, U32, U64, DType
-from gingham.base.target import ceil_div
+from gingham.base.target import FAR, ceil_div
 from gingham.devices.spelling import whole_vector
 from gingham.devices.spirv.values import Values
 from gingham.graph.index import ZERO, Index
@@ -20,9 +20,6 @@ from gingham.kernels import ir
 from gingham.kernels.ir import Buffer
 
 GLOBAL = "PhysicalStorageBuffer"
-FAR = 1 << 31
-"""Drivers may compute an offset within an array in 32 bits, so from this size on the kernel does it.
-One without 64-bit integers cannot, and gets no larger buffer."""
 DEVICE_SCOPE, QUEUE_FAMILY_SCOPE = 1, 5
 ATOMICS = {"add": "AtomicIAdd", "max": "AtomicUMax"}
 

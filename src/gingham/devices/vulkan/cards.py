@@ -4,9 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gingham.base.target import Dialect, MatrixUnit, Target
+from gingham.base.target import FAR, Dialect, MatrixUnit, Target
 from gingham.devices.driver import USUAL_UNITS, DeviceInfo, Kind
-from gingham.devices.spirv.buffers import FAR
 from gingham.devices.spirv.module import EXACT_FLOAT16
 from gingham.devices.spirv.operations import LACKING
 from gingham.devices.spirv.values import SUBGROUP_SCOPE

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 
 from gingham.base.dtypes import BOOL, I32, DType, is_float, widened
+from gingham.base.target import ceil_div
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.lowering.windows import Window, slide
 from gingham.graph.nodes import Contract, Node, may_stay_narrow
@@ -27,7 +28,7 @@ def contract(left: Tensor, right: Tensor, dtype: DType) -> Tensor:
     if is_float(left.dtype) and left.dtype.itemsize > wide.itemsize:
         wide = left.dtype
     # If nothing is reused, tiles would not help. Depthwise convolutions come that way.
-    is_thin = min(rows, columns, length) == 1
+    is_thin = 1 in (rows, columns, length)
     if is_thin or not (left.dtype == right.dtype and may_stay_narrow(left.dtype, wide)):
         left, right = left.astype(wide), right.astype(wide)
     if is_thin:
@@ -91,7 +92,7 @@ def convolve(
             woven = stack(phases).move_axis(-1, axis + 2)
             length = woven.shape[axis + 1] * window.input_spacing
             woven = woven.reshape(*shape[: axis + 1], length, *shape[axis + 2 :])
-            return woven.slice_axis(axis + 1, range(positions[axis]))
+            return woven.slice_axis(axis + 1, slice(positions[axis]))
 
     rank = len(space)
     grouped = x.reshape(batch_groups, shape[0], *space, feature_groups, features // feature_groups)
@@ -122,7 +123,7 @@ def _phases(window: Window, extent: int) -> list[tuple[range, Window]]:
     The gradient of a strided convolution would otherwise spend most of its time on zeros.
     """
     step = window.input_spacing
-    count = math.ceil(window.count(extent) / step)
+    count = ceil_div(window.count(extent), step)
     phases = []
     for phase in range(step):
         taps = range((window.before - phase) % step, window.size, step)

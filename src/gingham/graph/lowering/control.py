@@ -49,7 +49,7 @@ def case(selector: Tensor, branches: Sequence[Function]) -> list[Tensor]:
 
 def barrier(x: Tensor) -> Tensor:
     """Indices and scalars pass, since what is made of those alone is better made once."""
-    if x.size < 2 or not is_float(x.dtype):
+    if x.size in (0, 1) or not is_float(x.dtype):
         return x
     return Tensor(Node(Barrier(), [x.node], x.dtype, x.size), x.shape)
 

@@ -63,7 +63,7 @@ def threefry(state: Tensor, shape: Shape, dtype: DType) -> tuple[Tensor, Tensor]
         bits = _joined([a, b])
     else:
         bits = concatenate([word.reshape(outer, pairs, 1, inner) for word in (a, b)], 2)
-        bits = bits.reshape(outer, 2 * pairs, inner).slice_axis(1, range(extents[axis]))
+        bits = bits.reshape(outer, 2 * pairs, inner).slice_axis(1, slice(extents[axis]))
     new_state = concatenate([key, counter + blocks], 0)
     return new_state, bits.astype(unsigned(dtype)).bitcast(dtype).reshape(*shape)
 

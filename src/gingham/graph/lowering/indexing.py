@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gingham.graph.index import ZERO, Index, Var, flatten
 from gingham.graph.nodes import Gather, Node, Update
+from gingham.graph.sizes import surely_at_most
 from gingham.graph.tensor import Shape, Tensor, coordinates, full
 
 
@@ -100,7 +101,7 @@ def _shifted(
     """The address of a window of `sizes` that may start anywhere it fits, and its variables."""
     source, moved = list(offsets), {}
     for axis, start in starts.items():
-        if (room := operand.shape[axis] - sizes[axis]) > 0:
+        if not surely_at_most(room := operand.shape[axis] - sizes[axis], 0):
             variable = Var(f"start{axis}", room + 1)
             source[axis] += variable.index
             moved[variable] = start.node

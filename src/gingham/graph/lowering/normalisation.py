@@ -7,8 +7,10 @@ summed.
 import math
 from collections.abc import Sequence
 
+from gingham.base.target import ceil_div
 from gingham.graph.lowering.reductions import average, total
-from gingham.graph.tensor import Tensor, apply
+from gingham.graph.sizes import is_symbolic
+from gingham.graph.tensor import Tensor, apply, coordinates
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -19,10 +21,21 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 def moments_in_one_pass(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Squares are taken about a rough mean, so that little cancels even where the mean is large."""
-    ranges = (range(n)[:: math.ceil(n / 4) if a in axes else 1] for a, n in enumerate(x.shape))
-    near = x - (rough := average(x.slice(*ranges), axes))
+    steps = [_step_of_sample(n) if a in axes else (n, 1) for a, n in enumerate(x.shape)]
+    shape = tuple(count for count, _ in steps)
+    few = x.read_at(
+        shape, [at * step for at, (_, step) in zip(coordinates(shape), steps, strict=True)]
+    )
+    near = x - (rough := average(few, axes))
     shift = average(near, axes)
     return rough + shift, apply("maximum", average(near * near, axes) - shift * shift, 0)
+
+
+def _step_of_sample(extent: int) -> tuple[int, int]:
+    """How many elements to take along an axis, and how far apart."""
+    if is_symbolic(extent):
+        return 4, extent // 4
+    return ceil_div(extent, step := ceil_div(extent, 4)), step
 
 
 def affine(x: Tensor, scale: Tensor | None, offset: Tensor | None, shape: Sequence[int]) -> Tensor:

@@ -21,6 +21,7 @@ from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.numerics import total_order_key
 from gingham.graph.lowering.reductions import monoid, running_totals, trace_combiner
 from gingham.graph.nodes import Node, Scatter, Sort
+from gingham.graph.sizes import bounded, is_symbolic, typical
 from gingham.graph.tensor import Tensor, coordinates, from_index, full, iota, scalar, where
 
 PLACE_BITS = 11
@@ -60,11 +61,11 @@ def order_by(keys: Sequence[Key], kept: int | None = None) -> Tensor:
     count = keys[0].values.size // length
     words = [Key(x.values.reshape(count, length), x.bits) for key in keys for x in key.words()]
     order = None
-    if kept and kept <= MOST_SELECTED and len(words) == 1:
+    if kept and not is_symbolic(kept) and kept <= MOST_SELECTED and len(words) == 1:
         order, words = _selected(words[0], kept), []
     for key in reversed(words):
         key = key if order is None else Key(take_along(key.values, order, 1), key.bits)
-        new = _in_one_block(key) if length <= BLOCK else _by_digits(key)
+        new = _in_one_block(key) if bounded(length, BLOCK) else _by_digits(key)
         order = new if order is None else take_along(order, new, 1)
     assert order is not None
     return order.reshape(*batch, order.shape[1])
@@ -76,6 +77,10 @@ def _sorted(*words: Tensor) -> Tensor:
 
 
 def _in_one_block(key: Key) -> Tensor:
+    if is_symbolic(length := key.values.shape[-1]):  # A `Sort` has rows of a fixed length.
+        room = next(1 << n for n in range(PLACE_BITS + 1) if bounded(length, 1 << n))
+        filled = key.values.pad_axis(-1, 0, room - length, (1 << key.bits) - 1)
+        return _in_one_block(Key(filled, key.bits)).slice_axis(-1, slice(length))
     places = iota(key.values.shape, -1, U32)
     if key.bits + PLACE_BITS > 32:
         return _sorted(key.values, places).astype(I32)
@@ -91,7 +96,7 @@ def _in_blocks(key: Key) -> Tensor:
 
 def _selected(key: Key, kept: int) -> Tensor:
     count, length = key.values.shape
-    if length <= BLOCK:
+    if bounded(length, BLOCK):
         return _in_one_block(key)
     best = _in_one_block(Key(_in_blocks(key), key.bits)).slice_axis(2, range(kept))
     places = (best + iota(best.shape, 1) * BLOCK).reshape(count, best.size // count)
@@ -104,7 +109,9 @@ def _by_digits(key: Key) -> Tensor:
     values = _in_blocks(key)
     count, blocks, _ = values.shape
     order = iota((count, blocks * BLOCK), 1).reshape(*values.shape)
-    passes = ceil_div(key.bits, DIGIT_BITS if values.size < MANY_KEYS else SHORT_DIGIT_BITS)
+    passes = ceil_div(
+        key.bits, DIGIT_BITS if typical(values.size) < MANY_KEYS else SHORT_DIGIT_BITS
+    )
     width = ceil_div(key.bits, passes)
     row, _, place = coordinates(values.shape)
     start, dtype = row * (blocks * BLOCK) + place, I32 if values.size < 2**31 else I64
@@ -118,7 +125,7 @@ def _by_digits(key: Key) -> Tensor:
         values, order = (
             _moved(take_along(x, ranked & BLOCK - 1, 2), places) for x in (values, order)
         )
-    return order.reshape(count, blocks * BLOCK).slice_axis(1, range(key.values.shape[1]))
+    return order.reshape(count, blocks * BLOCK).slice_axis(1, slice(key.values.shape[1]))
 
 
 def _starts(ranked: Tensor, radix: int) -> Tensor:

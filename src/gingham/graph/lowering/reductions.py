@@ -14,6 +14,7 @@ from gingham.base.dtypes import I32, DType, extremes, is_float, widened
 from gingham.base.errors import UnsupportedError
 from gingham.base.target import ceil_div
 from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce, ancestors
+from gingham.graph.sizes import bounded, surely_at_most
 from gingham.graph.tensor import Function, Tensor, apply, iota, scalar, where
 
 Comparison = Callable[[Tensor, Tensor], Tensor]
@@ -100,7 +101,7 @@ def reduce(
     combiner = trace_combiner(function, dtypes)
     if name := combiner.monoid:
         return [with_initial(name, reduce_with(name, first, axes), initial[0])]
-    if ordered or math.prod(first.extents(axes)) <= TREE_RADIX:
+    if ordered or surely_at_most(math.prod(first.extents(axes)), TREE_RADIX):
         return _reduce(operands, initial, axes, function, ordered=True)
     for beats in (Tensor.__gt__, Tensor.__lt__) if len(operands) == 2 else ():
         if combiner == trace_combiner(functools.partial(_argmax_of_jax, beats), dtypes):
@@ -136,7 +137,7 @@ def _in_order(
     first = operands[0]
     kept = first.other_axes(*axes)
     shape, length = first.extents(kept), math.prod(first.extents(axes))
-    if length <= ORDERED_UP_TO or not first.size:
+    if bounded(length, ORDERED_UP_TO) or not first.size:
         return _reduce(operands, initial, axes, function, ordered=True)
     runs = [
         x.transpose(*kept, *sorted(axes))
@@ -193,7 +194,7 @@ def running_totals(
             x.pad_axis(-1, before, after, fill) for x, fill in zip(tensors, identities, strict=True)
         ]
 
-    if length <= SCAN_BLOCK:
+    if bounded(length, SCAN_BLOCK):
         shape = (*batch, length, length)
         is_due, axes = iota(shape, -1) <= iota(shape, -2), [*range(len(batch)), *last]
         prefixes = [
@@ -210,4 +211,4 @@ def running_totals(
         x.reshape(*batch, count, 1).broadcast(blocks[0].shape) for x in padded(block_totals, 1, -1)
     ]
     totals = function(*earlier, *running_totals(blocks, identities, function))
-    return [x.reshape(*batch, count * SCAN_BLOCK).slice_axis(-1, range(length)) for x in totals]
+    return [x.reshape(*batch, count * SCAN_BLOCK).slice_axis(-1, slice(length)) for x in totals]

@@ -26,6 +26,7 @@ from gingham.graph.lowering.indexing import Indexing, take_along
 from gingham.graph.lowering.radix import Key, order_by
 from gingham.graph.lowering.reductions import identity, monoid, separated, trace_combiner
 from gingham.graph.nodes import Constant, Elementwise, Iota, Node, Scatter, View, element
+from gingham.graph.sizes import bounded, is_symbolic, upper_bound
 from gingham.graph.tensor import (
     Function,
     Shape,
@@ -76,7 +77,10 @@ def scatter(
     if len(operands) == 1 and _is_one_to_a_line(operand, indexing, shape, width):
         return [_by_comparing(operand, rows, tables[0], function)]
     if not unique:
-        key = Key((rows + 1).bitcast(unsigned(rows.dtype)), (operand.size // width).bit_length())
+        key = Key(
+            (rows + 1).bitcast(unsigned(rows.dtype)),
+            upper_bound(operand.size // width).bit_length(),
+        )
         order = order_by([key])
         rows, tables = take_along(rows, order, 0), [_take_rows(x, order) for x in tables]
     functions = separated(function, [x.dtype for x in operands])
@@ -125,10 +129,10 @@ def _apply_runs(base: Tensor, rows: Tensor, table: Tensor, function: Function) -
     if combiner == trace_combiner(monoid("subtract"), [base.dtype]):
         return _apply_runs(base, rows, -table, monoid("add"))
     (count, width), name = table.shape, combiner.monoid
-    if name is None or count <= LONGEST_RUN:
+    if name is None or bounded(count, LONGEST_RUN):
         return _node(base, rows, table, function, None)
     chunks = ceil_div(count, CHUNK)
-    before = rows.pad_axis(0, 1, 0, -1).slice(range(0, count, CHUNK))
+    before = rows.pad_axis(0, 1, 0, -1).slice(slice(0, count, CHUNK))
     chunk = coordinates((count,))[0] // CHUNK
     continues = rows.eq(before.read_at((count,), [chunk])) & (rows >= 0)
     nothing = -0.0 if name == "add" and is_float(base.dtype) else identity(name, base.dtype)
@@ -136,7 +140,7 @@ def _apply_runs(base: Tensor, rows: Tensor, table: Tensor, function: Function) -
     own_chunk = where(continues, from_index((count,), chunk), -1)
     carries = _node(carries, own_chunk, table, function, CHUNK)
     base = _node(base, where(continues, -1, rows), table, function, CHUNK)
-    carried_to = where(before.eq(rows.slice(range(0, count, CHUNK))), before, -1)
+    carried_to = where(before.eq(rows.slice(slice(0, count, CHUNK))), before, -1)
     return _apply_runs(base, carried_to, carries, function)
 
 
@@ -165,7 +169,7 @@ def _final_values(
         combined = function(*(_take_rows(x, back) for x in own), *own)
         return [where(same_run, new, old) for new, old in zip(combined, own, strict=True)]
 
-    totals = repeat((count - 1).bit_length(), double, tables)
+    totals = repeat(upper_bound(count - 1).bit_length(), double, tables)
     present = (_take_rows(x.reshape(x.size // width, width), rows) for x in operands)
     return _at_ends(rows), list(function(*present, *totals))
 
@@ -195,15 +199,18 @@ def _as_index(node: Node, position: Index, depth: int = 16) -> Index | None:
 
     value = None
     match node.op:
-        case Constant() if not position.terms and 0 <= position.offset < node.size:
+        case Constant() if (
+            not (position.terms or is_symbolic(position.offset))
+            and 0 <= position.offset < node.size
+        ):
             value = ZERO + int(node.values[position.offset])
         case Iota(index):
             value = node.at(index, position)
         case View(pieces):
             for number, piece in enumerate(pieces):
                 conditions = [node.at(x, position) for x in piece.conditions]
-                if all(x.high >= 0 for x in conditions):
-                    return operand(number) if all(x.low >= 0 for x in conditions) else None
+                if all(x.may_hold for x in conditions):
+                    return operand(number) if all(x.holds for x in conditions) else None
         case Elementwise("convert"):
             value = operand(0)
         case Elementwise("add" | "multiply" as name):

@@ -16,6 +16,7 @@ from gingham.graph.lowering.numerics import total_order_key
 from gingham.graph.lowering.radix import Key, order_by
 from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, ancestors
+from gingham.graph.sizes import bounded
 from gingham.graph.tensor import Function, Tensor, apply, constant, iota, where
 
 FEW_PAIRS, MOST_PAIRS = 1 << 14, 1 << 22
@@ -30,13 +31,13 @@ def sort(operands: Sequence[Tensor], less: Function, kept: int | None = None) ->
     first = operands[0]
     kept = first.shape[-1] if kept is None else kept
     if not first.size or first.shape[-1] == 1 or not kept:
-        return [x.slice_axis(-1, range(kept)) for x in operands]
+        return [x.slice_axis(-1, slice(kept)) for x in operands]
     pairs = first.size * first.shape[-1]
-    if pairs > FEW_PAIRS and (keys := _keys(operands, less)):
+    if not bounded(pairs, FEW_PAIRS) and (keys := _keys(operands, less)):
         order = order_by(keys, kept)
     else:
         order = (_by_counting if pairs <= MOST_PAIRS else _by_network)(operands, less)
-    return [take_along(x, order.slice_axis(-1, range(kept)), -1) for x in operands]
+    return [take_along(x, order.slice_axis(-1, slice(kept)), -1) for x in operands]
 
 
 def top_k(x: Tensor, count: int) -> list[Tensor]:

@@ -4,11 +4,11 @@ A view lays each window's taps along new axes, so that pooling is an ordinary re
 kernel of its own. Padding holds the reduction's identity.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gingham.base.dtypes import is_float, widened
+from gingham.base.target import ceil_div
 from gingham.graph.index import flatten
 from gingham.graph.lowering.reductions import (
     identity,
@@ -128,7 +128,7 @@ class Cover:
     """
 
     def __init__(self, shape: Shape, windows: Sequence[Window]) -> None:
-        reaches = [math.ceil(w.size / w.stride) for w in windows]
+        reaches = [ceil_div(w.size, w.stride) for w in windows]
         self.shape = (*reaches, *shape)  # Neighbouring elements then count as neighbours in memory.
         self._windows, self._covering, self.places = windows, [], []
         """`places` has the tap along each axis."""
@@ -151,7 +151,7 @@ class Cover:
 
 def _tap_space(windows: Sequence[Window]) -> list[int]:
     """Taps are numbered in whole strides, so that one beyond a window has a number of its own."""
-    return [math.ceil(w.size / w.stride) * w.stride for w in windows]
+    return [ceil_div(w.size, w.stride) * w.stride for w in windows]
 
 
 def _winning_taps(x: Tensor, windows: Sequence[Window], select: Function) -> Tensor:

@@ -3,13 +3,13 @@
 The weights pass through local memory, to become the left operand of the product with the values.
 """
 
-import math
 from dataclasses import dataclass
 
 from gingham.base.target import Target, ceil_div, power_of_two_above
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index
 from gingham.graph.nodes import BAND_STEP, Contract, Node
+from gingham.graph.sizes import gcd, typical
 from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
 from gingham.kernels.builder import Value
 from gingham.kernels.contract import Block, Operand, TileLoader, run_of
@@ -151,10 +151,12 @@ def schedule_on_lanes(part: Part, target: Target, variant: Variant) -> OnLanes |
     if len({x.dtype for x in products}) > 1:
         return None
     width = min(variant.lanes(target, products[0].dtype.itemsize), SIDE)
-    lanes, options = math.gcd(width, part.axes.term.extent), []
+    lanes, options = gcd(width, part.axes.term.extent), []
     rough = rough_operations(target, variant)
     for rows, terms, depth in SHAPES:
-        columns = min(max(power_of_two_above(part.axes.column.extent), terms), MOST_VECTORS * terms)
+        columns = min(
+            max(power_of_two_above(typical(part.axes.column.extent)), terms), MOST_VECTORS * terms
+        )
         loops = depth, width, target.unit.unrolled_terms
         options.append(
             OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, rough, *loops)

@@ -6,7 +6,6 @@ for the product with the values. The next tile's keys and values are fetched mea
 """
 
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from gingham.base.target import MatrixUnit, Target, ceil_div
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, unflatten
 from gingham.graph.nodes import BAND_STEP, Contract, Node, Scores
+from gingham.graph.sizes import gcd, is_symbolic, typical
 from gingham.kernels import ir
 from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
 from gingham.kernels.builder import Value, lane
@@ -210,12 +210,12 @@ def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits |
     if (
         not unit
         or not 0 < unit.items // unit.rows <= BAND_STEP // unit.depth
-        or max(x.length for x in part.scores.values()) > DEEPEST_SCORES
+        or any(is_symbolic(x.length) or x.length > DEEPEST_SCORES for x in part.scores.values())
     ):
         return None
     terms = max(TERMS, unit.depth * unit.items // unit.rows)
-    lanes = math.gcd(4, part.axes.term.extent)
-    wanted = ceil_div(part.axes.column.extent, unit.columns)
+    lanes = gcd(4, part.axes.term.extent)
+    wanted = ceil_div(typical(part.axes.column.extent), unit.columns)
     heights = (BAND_STEP, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
     rough = rough_operations(target, variant)
     for rows, widest in itertools.product(heights, (WIDEST, 64, 32)):

@@ -79,7 +79,7 @@ class TraceComparison(comparison.Comparison):
         if sum(x.nbytes for plan in plans for x in plan.results if x) > comparison.MOST_BYTES:
             return False
         has_halves = precision_of(self.work.trace) > epsilon(F32)
-        seconds = self.executable.program.work * HALF_SLOWDOWN**has_halves / comparison.CPU_FLOPS
+        seconds = self.program.work * HALF_SLOWDOWN**has_halves / comparison.CPU_FLOPS
         return self.is_affordable(len(plans) * SECONDS_FOR_AN_OPERATION + seconds)
 
     def judge(self, results: Sequence[Allocation]) -> Agreement | None:

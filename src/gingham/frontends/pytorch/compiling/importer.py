@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gingham.base.dtypes import BOOL, I64, U8, Array, DType, is_float
+from gingham.base.dtypes import BOOL, I32, I64, U8, Array, DType, is_float
 from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch.compiling import views
 from gingham.frontends.pytorch.compiling.memory_order import MemoryOrder
@@ -23,11 +23,13 @@ from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.scalars import ScalarPattern
 from gingham.frontends.pytorch.compiling.traces import Trace
 from gingham.frontends.pytorch.rules.table import IN_RANGE, AtenOp, Complaint, Limit, Number, fitted
+from gingham.frontends.pytorch.rules.tabulation import Tabulation
 from gingham.frontends.pytorch.storage import Layout
 from gingham.graph.index import ZERO
 from gingham.graph.location import Argument, Location
 from gingham.graph.lowering import control
-from gingham.graph.nodes import Elementwise, Graph, Node, Parameter, ancestors, view
+from gingham.graph.nodes import Elementwise, Graph, Node, Parameter, SizeTable, ancestors, view
+from gingham.graph.sizes import typical
 from gingham.graph.tensor import Tensor, full, stack, where
 
 
@@ -39,6 +41,8 @@ class Interface(NamedTuple):
     numbers: dict[DType, list[int]]
     complaints: list[tuple[int, Complaint]]
     """With its step. If there are any, the last result says which is due, and the value at fault."""
+    tabulations: list[Tabulation]
+    """Their arrays come after the numbers."""
 
     def scalars(self, numbers: Sequence[Any]) -> list[Array]:
         with np.errstate(over="ignore"):
@@ -50,11 +54,12 @@ class Interface(NamedTuple):
             ]
 
 
-def import_trace(trace: Trace, pattern: ScalarPattern) -> tuple[Graph, Interface]:
+def import_trace(trace: Trace, pattern: ScalarPattern, symbols: int = 0) -> tuple[Graph, Interface]:
+    """If its sizes are in so many `symbols`, the graph takes their table last."""
     importer = _TraceImporter(trace.inputs, pattern)
     for step, (plan, slots) in enumerate(zip(trace.plans, trace.slots, strict=True)):
         importer.lower(step, plan, slots, trace.guarded[step])
-    return importer.finish(trace.outputs)
+    return importer.finish(trace.outputs, symbols)
 
 
 def try_rule(plan: Plan, numbers: Sequence[Any]) -> Plan:
@@ -72,6 +77,8 @@ class _TraceImporter:
         self.parameters: dict[int, Node] = {}
         self.scalars: dict[DType, dict[int, Node]] = {}
         self.complaints: list[tuple[int, Complaint]] = []
+        self.tables: dict[Tabulation, list[Node]] = {}
+        self.repeated: dict[Node, Node] = {}
         self.alarm = full((2,), 0, I64)
         self.order, self.here = MemoryOrder(), Location("")
         self.versions: Counter[int] = Counter()
@@ -121,6 +128,11 @@ class _TraceImporter:
             is_first = value.ne(IN_RANGE) & self.alarm.slice(range(1)).eq(0)
             own = stack([full((), len(self.complaints), I64), value])
             self.alarm = where(is_first, own, self.alarm)
+        for tabulation, tables in op.tabulations:
+            nodes = [x.node for x in tables]
+            for node in nodes:
+                node.locate(self.here)
+            self.repeated |= zip(nodes, self.tables.setdefault(tabulation, nodes), strict=True)
         self._settle(changed)
         holders = {x.node: cell for cell, (x, *_) in enumerate(operands) if isinstance(x, Tensor)}
         return writes, [(holders[x.node], limit) for x, limit in op.limits if x.node in holders]
@@ -146,9 +158,8 @@ class _TraceImporter:
             return views.reinterpreted(self.flats[slot], dtype)
         if slot not in self.inputs or not size:
             return full((size,), 0, dtype)
-        is_plain = math.prod(layout.shape) == size and list(layout.strides) == sorted(
-            layout.strides, reverse=True
-        )
+        strides = list(map(typical, layout.strides))
+        is_plain = math.prod(layout.shape) == size and strides == sorted(strides, reverse=True)
         shape = layout.shape if is_plain else (size,)
         named = Argument(self.here.op, self.here.raw, name=name, shape=shape)
         # Booleans come in as bytes, which another view may need whole.
@@ -184,7 +195,7 @@ class _TraceImporter:
             self.flats[slot] = Tensor(new.get(flat.node, flat.node), flat.shape)
         self.alarm = Tensor(new.get(self.alarm.node, self.alarm.node), (2,))
 
-    def finish(self, outputs: Sequence[int]) -> tuple[Graph, Interface]:
+    def finish(self, outputs: Sequence[int], symbols: int) -> tuple[Graph, Interface]:
         roots = [self.flats[x].node for x in outputs]
         roots += [self.alarm.node] * bool(self.complaints)
         needed = set(ancestors(roots))
@@ -198,6 +209,10 @@ class _TraceImporter:
             parameters.append(Node(Parameter(len(parameters)), (), dtype, len(nodes), named))
             for number, node in enumerate(nodes.values()):
                 given[node] = view(parameters[-1], ZERO + number, 1, node.location)
+        for node in itertools.chain(*self.tables.values()):
+            parameters.append(given.setdefault(node, node.changed(Parameter(len(parameters)))))
+        given |= {node: given[first] for node, first in self.repeated.items()}
+        parameters += [Node(SizeTable(len(parameters)), (), I32, symbols)] * bool(symbols)
         numbers = {dtype: list(nodes) for dtype, nodes in self.scalars.items()}
-        interface = Interface(inputs, numbers, self.complaints)
+        interface = Interface(inputs, numbers, self.complaints, list(self.tables))
         return Graph(parameters, Graph((), roots).inlined(given)), interface

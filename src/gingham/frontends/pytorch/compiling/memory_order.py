@@ -23,7 +23,7 @@ class MemoryOrder:
     def rebuilt(self, node: Node, operands: list[Node]) -> Node:
         if (address := node.plain_address) is not None:
             return _view(operands[0], address, node)
-        if isinstance(node.op, Elementwise) and node.size > 1:
+        if isinstance(node.op, Elementwise) and node.size not in (0, 1):
             votes = Counter(filter(None, map(self._order, operands)))
             straight = element(node.size).index
             order = max(votes, key=lambda x: (votes[x], x == straight), default=straight)

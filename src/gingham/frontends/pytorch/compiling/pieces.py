@@ -1,50 +1,10 @@
-"""Runs traces whose shapes keep changing without compiling each one whole.
-
-Generating text makes a new trace for every token, though only the few operations on the key-value cache
-differ. Traces with the same operators count as one family. Once a family has had a few shapes, a new trace
-is cut up: runs of operations that all its traces have shared stay fused, and every other operation runs
-alone. Those small programs serve all layers, and mostly use kernels that suit any size. A shape that comes
-back often is compiled whole after all.
-"""
+"""Cuts a trace into pieces that run one after another, each as a program of its own."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cachetools import LRUCache
-
-from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.traces import Trace
-
-MOST_FAMILIES = 256
-FREE_SHAPES = 3
-"""A batch, the last batch of an epoch, and one to spare."""
-OFTEN, MOST_COUNTED = 24, 4096
-
-
-@dataclass
-class _TraceFamily:
-    shared: set[Plan]
-    whole: set[int] = field(default_factory=set)
-
-
-class ShapeHistory:
-    def __init__(self) -> None:
-        self._families: LRUCache[frozenset[object], _TraceFamily] = LRUCache(MOST_FAMILIES)
-        self._counts: LRUCache[int, int] = LRUCache(MOST_COUNTED)
-
-    def cut(self, trace: Trace) -> list[slice] | None:
-        """For a trace without a program: its steps for each piece, or None if it should stay whole."""
-        operators, shapes = frozenset(x.operator for x in trace.plans), hash(trace.plans)
-        family = self._families.setdefault(operators, _TraceFamily(set(trace.plans)))
-        family.shared.intersection_update(trace.plans)
-        self._counts[shapes] = self._counts.get(shapes, 0) + 1
-        if len(family.whole) < FREE_SHAPES:
-            family.whole.add(shapes)
-        if shapes in family.whole or self._counts[shapes] >= OFTEN:
-            return None
-        return runs_of([x in family.shared for x in trace.plans])
 
 
 def one_by_one(trace: Trace) -> list[slice]:

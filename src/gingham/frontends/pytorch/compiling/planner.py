@@ -17,10 +17,11 @@ import torch
 from gingham.base.errors import NotOnDeviceError
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.notices import gingham_failed
-from gingham.frontends.pytorch.compiling import miniatures
+from gingham.frontends.pytorch.compiling import miniatures, predictions
 from gingham.frontends.pytorch.compiling.importer import try_rule
 from gingham.frontends.pytorch.compiling.plans import Plan, rehearse
 from gingham.frontends.pytorch.compiling.signatures import Operator, Signature
+from gingham.frontends.pytorch.forms import Form
 from gingham.frontends.pytorch.storage import Cell
 
 MOST_PLANS = 16_384
@@ -29,7 +30,9 @@ MAGNITUDES = sorted(
     + [torch.finfo(x).max for x in (torch.float16, torch.bfloat16, torch.float32, torch.float64)]
 )
 _plans: dict[Signature, Plan | None] = {}
-_accepted = weakref.WeakKeyDictionary[Plan, set[object]]()
+_older = weakref.WeakValueDictionary[Signature, Plan]()
+"""Programs are found by the identity of their plans, so those that are still in use must come back."""
+_accepted = weakref.WeakKeyDictionary[Form, set[object]]()
 """The kinds of unusual scalar to which torch has had no objection."""
 
 
@@ -44,8 +47,10 @@ def plan_for(
     signature = operator.signature(arguments, options, cells, numbers)
     if (plan := _plans.get(signature)) is None:
         if len(_plans) > MOST_PLANS:
+            _older.update({key: x for key, x in _plans.items() if x})
             _plans.clear()
-        plan = _plans[signature] = new_plan(signature, numbers)
+        plan = _older.get(signature) or predictions.predict(signature, numbers)
+        plan = _plans[signature] = plan or new_plan(signature, numbers)
         if plan is None:
             return None
     if plan.usual:
@@ -74,6 +79,7 @@ def new_plan(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 
 def withdraw(plan: Plan, obstacle: str) -> None:
     """Such operations are no longer recorded."""
+    predictions.forget(plan)
     _plans[plan.signature] = dataclasses.replace(plan, obstacle=obstacle)
 
 
@@ -81,7 +87,7 @@ def _is_accepted(plan: Plan, numbers: Sequence[Any]) -> bool:
     """Only the CPU objects, so a large operation is tried at a small size. That may be amiss in itself."""
     scalars = (numbers[x].real for x in plan.scalars)
     kind = tuple((x < 0, math.isnan(x), bisect.bisect_left(MAGNITUDES, abs(x))) for x in scalars)
-    if kind not in (accepted := _accepted.setdefault(plan, set())):
+    if kind not in (accepted := _accepted.setdefault(plan.form, set())):
         for signature, given in miniatures.of(plan, numbers):
             if rehearse(signature, given):
                 break

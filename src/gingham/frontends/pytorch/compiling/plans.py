@@ -5,7 +5,10 @@ So a small operation is also rehearsed on the CPU, with made-up values. If a reh
 plan, and the operation runs on the CPU with its real values, where torch raises its own error.
 """
 
+from __future__ import annotations
+
 import contextlib
+import dataclasses
 import functools
 import math
 import warnings
@@ -20,9 +23,11 @@ from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.compiling.signatures import Mark, Operator, Signature
 from gingham.frontends.pytorch.compiling.views import is_whole
+from gingham.frontends.pytorch.forms import Form, form_for, mapped, parted
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.rules.table import Limit
 from gingham.frontends.pytorch.storage import Layout
+from gingham.graph.sizes import SMALLEST
 
 LARGEST_ON_CPU = 1 << 16
 """Elements in any operand or result."""
@@ -66,6 +71,23 @@ class Plan:
     def key(self) -> str:
         """The same in every process."""
         return digest(repr(self.signature), repr(self.results))
+
+    @functools.cached_property
+    def form(self) -> Form:
+        return form_for(parted((self.signature, tuple(self.results)))[0])
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """Those of its signature, those of its results, and the elements in its operands' storages."""
+        counts = (max(x.nbytes // x.dtype.itemsize, SMALLEST) for x in self.operands)
+        return *parted((self.signature, self.results))[1], *counts
+
+    def with_sizes(self, sizes: Sequence[int]) -> Plan:
+        """They may be symbolic. Its limits stay as they are."""
+        unused = iter(sizes)
+        signature, results = mapped((self.signature, self.results), lambda _: next(unused))
+        operands = _operands_of(signature)[0]
+        return dataclasses.replace(self, signature=signature, operands=operands, results=results)
 
     @property
     def layouts(self) -> list[Layout]:
@@ -130,7 +152,8 @@ def call_with(
     return (stand_ins or {}).get(operator.name, operator.overload)(*arguments, **options)
 
 
-def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
+def _operands_of(signature: Signature) -> tuple[list[Layout], list[int]]:
+    """And the places of its scalars."""
     operands: list[Layout] = []
     scalars: list[int] = []
     signature[0].call_of(
@@ -138,6 +161,11 @@ def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
         lambda x, _: operands.append(x),
         lambda _: scalars.append(len(operands) + len(scalars)),
     )
+    return operands, scalars
+
+
+def rehearse(signature: Signature, numbers: Sequence[Any], on_cpu: bool = True) -> Plan | None:
+    operands, scalars = _operands_of(signature)
 
     def attempt(device: str, fill: int) -> list[Any]:
         """Empty if it fails."""
@@ -157,6 +185,8 @@ def rehearse(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 
     with undisturbed():
         found = attempt("meta", 0)
+        if not on_cpu:
+            return _plan(signature, found[0], operands, scalars) if found else None
         sizes = [x.numel() for x in private.tree_leaves(found) if isinstance(x, torch.Tensor)]
         sizes += (Layout.fitting(*x[:3]).nbytes // x.dtype.itemsize for x in operands)
         sizes += (math.prod(x.shape) for x in operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +14,17 @@ from cachetools import LRUCache
 
 from gingham.base.dtypes import I64
 from gingham.engine import local
+from gingham.frontends.pytorch.compiling.families import GeneralTrace
 from gingham.frontends.pytorch.compiling.importer import Interface, import_trace
 from gingham.frontends.pytorch.compiling.locations import Place, relocated
 from gingham.frontends.pytorch.compiling.scalars import ScalarPattern
-from gingham.frontends.pytorch.compiling.traces import Work
+from gingham.frontends.pytorch.compiling.size_patterns import Symbols
+from gingham.frontends.pytorch.compiling.traces import Trace, Work
 from gingham.graph.nodes import Graph
+from gingham.graph.sizes import (
+    assuming,
+    value_of,
+)
 from gingham.runtime.executable import Executable
 from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
@@ -36,24 +43,47 @@ class StepError(Exception):
 
 
 class CompiledTrace:
-    def __init__(self, work: Work, old: CompiledTrace | None) -> None:
+    def __init__(
+        self, work: Work, old: CompiledTrace | None, general: GeneralTrace | None = None
+    ) -> None:
         """It takes these numbers, and all that the `old` one did."""
-        self._trace = trace = work.trace
-        numbers = work.all_numbers()
+        self.general, self._trace = general, general.trace if general else work.trace
+        trace, numbers = self._trace, work.all_numbers()
         roles = [x.operator for x, own in zip(trace.plans, work.numbers, strict=True) for _ in own]
-        self.pattern: ScalarPattern = ScalarPattern(numbers, roles, old.pattern if old else None)
+        settings = {x for x in set(roles) if x.rule and x.rule.has_settings}
+        self.pattern: ScalarPattern = ScalarPattern(
+            numbers, roles, old.pattern if old else None, settings
+        )
         keys = [x.key for x in trace.plans], [*map(self.pattern.key, range(len(numbers)))]
         source = repr((torch.__version__, keys, trace[1:5], sorted(trace.unwatched)))
-        self._program, self._interface = local.engine().programs.get(source.encode(), self._compile)
+        sizes = (general and general.match(work.trace.plans)) or ()
+        for attempt in itertools.count():  # One from the cache may have assumed other sizes.
+            compile_ = functools.partial(self._compile, sizes)
+            self._program, self._interface = local.engine().programs.get(
+                f"{source} {attempt}".encode(), compile_
+            )
+            if self._serves(sizes):
+                break
         self._uploaded: dict[int, tuple[bytes, Allocation]] = {}
         """The numbers of its last call."""
+        self._tables: list[Allocation] = []
         self._loaded: LRUCache[tuple[Place, ...], Executable] = LRUCache(MOST_CALLERS)
 
-    def _compile(self) -> tuple[Program, Interface]:
+    def _compile(self, sizes: Symbols) -> tuple[Program, Interface]:
         trace, target = self._trace, local.engine().device.info.target
-        graph, interface = import_trace(trace, self.pattern)
         unwatched = [n for n, slot in enumerate(trace.outputs) if slot in trace.unwatched]
-        return compile_graph(graph, "", target, unwatched=unwatched), interface
+        with assuming(sizes) as margins:
+            graph, interface = import_trace(trace, self.pattern, len(sizes))
+            program = compile_graph(graph, "", target, unwatched=unwatched)
+        return dataclasses.replace(program, margins=list(margins)), interface
+
+    def _serves(self, sizes: Symbols) -> bool:
+        return self._program.serves(sizes) and all(x.at(sizes) for x in self._interface.tabulations)
+
+    def sizes_for(self, trace: Trace) -> Symbols | None:
+        """None if it is general and does not serve them."""
+        sizes = self.general and self.general.match(trace.plans)
+        return sizes if sizes and self._serves(sizes) else None
 
     def executable_for(self, places: tuple[Place, ...], intermediates: Sequence[int]) -> Executable:
         """Each run of lines that calls it has its own, so that a finding names the right ones."""
@@ -69,12 +99,16 @@ class CompiledTrace:
         return executable
 
     def arguments(
-        self, inputs: Mapping[int, Allocation], numbers: Sequence[Any]
+        self, inputs: Mapping[int, Allocation], numbers: Sequence[Any], sizes: Symbols
     ) -> list[Allocation]:
         for number, values in enumerate(self._interface.scalars(numbers)):
             if values.tobytes() != self._uploaded.get(number, [None])[0]:
                 self._uploaded[number] = values.tobytes(), local.engine().upload(values)
-        return [inputs[x] for x in self._interface.inputs] + [x for _, x in self._uploaded.values()]
+        if sizes and not (self._tables and self._tables[-1].sizes == sizes):
+            arrays = (y for x in self._interface.tabulations for y in x.at(sizes))
+            self._tables = [*map(local.engine().upload, arrays), local.engine().upload_sizes(sizes)]
+        scalars = [x for _, x in self._uploaded.values()]
+        return [inputs[x] for x in self._interface.inputs] + scalars + self._tables
 
     def call(self, executable: Executable, arguments: Sequence[Allocation]) -> list[Allocation]:
         """It waits for the guards, if there are any, but not for the rest of the call."""
@@ -82,6 +116,7 @@ class CompiledTrace:
         if complaints := self._interface.complaints:
             local.engine().download_early(made[-1], alarm := np.empty(2, I64))
             if alarm[0]:
-                step, (kind, text) = complaints[alarm[0] - 1]
-                raise StepError(step, kind, text.format(alarm[1]))
+                step, (kind, text, size) = complaints[alarm[0] - 1]
+                size = value_of(size, arguments[-1].sizes if self.general else ())
+                raise StepError(step, kind, text.format(alarm[1], size=size))
         return made

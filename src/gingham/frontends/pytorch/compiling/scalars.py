@@ -7,7 +7,7 @@ the same step size to hundreds of arrays, whose kernels are then alike.
 
 import marshal
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 LARGEST_COMPILED_IN = 1 << 31
@@ -25,16 +25,24 @@ def _is_steady(x: Any) -> bool:
 
 class ScalarPattern:
     def __init__(
-        self, numbers: Sequence[Any], roles: Sequence[Hashable], old: "ScalarPattern | None" = None
+        self,
+        numbers: Sequence[Any],
+        roles: Sequence[Hashable],
+        old: "ScalarPattern | None" = None,
+        settings: Container[Hashable] = (),
     ) -> None:
-        """It fits these numbers, and all that the `old` one did. Only those of one role share."""
+        """It fits these numbers, and all that the `old` one did. Only those of one role share.
+
+        Floats in the roles of `settings` are as steady as integers.
+        """
         leaders: dict[Hashable, int] = {}
         self.first = list(numbers)
         self.sources: list[int] = []
         """For each number, the first that shares its argument. A constant has its own place from the end."""
         for place, x in enumerate(numbers):
             before = old and old.key(place)
-            if (old.is_constant(place) and before == _bits(x)) if old else _is_steady(x):
+            is_steady = _is_steady(x) or (roles[place] in settings and isinstance(x, float))
+            if (old.is_constant(place) and before == _bits(x)) if old else is_steady:
                 self.sources.append(place - len(numbers))
             else:
                 self.sources.append(leaders.setdefault((before, roles[place], _bits(x)), place))

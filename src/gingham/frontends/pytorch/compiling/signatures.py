@@ -92,6 +92,8 @@ class SchemaArgument:
         elif "number" in kind or kind in ("float", "Optional[float]"):
             self.item = _fixed if fixed is None else _number
             self.item = functools.partial(_either, fixed) if fixed else self.item
+        elif kind in ("int", "List[int]") and fixed is not None:
+            self.item = _number
         elif "Generator" in kind:
             self.item = _ignored
         is_many = self.is_list and self.item is not _plain

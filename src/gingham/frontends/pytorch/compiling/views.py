@@ -18,11 +18,12 @@ from gingham.graph.lowering import complex as complexes
 from gingham.graph.lowering import numerics
 from gingham.graph.lowering.complex import Complex, from_stored, is_complex, part_type, to_stored
 from gingham.graph.nodes import Gather, Node, Update
+from gingham.graph.sizes import are_equal, assume_at_most, is_symbolic
 from gingham.graph.tensor import Tensor, coordinates, full
 
 
 def dtype_of(layout: Layout) -> DType:
-    if layout.dtype not in DTYPES or layout.nbytes % layout.dtype.itemsize:
+    if layout.dtype not in DTYPES or not are_equal(layout.nbytes % layout.dtype.itemsize, 0):
         raise NotOnDeviceError(f"gingham has no {layout.dtype}")
     return DTYPES[layout.dtype]
 
@@ -46,7 +47,7 @@ def reinterpreted(flat: Tensor, dtype: DType) -> Tensor:
 def is_whole(layout: Layout) -> bool:
     """It reaches each element of its storage once."""
     size = math.prod(layout.shape)
-    return size * layout.dtype.itemsize == layout.nbytes and not _may_overlap(layout)
+    return are_equal(size * layout.dtype.itemsize, layout.nbytes) and not _may_overlap(layout)
 
 
 def read(flat: Tensor, layout: Layout, offset: Number) -> complexes.Number:
@@ -77,8 +78,9 @@ def written(flat: Tensor, layout: Layout, offset: Number, value: complexes.Numbe
 def flattened(layout: Layout, value: complexes.Number) -> Tensor:
     """The storage of a tensor that `is_whole`."""
     stored = to_stored(_with_signs(value, layout))
-    order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
-    return stored.transpose(*order, *stored.other_axes(*order)).reshape(stored.size)
+    long = (axis for axis, extent in enumerate(layout.shape) if extent != 1)
+    order = sorted(long, key=lambda axis: -layout.strides[axis])
+    return stored.transpose(*order, *stored.other_axes(*order)).reshape(flat_type(layout)[1])
 
 
 def _with_signs(x: complexes.Number, layout: Layout) -> complexes.Number:
@@ -88,8 +90,10 @@ def _with_signs(x: complexes.Number, layout: Layout) -> complexes.Number:
 
 def _may_overlap(layout: Layout) -> bool:
     span = 0
-    for step, extent in sorted(zip(layout.strides, layout.shape, strict=True)):
-        if extent > 1 and step <= span and 0 not in layout.shape:
+    for step, extent in sorted(
+        x for x in zip(layout.strides, layout.shape, strict=True) if x[1] != 1
+    ):
+        if step <= span and 0 not in layout.shape:
             return True
         span += step * (extent - 1)
     return False
@@ -104,6 +108,8 @@ def _address(layout: Layout, offset: Number) -> tuple[tuple[int, ...], Index, di
     steps = [x * parts for x in layout.strides] + [1] * (parts - 1)
     address = rejoin_digits(combine(zip(coordinates(shape), steps, strict=True)))
     room = (flat_type(layout)[1] - 1 - address.high) // parts
+    if is_symbolic(room):
+        assume_at_most(offset.known or 0, room)
     if offset.known is not None or not room:
         return shape, address + int(offset.known or 0) * parts, {}
     start = Var("offset", room + 1)

@@ -8,7 +8,7 @@ import torch
 from gingham.frontends import notices
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.compiling.signatures import Operator, operator_named
-from gingham.frontends.pytorch.operators import transfers
+from gingham.frontends.pytorch.operators import transfers, vision
 from gingham.frontends.pytorch.operators.random import generator
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recording.recorder import recorder
@@ -68,6 +68,10 @@ def run_on_cpu(
 
 def run_unknown(overload: Any, *arguments: Any, **options: Any) -> Any:
     """Another library's operator, or one on sparse or quantised tensors."""
+    if (kernel := vision.KERNELS.get(overload.name())) and not options:
+        with private.without_any_autocast():
+            if (result := kernel(*arguments)) is not NotImplemented:
+                return result
     return run_on_cpu(operator_named(overload.name()), arguments, options, NO_KERNEL)
 
 

@@ -68,7 +68,7 @@ def check(plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> bool:
     """Raises torch's error for an index out of range. False if only the device can tell."""
     offsets = [x for place, x in enumerate(numbers) if place not in plan.scalars]
     is_settled = plan.has_only_limits
-    for cell, (low, high, ignored, (kind, text)) in plan.limits:
+    for cell, (low, high, ignored, (kind, text, extent)) in plan.limits:
         if (mirror := cells[cell].mirror) is None or (data := mirror.data()) is None:
             is_settled = False
             continue
@@ -80,5 +80,5 @@ def check(plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> bool:
         if not low <= x.min() <= x.max() <= high:
             faults = x[((x < low) | (x > high)) & (x != ignored)]
             if faults.size:
-                raise kind(text.format(faults[0]))
+                raise kind(text.format(faults[0], size=extent))
     return is_settled

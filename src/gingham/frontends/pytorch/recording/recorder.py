@@ -7,6 +7,7 @@ alive. So it runs
 - as a backward pass or an optimizer's step ends, so that a failure is raised before the next part acts on it;
 - before the script empties a file, by which time eager torch has raised every error;
 - when a loop that reads nothing comes round, so that each turn is the same program;
+- after work on so few things that there are often none, or each count would recompile all that follows;
 - when it is very long, or holds much memory that the script has let go.
 
 The device then works while the next tape is recorded.
@@ -99,6 +100,9 @@ class Recorder:
             self._flush()
 
     def after_step(self) -> None:
+        self._flush()
+
+    def after_counted_work(self) -> None:
         self._flush()
 
     def before_writing(self, empties_a_file: bool) -> None:

@@ -1,32 +1,41 @@
 """Runs a trace: by the program that it had before, by a new one, or in pieces.
 
 A steady step takes the shortest way through `_call`: its trace has a program, its numbers fit that program's
-pattern, and the program has been compared with torch's CPU. A trace is cut into pieces if its shapes keep
-changing, if only its start fits in memory, or if the comparison has cast doubt on some of its operations.
+pattern, and the program has been compared with torch's CPU. A trace of new sizes takes a general
+program of its family. A trace is cut into pieces if only its start fits in memory, if the comparison has cast
+doubt on some of its operations, or if the rules of some serve only one size at a time.
 """
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from cachetools import LRUCache
 
+from gingham.base.messages import say_once
+from gingham.checks.containment import is_a_bug
 from gingham.engine import local
+from gingham.frontends.notices import gingham_failed
 from gingham.frontends.pytorch.comparing import comparison
 from gingham.frontends.pytorch.comparing.comparison import BySlot, TraceComparison
 from gingham.frontends.pytorch.compiling import pieces
+from gingham.frontends.pytorch.compiling.families import Family, family_key
 from gingham.frontends.pytorch.compiling.programs import CompiledTrace, StepError
+from gingham.frontends.pytorch.compiling.size_patterns import Symbols
 from gingham.frontends.pytorch.compiling.traces import Trace, Work
 from gingham.frontends.pytorch.recording.signals import interruptible
 from gingham.runtime.memory import Allocation
 
-MOST_PROGRAMS = 512
+MOST_PROGRAMS, MOST_IN_A_FAMILY = 512, 8
 
 
 class Runner:
     def __init__(self) -> None:
         self._compiled: LRUCache[Trace, CompiledTrace] = LRUCache(MOST_PROGRAMS)
-        self._shapes = pieces.ShapeHistory()
+        self._families: LRUCache[Hashable, tuple[Family, list[CompiledTrace]]] = LRUCache(
+            MOST_PROGRAMS
+        )
+        """Each with its general programs, the latest first."""
         self._compared = weakref.WeakSet[CompiledTrace]()
         self._misfused = weakref.WeakSet[CompiledTrace]()
         """Their operations are right one by one, and wrong together."""
@@ -39,34 +48,66 @@ class Runner:
             return self._in_pieces(work, inputs, [slice(0, count)])
         if not trace.matters:
             return {}
-        if (compiled := self._compiled.get(trace)) or (runs := self._shapes.cut(trace)) is None:
-            return self._call(work, compiled, inputs)
-        return self._in_pieces(work, inputs, runs)
+        return self._call(work, inputs)
 
     def _call(
         self,
         work: Work,
-        compiled: CompiledTrace | None,
         inputs: BySlot,
         intermediates: Sequence[int] = (),
+        compares_again: bool = False,
     ) -> BySlot:
         trace, numbers = work.trace, work.all_numbers()
-        if compiled is None and (runs := comparison.around_doubts(trace)):
-            if len(runs) > 1:
-                return self._in_pieces(work, inputs, runs)
-            if trace.plans[0] in comparison.convicted:
-                return comparison.on_cpu(trace, numbers, inputs)
+        compiled, sizes = self._compiled.get(trace), tuple[int, ...]()
         if compiled is None or not compiled.pattern.fits(numbers):
-            compiled = self._compiled[trace] = CompiledTrace(work, compiled)
+            if isinstance(found := self._program_for(work, compiled, intermediates), list):
+                if len(found) == 1:
+                    return comparison.on_cpu(trace, numbers, inputs)
+                return self._in_pieces(work, inputs, found)
+            compiled, sizes = found
+        if compares_again:
+            self._compared.discard(compiled)
         if compiled in self._misfused:
             return self._in_pieces(work, inputs, pieces.one_by_one(trace))
         executable = compiled.executable_for(work.places, intermediates)
-        arguments = compiled.arguments(inputs, numbers)
+        arguments = compiled.arguments(inputs, numbers, sizes)
         if compiled in self._compared and not local.engine().observer.wants_comparison(executable):
             return dict(zip(trace.outputs, compiled.call(executable, arguments), strict=False))
         return self._call_and_compare(
             compiled, TraceComparison(work, inputs, executable, arguments)
         )
+
+    def _program_for(
+        self, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
+    ) -> tuple[CompiledTrace, Symbols] | list[slice]:
+        """With its sizes, or else the steps of each piece. A single piece is for torch's CPU."""
+        trace = work.trace
+        if old:
+            return self._fixed(work, old)
+        if (key := family_key(trace)) not in self._families:
+            self._families[key] = Family(trace), []
+        family, generals = self._families[key]
+        has_settled = family.has_settled(trace)
+        if family.changes_often:  # Its buffers would stay idle.
+            self._compiled.pop(family.first, None)
+        for compiled in () if has_settled else generals:
+            if (sizes := compiled.sizes_for(trace)) and compiled.pattern.fits(work.all_numbers()):
+                return compiled, sizes
+        old = next(iter(generals), self._compiled.get(family.first))
+        if runs := comparison.around_doubts(trace):
+            if len(runs) > 1 or trace.plans[0] in comparison.convicted:
+                return runs
+        elif not has_settled:
+            if new := not family.rigid and _general(family, work, old, intermediates):
+                generals[:] = new[0], *generals[: MOST_IN_A_FAMILY - 1]
+                return new
+            if family.rigid and len(trace.plans) > 1:
+                return pieces.runs_of([n not in family.rigid for n in range(len(trace.plans))])
+        return self._fixed(work, old)
+
+    def _fixed(self, work: Work, old: CompiledTrace | None) -> tuple[CompiledTrace, Symbols]:
+        compiled = self._compiled[work.trace] = CompiledTrace(work, old)
+        return compiled, ()
 
     def _call_and_compare(self, compiled: CompiledTrace, cpu: TraceComparison) -> BySlot:
         work, inputs, trace = cpu.work, cpu.inputs, cpu.work.trace
@@ -80,7 +121,9 @@ class Runner:
                 return unfused() if compiled in self._misfused else made
         for doubted in [*filter(comparison.around_doubts, self._compiled)]:
             del self._compiled[doubted]
-        return self._call(work, None, inputs)
+        if compiled.general:
+            self._families.pop(family_key(trace), None)
+        return self._call(work, inputs)
 
     def _in_pieces(
         self, work: Work, inputs: BySlot, runs: Sequence[slice], compares_again: bool = False
@@ -89,12 +132,10 @@ class Runner:
         for piece in pieces.pieces_of(work.trace, runs):
             trace, steps, slots, intermediates, last_used = piece
             if trace.matters:
-                if (compiled := self._compiled.get(trace)) and compares_again:
-                    self._compared.discard(compiled)
                 given = {x: values.get(slots[x]) or inputs[slots[x]] for x in trace.inputs}
                 part = Work(trace, work.numbers[steps], work.places[steps])
                 try:
-                    made = self._call(part, compiled, given, intermediates)
+                    made = self._call(part, given, intermediates, compares_again)
                 except StepError as failure:
                     raise StepError(
                         failure.step + steps.start, failure.kind, failure.text
@@ -103,3 +144,19 @@ class Runner:
             for slot in last_used:
                 values.pop(slot, None)
         return values
+
+
+def _general(
+    family: Family, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
+) -> tuple[CompiledTrace, Symbols] | None:
+    """A new program, if there can be one. A bug here costs only speed."""
+    try:
+        if general := family.generalised(work):
+            compiled = CompiledTrace(work, old, general)
+            compiled.executable_for(work.places, intermediates)
+            return compiled, compiled.sizes_for(work.trace) or ()
+    except Exception as error:
+        if not is_a_bug(error) or isinstance(error, MemoryError):
+            raise
+        say_once(f"some work is compiled again for each new shape: {gingham_failed(error)}.")
+    return None

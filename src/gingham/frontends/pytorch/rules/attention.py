@@ -26,9 +26,9 @@ def _mixed(weights: Tensor, rows: Tensor) -> Tensor:
     return contract(_batched(weights), _batched(rows).transpose(0, 2, 1), rows.dtype)
 
 
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, scale: Value) -> Tensor:
     """A query that may see no key has none."""
-    scores = _scores(q, k) * scale
+    scores = _scores(q, k) * cast(scale, widened(q.dtype))
     if mask is not None:
         scores = (
             where(mask, scores, -math.inf)
@@ -45,7 +45,7 @@ def _dropped(x: Tensor, keep: Tensor | None, gain: Value) -> Tensor:
     return x if keep is None else where(keep, x * cast(gain, x.dtype), 0)
 
 
-@rule()
+@rule(has_settings=True)
 def attention(
     _: AtenOp,
     q: Tensor,
@@ -55,12 +55,12 @@ def attention(
     keep: Tensor | None,
     gain: Value,
     is_causal: bool,
-    scale: float,
+    scale: Value,
 ) -> Tensor:
     return _mixed(_dropped(_weights(q, k, mask, is_causal, scale), keep, gain).astype(v.dtype), v)
 
 
-@rule()
+@rule(has_settings=True)
 def attention_backward(
     _: AtenOp,
     g: Tensor,
@@ -72,12 +72,12 @@ def attention_backward(
     keep: Tensor | None,
     gain: Value,
     is_causal: bool,
-    scale: float,
+    scale: Value,
 ) -> list[Tensor]:
     weights = _weights(q, k, mask, is_causal, scale)
     for_v = _mixed(_dropped(weights, keep, gain).astype(v.dtype).move_axis(-1, -2), g)
     expected = total(wide(g) * wide(result), [g.rank - 1])
-    for_scores = (weights * (_dropped(_scores(g, v), keep, gain) - expected) * scale).astype(
-        q.dtype
-    )
+    for_scores = (
+        weights * (_dropped(_scores(g, v), keep, gain) - expected) * cast(scale, weights.dtype)
+    ).astype(q.dtype)
     return [_mixed(for_scores, k), _mixed(for_scores.move_axis(-1, -2), q), for_v]

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gingham.base.dtypes import I32, I64, is_float
 from gingham.base.errors import NotOnDeviceError
 from gingham.base.target import LARGEST_32_BIT
@@ -26,10 +24,12 @@ from gingham.graph.index import ZERO, flatten
 from gingham.graph.lowering import scatter as scattering
 from gingham.graph.lowering.indexing import Indexing, take_along
 from gingham.graph.lowering.reductions import identity, monoid, running_totals
+from gingham.graph.sizes import upper_bound
 from gingham.graph.tensor import (
     Function,
     Shape,
     Tensor,
+    broadcast_shapes,
     coordinates,
     from_index,
     full,
@@ -57,8 +57,8 @@ def checked(
     if index.dtype not in (I32, I64):
         raise NotOnDeviceError(f"its indices are {index.dtype}")
     extent = x.shape[dim]
-    text = f"index {{}} is out of bounds for dimension {dim % x.rank} with size {extent}"
-    op.confine(index, Limit(-extent * wraps, extent - 1, None, Complaint(kind, text)))
+    text = f"index {{}} is out of bounds for dimension {dim % x.rank} with size {{size}}"
+    op.confine(index, Limit(-extent * wraps, extent - 1, None, Complaint(kind, text, extent)))
     index = index.astype(I32 if x.size < LARGEST_32_BIT else I64)
     return where(index < 0, index + extent, index) if wraps else index
 
@@ -185,7 +185,7 @@ def _elements(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Value) -> 
     rows = from_index(index.shape, flatten(others, x.shape), places.dtype)
     updates = cast(source, x.dtype)
     updates = (
-        updates.slice(*map(range, index.shape)) if updates.rank else updates.broadcast(index.shape)
+        updates.slice(*map(slice, index.shape)) if updates.rank else updates.broadcast(index.shape)
     )
     return [x.reshape(x.size), rows + places * math.prod(x.shape[dim + 1 :]), updates]
 
@@ -250,7 +250,7 @@ class _Selection(NamedTuple):
     @classmethod
     def of(cls, op: AtenOp, x: Tensor, indices: Sequence[Tensor | None]) -> "_Selection":
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
-        shape: Shape = np.broadcast_shapes(*(index.shape for index in given.values()))
+        shape: Shape = broadcast_shapes(*(index.shape for index in given.values()))
         rows = None
         for axis, index in given.items():
             index = index if math.prod(shape) else full(shape, 0, I64)
@@ -292,7 +292,7 @@ def index_put(
     order, plain = chosen.result_order, (*chosen.rows.shape, *chosen.table.shape[1:])
     shape = tuple(plain[axis] for axis in order)
     values = values.reshape(*values.shape[max(values.rank - len(shape), 0) :])
-    if np.broadcast_shapes(values.shape, shape) != shape:
+    if broadcast_shapes(shape, values.shape) != shape:
         raise NotOnDeviceError("its values have another shape")
     updates = values.broadcast(shape).broadcast(plain, order)
     table = put_rows(chosen.table, chosen.rows, updates, monoid("add") if accumulates else _replace)
@@ -318,7 +318,7 @@ def searchsorted(
     edges = edges if order is None else take_along(edges, order, -1)
     values = values.reshape(values.size) if edges.rank == 1 else values
     low = full(values.shape, 0, I32)
-    for level in reversed(range(length.bit_length())):
+    for level in reversed(range(upper_bound(length).bit_length())):
         edge = take_along(edges, low + ((1 << level) - 1), -1)
         is_past = ~(edge > values) if right or side == "right" else ~(edge >= values)
         low = where(is_past & (low + (1 << level) <= length), low + (1 << level), low)

@@ -6,7 +6,7 @@ from gingham.base.dtypes import I32, I64
 from gingham.base.errors import NotOnDeviceError
 from gingham.frontends.pytorch.rules.indexing import take_rows
 from gingham.frontends.pytorch.rules.pointwise import Formula, clamp, in_common_type, sign
-from gingham.frontends.pytorch.rules.table import AtenOp, Complaint, Limit, rule, wide
+from gingham.frontends.pytorch.rules.table import AtenOp, Complaint, Limit, Value, cast, rule, wide
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.reductions import total
 from gingham.graph.lowering.special import exp, log, log1p
@@ -72,17 +72,21 @@ def nll_loss_backward(
 
 
 def _of_difference(name: str, loss: Formula, slope: Formula) -> None:
-    @rule(name)
-    def forward(op: AtenOp, x: Tensor, target: Tensor, reduction: int, *rest: float) -> Tensor:
+    @rule(name, has_settings=True)
+    def forward(op: AtenOp, x: Tensor, target: Tensor, reduction: int, *rest: Value) -> Tensor:
         x, target = in_common_type(op, (x, target))
-        return _reduced(loss(x - target, *rest), reduction)
+        return _reduced(loss(x - target, *(cast(y, x.dtype) for y in rest)), reduction)
 
-    @rule(f"{name}_backward")
+    @rule(f"{name}_backward", has_settings=True)
     def backward(
-        op: AtenOp, g: Tensor, x: Tensor, target: Tensor, reduction: int, *rest: float
+        op: AtenOp, g: Tensor, x: Tensor, target: Tensor, reduction: int, *rest: Value
     ) -> Any:
         g, x, target = in_common_type(op, (g, x, target))
-        return g * slope(x - target, *rest) / (x.size if reduction == MEAN else 1)
+        return (
+            g
+            * slope(x - target, *(cast(y, x.dtype) for y in rest))
+            / (x.size if reduction == MEAN else 1)
+        )
 
 
 _of_difference("mse_loss", lambda d: d * d, lambda d: d * 2)

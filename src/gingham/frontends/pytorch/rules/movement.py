@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from gingham.base.dtypes import BOOL, F32, F64, I64, U32, U64
+from gingham.base.dtypes import BOOL, F32, F64, I32, I64, U32, U64, extremes
 from gingham.frontends.pytorch.rules.table import (
     AtenOp,
     Complaint,
     Limit,
+    Number,
     Value,
     axes_of,
     cast,
@@ -16,8 +17,10 @@ from gingham.frontends.pytorch.rules.table import (
 )
 from gingham.graph.lowering import generators
 from gingham.graph.lowering.complex import Complex
+from gingham.graph.lowering.indexing import take_along
 from gingham.graph.nodes import Copy, Elementwise, Node
-from gingham.graph.tensor import Tensor, concatenate, iota, stack, where
+from gingham.graph.sizes import is_symbolic
+from gingham.graph.tensor import Tensor, apply, concatenate, iota, stack, where
 
 
 @rule("clone _to_copy", takes_complex=True)
@@ -96,13 +99,19 @@ def flip(_: AtenOp, x: Tensor, dims: list[int]) -> Tensor:
     return x.reverse(axes_of(x, dims)) if dims else x
 
 
-@linear_rule()
-def roll(_: AtenOp, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+@linear_rule(scalars_are_places=True)
+def roll(_: AtenOp, x: Tensor, shifts: list[Number], dims: list[int]) -> Tensor:
     x = x if dims else x.reshape(x.size)
     for shift, dim in zip(shifts, dims or [0], strict=True):
         length = x.shape[dim]
-        cut = -shift % length
-        x = concatenate([x.slice_axis(dim, range(cut, length)), x.slice_axis(dim, range(cut))], dim)
+        if shift.known is None or is_symbolic(length):
+            ahead = (length - apply("remainder", cast(shift, I64), length)).astype(I32)
+            x = take_along(x, apply("remainder", iota(x.shape, dim) + ahead, length), dim)
+        else:
+            cut = -shift.known % length
+            x = concatenate(
+                [x.slice_axis(dim, range(cut, length)), x.slice_axis(dim, range(cut))], dim
+            )
     return x
 
 
@@ -120,34 +129,33 @@ def slice_backward(
     _: AtenOp, g: Tensor, shape: list[int], dim: int, start: int, end: int, step: int
 ) -> Tensor:
     dim %= g.rank
-    taken = range(shape[dim])[start:end:step]
-    after = shape[dim] - (taken[-1] + 1 if taken else taken.start)
-    return g.pad(
-        0, [(taken.start, after, step - 1) if a == dim else (0, 0, 0) for a in range(g.rank)]
-    )
+    before = max(start + shape[dim], 0) if start < 0 else min(start, shape[dim])
+    after = shape[dim] - before - max((g.shape[dim] - 1) * step + 1, 0)
+    return g.pad(0, [(before, after, step - 1) if a == dim else (0, 0, 0) for a in range(g.rank)])
 
 
 @linear_rule()
 def select_backward(op: AtenOp, g: Tensor, shape: list[int], dim: int, index: int) -> Tensor:
     dim %= len(shape)
-    index %= shape[dim]
+    index += shape[dim] * (index < 0)
     return slice_backward(
         op, g.reshape(*shape[:dim], 1, *shape[dim + 1 :]), shape, dim, index, index + 1, 1
     )
 
 
-@linear_rule()
-def tril(_: AtenOp, x: Tensor, diagonal: int) -> Tensor:
-    return where(iota(x.shape, -1) - iota(x.shape, -2) <= _within(diagonal, x), x, 0)
+@linear_rule(scalars_are_places=True)
+def tril(_: AtenOp, x: Tensor, diagonal: Value) -> Tensor:
+    return where(iota(x.shape, -1) - iota(x.shape, -2) <= _narrowed(diagonal), x, 0)
 
 
-@linear_rule()
-def triu(_: AtenOp, x: Tensor, diagonal: int) -> Tensor:
-    return where(iota(x.shape, -1) - iota(x.shape, -2) >= _within(diagonal, x), x, 0)
+@linear_rule(scalars_are_places=True)
+def triu(_: AtenOp, x: Tensor, diagonal: Value) -> Tensor:
+    return where(iota(x.shape, -1) - iota(x.shape, -2) >= _narrowed(diagonal), x, 0)
 
 
-def _within(diagonal: int, x: Tensor) -> int:
-    return min(max(diagonal, -x.shape[-2]), x.shape[-1])
+def _narrowed(diagonal: Value) -> Tensor:
+    lowest, highest = extremes(I32)
+    return apply("minimum", apply("maximum", cast(diagonal, I64), lowest), highest).astype(I32)
 
 
 @linear_rule()

@@ -13,12 +13,16 @@ from gingham.graph.tensor import Tensor, apply
 Maybe = Tensor | None
 
 
+def _inverse_deviation(variance: Tensor, epsilon: Value) -> Tensor:
+    return apply("rsqrt", variance + cast(epsilon, variance.dtype))
+
+
 def _for_input(g: Tensor, normal: Tensor, axes: Sequence[int]) -> Tensor:
     """The gradient through the statistics, before its division by the deviation."""
     return g - average(g, axes) - normal * average(g * normal, axes)
 
 
-@rule("native_batch_norm _native_batch_norm_legit")
+@rule("native_batch_norm _native_batch_norm_legit", has_settings=True)
 def batch_norm(
     op: AtenOp,
     x: Tensor,
@@ -28,7 +32,7 @@ def batch_norm(
     running_variance: Maybe,
     is_training: bool,
     momentum: Value,
-    epsilon: float,
+    epsilon: Value,
 ) -> list[Tensor]:
     x, axes = wide(x), x.other_axes(1)
     if is_training:
@@ -44,18 +48,18 @@ def batch_norm(
         mean, variance = (
             kept(y.astype(x.dtype), x, axes) for y in (running_mean, running_variance)
         )
-    inverse = apply("rsqrt", variance + epsilon)
+    inverse = _inverse_deviation(variance, epsilon)
     return [normalisation.batch_norm(x, mean, inverse, weight, bias), mean, inverse]
 
 
-@rule("_native_batch_norm_legit.no_stats")
+@rule("_native_batch_norm_legit.no_stats", has_settings=True)
 def batch_norm_without_history(
-    op: AtenOp, x: Tensor, weight: Maybe, bias: Maybe, is_training: bool, _: Value, epsilon: float
+    op: AtenOp, x: Tensor, weight: Maybe, bias: Maybe, is_training: bool, _: Value, epsilon: Value
 ) -> list[Tensor]:
     return batch_norm(op, x, weight, bias, None, None, is_training, 0, epsilon)
 
 
-@rule()
+@rule(has_settings=True)
 def native_batch_norm_backward(
     _: AtenOp,
     g: Tensor,
@@ -66,22 +70,22 @@ def native_batch_norm_backward(
     mean: Tensor,
     inverse: Tensor,
     is_training: bool,
-    epsilon: float,
+    epsilon: Value,
     wanted: list[bool],
 ) -> list[Tensor]:
     g, x, axes = wide(g), wide(x), x.other_axes(1)
     if not is_training:
-        mean, inverse = running_mean, apply("rsqrt", wide(running_variance) + epsilon)
+        mean, inverse = running_mean, _inverse_deviation(wide(running_variance), epsilon)
     mean, inverse = (kept(y.astype(x.dtype), x, axes) for y in (mean, inverse))
     return normalisation.batch_norm_gradients(g, x, mean, inverse, weight, axes, is_training)
 
 
-@rule()
+@rule(has_settings=True)
 def native_layer_norm(
-    _: AtenOp, x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon: float
+    _: AtenOp, x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon: Value
 ) -> list[Tensor]:
     mean, variance = moments(x := wide(x), range(x.rank - len(shape), x.rank))
-    inverse = apply("rsqrt", variance + epsilon)
+    inverse = _inverse_deviation(variance, epsilon)
     return [affine((x - mean) * inverse, weight, bias, shape), mean, inverse]
 
 
@@ -109,11 +113,20 @@ def _in_groups(x: Tensor, batch: int, channels: int, area: int, groups: int) -> 
     return wide(x).reshape(batch, groups, channels // groups, area).transpose(0, 3, 1, 2)
 
 
-@rule()
-def native_group_norm(_: AtenOp, x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> list[Tensor]:
-    *sizes, epsilon = rest
-    mean, variance = moments(x := _in_groups(x, *sizes), [1, 3])
-    inverse = apply("rsqrt", variance + epsilon)
+@rule(has_settings=True)
+def native_group_norm(
+    _: AtenOp,
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    epsilon: Value,
+) -> list[Tensor]:
+    mean, variance = moments(x := _in_groups(x, batch, channels, area, groups), [1, 3])
+    inverse = _inverse_deviation(variance, epsilon)
     y = affine((x - mean) * inverse, weight, bias, x.shape[2:])
     return [y.transpose(0, 2, 3, 1), mean, inverse]
 

@@ -5,14 +5,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gingham.base.dtypes import I32
 from gingham.frontends.pytorch.rules.table import AtenOp, per_axis, rule, wide
 from gingham.graph.index import flatten
 from gingham.graph.lowering.reductions import identity, reduce, reduce_with
 from gingham.graph.lowering.windows import Cover, Window, slide
-from gingham.graph.tensor import Shape, Tensor, constant, coordinates, from_index, scalar, where
+from gingham.graph.sizes import surely_less
+from gingham.graph.tensor import (
+    Shape,
+    Tensor,
+    apply,
+    coordinates,
+    from_index,
+    iota,
+    scalar,
+    where,
+)
 
 
 def channels_last(x: Tensor, rank: int) -> Tensor:
@@ -70,13 +78,17 @@ def _divisors(
     """How many elements each window averages."""
     if given is not None:
         return given
-    lengths = []
-    for extent, w in zip(space, windows[1:-1], strict=True):
-        starts, margin = np.arange(w.count(extent)) * w.stride - w.before, w.before * counts_padding
-        lengths.append(np.minimum(starts + w.size, extent + margin) - np.maximum(starts, -margin))
-    counts = functools.reduce(np.multiply.outer, lengths)
-    is_uniform = counts.min() == counts.max()
-    return int(counts.max()) if is_uniform else constant(counts[..., None].astype(like.dtype))
+    count: Any = 1
+    for axis, (extent, w) in enumerate(zip(space, windows[1:-1], strict=True)):
+        margin = w.before * counts_padding
+        if w.before <= margin and w.after <= margin:
+            count *= w.size
+        else:
+            shape = (w.count(extent), *[1] * (len(space) - axis))
+            starts = iota(shape, 0) * w.stride - w.before
+            ends = apply("minimum", starts + w.size, extent + margin)
+            count = (ends - apply("maximum", starts, -margin)).astype(like.dtype) * count
+    return count
 
 
 def _avg_pool(rank: int, op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
@@ -93,7 +105,7 @@ def _avg_pool_backward(rank: int, _: AtenOp, g: Tensor, x: Tensor, *rest: Any) -
     cover = Cover(x.shape, windows)
     shares = cover.read(g / _divisors(g, x.shape[1:-1], windows, *rest[4:]), 0)
     for tap, window in zip(cover.places, windows, strict=True):
-        if tap.high >= window.size:
+        if not surely_less(tap.high, window.size):
             shares = where(from_index(cover.shape, tap) < window.size, shares, 0)
     return reduce_with("add", shares, range(x.rank)).move_axis(-1, 1)
 

@@ -76,8 +76,11 @@ class _Convolution(NamedTuple):
         strides, padding, dilations = (per_axis(x, weight.rank - 2) for x in per_axes)
         return cls(weight.shape[2:], strides, padding, dilations, groups)
 
-    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        windows = [Window(k, s, p, p, d) for k, s, p, d in zip(*self[:4], strict=True)]
+    def forward(self, x: Tensor, weight: Tensor, counts: Sequence[int]) -> Tensor:
+        windows = [
+            Window(k, s, p, (count - 1) * s + (k - 1) * d + 1 - extent - p, d)
+            for k, s, p, d, extent, count in zip(*self[:4], x.shape[2:], counts, strict=True)
+        ]
         kernel = self._stored(weight.transpose(*range(2, weight.rank), 1, 0))
         return convolve(x.move_axis(1, -1), kernel, windows, self.groups, 1, x.dtype).move_axis(
             -1, 1
@@ -136,7 +139,7 @@ def convolution(
 ) -> Tensor:
     require_alike(x, weight, bias)
     layer = _Convolution.of(weight, strides, padding, dilations, groups=groups)
-    y = layer.for_input(x, weight, op.shape[2:]) if is_transposed else layer.forward(x, weight)
+    y = (layer.for_input if is_transposed else layer.forward)(x, weight, op.shape[2:])
     return y if bias is None else y + bias.broadcast(y.shape, [1])
 
 
@@ -158,9 +161,7 @@ def convolution_backward(
     layer = _Convolution.of(weight, strides, padding, dilations, groups=groups)
     for_x = for_weight = None
     if op.types[0]:
-        for_x = (
-            layer.forward(g, weight) if is_transposed else layer.for_input(g, weight, x.shape[2:])
-        )
+        for_x = (layer.forward if is_transposed else layer.for_input)(g, weight, x.shape[2:])
     if op.types[1]:
         for_weight = layer.for_weight(g, x) if is_transposed else layer.for_weight(x, g)
     return [for_x, for_weight, reduce_with("add", g, g.other_axes(1))]

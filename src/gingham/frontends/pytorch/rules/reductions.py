@@ -115,8 +115,8 @@ def var_mean(
 ) -> list[Tensor]:
     x, axes = wide(x), axes_of(x, dims)
     centred = x - (middle := average(x, axes))
-    count = math.prod(x.extents(axes)) - (1 if correction is None else correction)
-    return [total(centred * centred, axes) / max(count, 0), middle]
+    count = scalar(math.prod(x.extents(axes)), x.dtype) - (1 if correction is None else correction)
+    return [total(centred * centred, axes) / apply("maximum", count, 0), middle]
 
 
 @rule("std_mean.correction")
@@ -274,7 +274,7 @@ rule("topk")(lambda _, x, count, dim, largest, is_sorted: _sorted(x, dim, larges
 
 @rule()
 def kthvalue(_: AtenOp, x: Tensor, k: int, dim: int, keep: bool) -> list[Tensor]:
-    return [y.slice_axis(dim, range(k - 1, k)) for y in _sorted(x, dim, False, k)]
+    return [y.slice_axis(dim, slice(k - 1, k)) for y in _sorted(x, dim, False, k)]
 
 
 def _median(x: Tensor, dim: int | None, skips_nan: bool) -> list[Tensor]:

@@ -3,13 +3,17 @@
 Along one axis such an operator is a sparse matrix. Torch's CPU is asked for it, by running the operator on
 an identity matrix, so every convention about corners and scales is torch's own. Each result is then a
 weighted sum of a few taps, and the gradient uses the transposed matrix.
+
+Where sizes are symbolic, the taps and their weights are arguments of the program, which the host makes anew.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from gingham.base.dtypes import F64, I32, Array, is_float
 from gingham.base.errors import NotOnDeviceError
@@ -18,88 +22,105 @@ from gingham.frontends.pytorch.rules.pooling import channels_last
 from gingham.frontends.pytorch.rules.table import AtenOp, rule, wide
 from gingham.graph.lowering.indexing import take_along
 from gingham.graph.lowering.reductions import reduce_with
-from gingham.graph.tensor import Tensor, constant, where
+from gingham.graph.nodes import Constant
+from gingham.graph.tensor import Shape, Tensor, where
 
-LARGEST_MATRIX = 1 << 25
-AlongOne = Callable[[int, list[int], Sequence[Any]], list[Any]]
+LARGEST_MATRIX, LONGEST_COPIED = 1 << 25, 1 << 24
+AlongOne = Callable[[int, Shape, Sequence[Any]], tuple[Any, ...]]
 """From an axis, a size that is 2 along all others, and the arguments after the size, to all arguments."""
 
 
-def _resampled(x: Tensor, axis: int, matrix: Array) -> Tensor:
-    """`matrix` has a row for each result."""
-    width = max(int((matrix != 0).sum(1).max()), 1)
-    taps = np.argsort(matrix == 0, axis=1, kind="stable")[:, :width]
-    weights = np.take_along_axis(matrix, taps, 1)
-    shape = (width, *x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
+class _Axis(NamedTuple):
+    """One axis of one operator."""
 
-    def spread(table: Array) -> Tensor:
-        return constant(np.ascontiguousarray(table.T)).broadcast(shape, [0, axis + 1])
+    name: str
+    arguments: tuple[Any, ...]
+    before: tuple[int, ...]
+    """The image's extents, all others of which are 2. With 1, torch takes wrong short cuts."""
+    axis: int
+    dtype: torch.dtype
+    is_transposed: bool
 
-    values = take_along(x.broadcast((width, *x.shape)), spread(taps.astype(I32)), axis + 1)
-    if not (weights == 1).all():
-        if not is_float(x.dtype):
-            raise NotOnDeviceError("it interpolates integers")
-        shares = spread(weights.astype(x.dtype))
-        values = where(shares.eq(0), 0, values * shares)
+    @property
+    def only_copies(self) -> bool:
+        return "nearest" in self.name or "pad" in self.name
+
+    def _image_of(self, lines: private.Tensor) -> Array:
+        """For a channel each. Along the other axes the image is constant."""
+        shape = [n if a == self.axis else 1 for a, n in enumerate(self.before)]
+        given = lines.view(1, len(lines), *shape).expand(1, -1, *self.before).contiguous()
+        images = private.overload_named(f"aten::{self.name}")(given, *self.arguments)[0]
+        line = (slice(None) if a == self.axis else 0 for a in range(len(shape)))
+        return np.from_dlpack(images[(slice(None), *line)])
+
+    def matrix(self) -> sparse.csr_array:
+        """With a row for each result."""
+        extent, options = self.before[self.axis], {"dtype": self.dtype, "device": "cpu"}
+        if self.only_copies:
+            (sources,) = self._image_of(torch.arange(extent, **options)[None])
+            places = np.arange(len(sources)), sources.astype(I32)
+            matrix = sparse.csr_array((np.ones_like(sources), places), (len(sources), extent))
+        else:
+            matrix = sparse.csr_array(self._image_of(torch.eye(extent, **options)).T)
+        return matrix.T.tocsr() if self.is_transposed else matrix
+
+
+def _taps(axis: _Axis) -> list[Array]:
+    """Each result's sources and their weights, one tap after another."""
+    matrix = axis.matrix()
+    counts = np.diff(matrix.indptr)
+    is_used = np.arange(max(counts.max(), 1)) < counts[:, None]
+    taps, weights = np.zeros(is_used.shape, I32), np.zeros(is_used.shape, matrix.dtype)
+    taps[is_used], weights[is_used] = matrix.indices, matrix.data
+    return [np.ascontiguousarray(x.T) for x in (taps, weights)]
+
+
+def _resampled(op: AtenOp, x: Tensor, own: _Axis, count: int) -> Tensor:
+    axis, extent = own.axis + 1, own.before[own.axis]
+    if extent > LONGEST_COPIED if own.only_copies else extent * max(extent, count) > LARGEST_MATRIX:
+        raise NotOnDeviceError("one of its axes is very long")
+    if not (is_float(x.dtype) or own.only_copies):
+        raise NotOnDeviceError("it interpolates integers")
+    is_single = own.only_copies and not own.is_transposed
+    tables = op.tabulated(_taps, own, count, may_widen=not is_single)
+    shape = (tables[0].shape[0], *x.shape[:axis], count, *x.shape[axis + 1 :])
+    taps, weights = (y.broadcast(shape, [0, axis + 1]) for y in tables)
+    values = take_along(x.broadcast((shape[0], *x.shape)), taps, axis + 1)
+    if not (
+        is_single
+        or (isinstance(tables[1].node.op, Constant) and (tables[1].node.values == 1).all())
+    ):
+        values = where(weights.eq(0), 0, values * weights.astype(x.dtype))
     return reduce_with("add", values, [0])
-
-
-def _matrices(
-    name: str,
-    along_one: AlongOne,
-    inputs: Sequence[int],
-    outputs: Sequence[int],
-    rest: Sequence[Any],
-    x: Tensor,
-) -> list[Array]:
-    matrices, dtype = [], torch.float64 if x.dtype == F64 else torch.float32
-    for axis, (extent, count) in enumerate(zip(inputs, outputs, strict=True)):
-        if extent * max(extent, count) > LARGEST_MATRIX:
-            raise NotOnDeviceError("one of its axes is very long")
-        # Along the other axes the image is constant. With an extent of 1, torch takes wrong short cuts.
-        before, after = (
-            [n if a == axis else 2 for a in range(len(inputs))] for n in (extent, count)
-        )
-        line = [extent if a == axis else 1 for a in range(len(inputs))]
-        basis = torch.eye(extent, dtype=dtype, device="cpu").view(1, extent, *line)
-        basis = basis.expand(1, extent, *before).contiguous()
-        images = private.overload_named(f"aten::{name}")(basis, *along_one(axis, after, rest))
-        matrices.append(
-            np.from_dlpack(images[0].movedim(axis + 1, 1).reshape(extent, count, -1))[..., 0].T
-        )
-    return matrices
-
-
-def _applied(x: Tensor, matrices: Sequence[Array]) -> Tensor:
-    x = channels_last(wide(x), len(matrices))
-    for axis, matrix in enumerate(matrices, 1):
-        x = _resampled(x, axis, matrix)
-    return x.move_axis(-1, 1)
 
 
 def _register(name: str, rank: int, along_one: AlongOne, skipped: int) -> None:
     """The gradient has so many arguments that the operator lacks, before those that they share."""
 
-    @rule(name)
-    def forward(op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
-        return _applied(x, _matrices(name, along_one, x.shape[-rank:], op.shape[-rank:], rest, x))
+    def lower(is_transposed: bool, op: AtenOp, x: Tensor, *rest: Any) -> Tensor:
+        x, counts = channels_last(wide(x), rank), op.shape[-rank:]
+        dtype = torch.float64 if x.dtype == F64 else torch.float32
+        for axis, count in enumerate(counts):
+            ends = (x.shape[axis + 1], count)[:: -1 if is_transposed else 1]
+            before, after = (tuple(n if a == axis else 2 for a in range(rank)) for n in ends)
+            arguments = along_one(axis, after, rest[skipped * is_transposed :])
+            x = _resampled(op, x, _Axis(name, arguments, before, axis, dtype, is_transposed), count)
+        return x.move_axis(-1, 1)
 
-    @rule(f"{name}_backward")
-    def backward(op: AtenOp, g: Tensor, *rest: Any) -> Tensor:
-        matrices = _matrices(name, along_one, op.shape[-rank:], g.shape[-rank:], rest[skipped:], g)
-        return _applied(g, [x.T for x in matrices])
+    rule(name)(functools.partial(lower, False))
+    rule(f"{name}_backward")(functools.partial(lower, True))
 
 
-def _resizing(axis: int, size: list[int], rest: Sequence[Any]) -> list[Any]:
+def _resizing(axis: int, size: Shape, rest: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments end in a scale for each axis. Before those may come `align_corners`."""
     *earlier, scales = *rest[: -len(size)], rest[-len(size) :]
     corners = [x for x in earlier if isinstance(x, bool)]
-    return [size, *corners, *(x if a == axis else None for a, x in enumerate(scales))]
+    return size, *corners, *(x if a == axis else None for a, x in enumerate(scales))
 
 
-def _padding(axis: int, size: list[int], rest: Sequence[Any]) -> list[Any]:
+def _padding(axis: int, size: Shape, rest: Sequence[Any]) -> tuple[Any, ...]:
     own = len(size) - 1 - axis
-    return [[x * (n // 2 == own) for n, x in enumerate(rest[0])]]
+    return (tuple(x * (n // 2 == own) for n, x in enumerate(rest[0])),)
 
 
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
@@ -110,4 +131,4 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
 for _name in ("upsample_bicubic2d", "_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"):
     _register(_name, 2, _resizing, 0)
 for _rank in (2, 3):
-    _register(f"_adaptive_avg_pool{_rank}d", _rank, lambda _, size, __: [size], 0)
+    _register(f"_adaptive_avg_pool{_rank}d", _rank, lambda _, size, __: (size,), 0)

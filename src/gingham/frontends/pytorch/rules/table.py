@@ -18,12 +18,15 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_args
 import numpy as np
 import torch
 
-from gingham.base.dtypes import BOOL, F32, F64, I32, I64, DType, is_float, widened
+from gingham.base.dtypes import BOOL, F32, F64, I32, I64, Array, DType, is_float, widened
 from gingham.base.errors import NotOnDeviceError
+from gingham.frontends.pytorch.rules.tabulation import Tabulation
 from gingham.frontends.pytorch.storage import DTYPES, TORCH_DTYPES
 from gingham.graph.lowering.complex import Complex, is_complex, part_by_part, part_type
 from gingham.graph.lowering.reductions import reduce_with
-from gingham.graph.tensor import Shape, Tensor, apply, constant, full, where
+from gingham.graph.nodes import Node, Parameter
+from gingham.graph.sizes import are_equal, is_symbolic
+from gingham.graph.tensor import Shape, Tensor, apply, constant, full, scalar, where
 
 F = TypeVar("F", bound=Callable[..., Any])
 IN_RANGE = -(2**63)
@@ -64,7 +67,8 @@ class Complaint(NamedTuple):
 
     kind: type[Exception]
     text: str
-    """With a place for the value at fault."""
+    """With a place for the value at fault, and perhaps one for the `size`."""
+    size: int = 0
 
 
 class Limit(NamedTuple):
@@ -86,6 +90,20 @@ class AtenOp:
     limits: list[tuple[Tensor, Limit]] = dataclasses.field(default_factory=list)
     """The guards that the host can check too, if it knows the operand."""
 
+    tabulations: list[tuple[Tabulation, list[Tensor]]] = dataclasses.field(default_factory=list)
+
+    def tabulated(
+        self, function: Callable[[Any], list[Array]], given: Any, count: int, may_widen: bool
+    ) -> list[Tensor]:
+        """Arrays of shape [width, count] that the host makes from sizes. They are constants if those are."""
+        tabulation, arrays = Tabulation.of(function, given, may_widen)
+        if tabulation is None:
+            return list(map(constant, arrays))
+        shape = tabulation.width, count
+        tables = [Tensor(Node(Parameter(-1), (), x.dtype, math.prod(shape)), shape) for x in arrays]
+        self.tabulations.append((tabulation, tables))
+        return tables
+
     @property
     def shape(self) -> Shape:
         return next(filter(None, self.types))[0]
@@ -94,12 +112,14 @@ class AtenOp:
     def dtype(self) -> DType:
         return next(filter(None, self.types))[1]
 
-    def forbid(self, is_wrong: Tensor, value: Tensor, kind: type[Exception], text: str) -> None:
+    def forbid(
+        self, is_wrong: Tensor, value: Tensor, kind: type[Exception], text: str, size: int = 0
+    ) -> None:
         """The error is raised once the program has run."""
         if is_wrong.size:
             faults = where(is_wrong, apply("maximum", value.astype(I64), IN_RANGE + 1), IN_RANGE)
             worst = reduce_with("maximum", faults, range(faults.rank))
-            self.guards.append((Complaint(kind, text), worst))
+            self.guards.append((Complaint(kind, text, size), worst))
 
     def confine(self, x: Tensor, limit: Limit) -> None:
         value = x.astype(I64)
@@ -113,6 +133,8 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     takes_complex: bool
     is_foreach: bool = False
+    has_settings: bool = False
+    """Its floats, such as an epsilon, are compiled in until they change."""
 
     def fixed_values(self, number: int) -> frozenset[float] | None:
         """Those of that argument that are compiled in, or None for all. A star stands for all the rest."""
@@ -156,18 +178,20 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str = "", takes_complex: bool = False) -> Callable[[F], F]:
+def rule(
+    names: str = "", takes_complex: bool = False, has_settings: bool = False
+) -> Callable[[F], F]:
     """For the operators with these names, or with the function's own. A name may have an overload."""
 
     def register(function: F) -> F:
         for name in names.split() or [function.__name__.removesuffix("_")]:
-            RULES[name] = Rule(function, takes_complex)
+            RULES[name] = Rule(function, takes_complex, has_settings=has_settings)
         return function
 
     return register
 
 
-def linear_rule(names: str = "") -> Callable[[F], F]:
+def linear_rule(names: str = "", scalars_are_places: bool = False) -> Callable[[F], F]:
     """As `rule`, for an operator that does the same to both parts of complex numbers."""
 
     def register(function: F) -> F:
@@ -176,7 +200,8 @@ def linear_rule(names: str = "") -> Callable[[F], F]:
             operands = [y for x in arguments for y in (x if isinstance(x, list) else [x])]
             has_complex = any(isinstance(x, Complex) for x in operands)
             has_real = any(
-                isinstance(x, Number) or (isinstance(x, Tensor) and is_float(x.dtype))
+                (isinstance(x, Number) and not scalars_are_places)
+                or (isinstance(x, Tensor) and is_float(x.dtype))
                 for x in operands
             )
             if is_complex(op.dtype) != has_complex or (has_complex and has_real):
@@ -207,6 +232,8 @@ def cast(x: Value, dtype: DType) -> Tensor:
     if isinstance(x, Number):
         return x.as_type(dtype)
     if not isinstance(x, Tensor):
+        if is_symbolic(x):
+            return scalar(x, dtype)
         with np.errstate(all="ignore"):
             return constant(np.array(x).astype(dtype))
     if is_float(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
@@ -219,7 +246,7 @@ def fitted(x: Value | Complex, shape: Shape, dtype: DType) -> Tensor | Complex:
         if not math.prod(shape):
             return full(shape, 0, part_type(dtype))
         y = cast(part, part_type(dtype))
-        return y.reshape(*shape) if y.size == math.prod(shape) else y.broadcast(shape)
+        return y.reshape(*shape) if are_equal(y.size, math.prod(shape)) else y.broadcast(shape)
 
     if is_complex(dtype):
         return x.map(fit) if isinstance(x, Complex) else Complex.of(fit(x))

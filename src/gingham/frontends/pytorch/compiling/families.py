@@ -1,0 +1,85 @@
+"""Traces that differ only in their sizes are a **family**, which one general program can serve.
+
+Its first trace gets a program for exactly those sizes, since most scripts have no others. Its second shows
+which sizes move, and gets a general program. A later one gets another only if that guess proves too narrow.
+
+Fixed sizes are a little faster, though. So sizes that come several times in a row get their own program too,
+unless the family has shown that it changes them at every step.
+"""
+
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
+
+from gingham.frontends.pytorch.compiling import predictions
+from gingham.frontends.pytorch.compiling.plans import Plan
+from gingham.frontends.pytorch.compiling.size_patterns import SizePattern, Symbols
+from gingham.frontends.pytorch.compiling.traces import Trace, Work
+
+STREAK, MOST_BROKEN_STREAKS = 4, 1
+MOST_SAMPLES = 16
+_form_of, _sizes_of = map(operator.attrgetter, ("form", "sizes"))
+
+
+def family_key(trace: Trace) -> Hashable:
+    return tuple(map(_form_of, trace.plans)), *trace[1:]
+
+
+class GeneralTrace:
+    """A trace with symbolic sizes, which fits all these samples."""
+
+    def __init__(self, trace: Trace, samples: Sequence[Sequence[Plan]]) -> None:
+        firsts: dict[tuple[Plan, ...], int] = {}
+        self._leaders = [firsts.setdefault(x, n) for n, x in enumerate(zip(*samples, strict=True))]
+        """For each step, the first that has had the same plans."""
+        self.distinct = list(firsts.values())
+        self.pattern = SizePattern(list(map(self._sizes, samples)))
+        unused, general = iter(self.pattern.sizes), {}
+        for step in self.distinct:
+            plan = trace.plans[step]
+            general[step] = plan.with_sizes(list(itertools.islice(unused, len(plan.sizes))))
+        self.trace = trace._replace(plans=tuple(general[x] for x in self._leaders))
+        assert self.match(trace.plans)
+
+    def _sizes(self, plans: Sequence[Plan]) -> tuple[int, ...]:
+        return tuple(itertools.chain.from_iterable([plans[x].sizes for x in self.distinct]))
+
+    def match(self, plans: tuple[Plan, ...]) -> Symbols | None:
+        if tuple(map(plans.__getitem__, self._leaders)) != plans:
+            return None
+        return self.pattern.match(self._sizes(plans))
+
+
+class Family:
+    def __init__(self, first: Trace) -> None:
+        self.first, self._samples = first, [first.plans]
+        self.rigid: set[int] = set()
+        """Steps whose sizes move, and whose rules need to know them."""
+        self._latest, self._streak, self.broken_streaks = first.plans, STREAK, 0
+
+    def has_settled(self, trace: Trace) -> bool:
+        """For each call that has no program of fixed sizes: whether it should get one."""
+        if trace.plans == self._latest:
+            self._streak += 1
+        else:
+            self.broken_streaks += self._streak < STREAK
+            self._latest, self._streak = trace.plans, 1
+        return self._streak >= STREAK and not self.changes_often
+
+    @property
+    def changes_often(self) -> bool:
+        return self.broken_streaks > MOST_BROKEN_STREAKS
+
+    def generalised(self, work: Work) -> GeneralTrace | None:
+        """To fit this and the earlier samples. None if it has rigid steps."""
+        plans = work.trace.plans
+        self._samples = [*(x for x in self._samples[-MOST_SAMPLES:] if x != plans), plans]
+        is_flexible: dict[tuple[Plan, ...], bool] = {}
+        for step, own in enumerate(zip(*self._samples, strict=True)):
+            if own not in is_flexible:
+                is_flexible[own] = len(set(own)) == 1 or predictions.learn(own, work.numbers[step])
+            if not is_flexible[own]:
+                self.rigid.add(step)
+        if self.rigid or len(self._samples) == 1:
+            return None
+        return GeneralTrace(work.trace, self._samples)

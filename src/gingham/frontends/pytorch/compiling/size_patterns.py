@@ -1,0 +1,99 @@
+"""Explains the sizes that move between samples by a few symbols.
+
+Torch works out shapes itself, so a trace holds only numbers. The values that one of them takes over the samples
+are a **column**. Columns are taken from the smallest up. Each is a multiple of a product of earlier ones, or
+one of those plus a constant, or a sum of two, or else it gets a symbol of its own:
+
+    (37, 52)  t        (38, 53)  t + 1        (9472, 13312)  256*t        (1406, 2756)  t*(t + 1)
+
+That is a guess, and so every call is tested against it. One that does not fit becomes another sample.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from gingham.base.target import power_of_two_above
+from gingham.graph.sizes import SMALLEST, evaluator, highest, symbol, terms_of
+
+Column = tuple[int, ...]
+Symbols = tuple[int, ...]
+"""A value for each."""
+
+
+class SizePattern:
+    def __init__(self, samples: Sequence[Sequence[int]]) -> None:
+        columns = list(zip(*samples, strict=True))
+        explainer = _Explainer(x for x in columns if min(x) < max(x))
+        self.sizes = [explainer.known.get(x, x[0]) for x in columns]
+        self.symbols, self.columns = list(explainer.symbols), list(explainer.symbols.values())
+        self.values_at = evaluator(self.sizes)
+        self._highest = list(map(highest, self.symbols))
+        self._sources = list(map(self._source, self.symbols))
+
+    def _source(self, unknown: int) -> tuple[int, int, int]:
+        """The first size that is a multiple of it plus a constant: its place, and those two."""
+        (own,) = terms_of(unknown)
+        terms = enumerate(map(terms_of, self.sizes))
+        found = ((n, x[own], x.get((), 0)) for n, x in terms if x.keys() - {()} == {own})
+        return next(found)
+
+    def follows_from_first(self, count: int) -> bool:
+        """So many sizes decide all the others."""
+        return all(place < count for place, _, _ in self._sources)
+
+    def solve(self, sizes: Sequence[int]) -> Symbols:
+        return tuple([(sizes[place] - plus) // times for place, times, plus in self._sources])
+
+    def covers(self, symbols: Symbols) -> bool:
+        return min(symbols) >= SMALLEST and all(map(operator.le, symbols, self._highest))
+
+    def match(self, sizes: tuple[int, ...]) -> Symbols | None:
+        symbols = self.solve(sizes)
+        return symbols if self.covers(symbols) and self.values_at(symbols) == sizes else None
+
+
+class _Explainer:
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self.known: dict[Column, int] = {}
+        self.symbols: dict[int, Column] = {}
+        self._atoms: dict[Column, int] = {}
+        """Those that are no products."""
+        for base, multiples in sorted(_by_base(columns).items(), key=lambda x: (sum(x[0]), x[0])):
+            if (size := self._product(base)) is None:
+                size = self._atoms[base] = self._sum(base) or self._symbol(base)
+            self.known |= {x: size * (x[0] // base[0]) for x in multiples}
+
+    def _product(self, column: Column) -> int | None:
+        if min(column) == max(column):
+            return column[0]
+        for atom, size in reversed(self._atoms.items()):
+            if not any(map(operator.mod, column, atom)):
+                if rest := self._product(tuple(map(operator.floordiv, column, atom))):
+                    return size * rest
+        return None
+
+    def _sum(self, column: Column) -> int | None:
+        rests = [(size, tuple(map(operator.sub, column, x))) for x, size in self._atoms.items()]
+        plus_constant = (size + rest[0] for size, rest in rests if min(rest) == max(rest))
+        plus_another = (size + self._atoms[rest] for size, rest in rests if rest in self._atoms)
+        return next(plus_constant, None) or next(plus_another, None)
+
+    def _symbol(self, column: Column) -> int:
+        new = symbol(len(self.symbols), power_of_two_above(max(column)))
+        self.symbols[new] = column
+        return new
+
+
+def _by_base(columns: Iterable[Column]) -> dict[Column, list[Column]]:
+    """Those in proportion to each other, by their greatest common divisor."""
+    by_direction = defaultdict(list)
+    for column in dict.fromkeys(columns):
+        common = math.gcd(*column)
+        by_direction[tuple(n // common for n in column)].append(column)
+    bases: dict[Column, list[Column]] = {}
+    for alike in by_direction.values():
+        base = tuple(map(math.gcd, *alike))
+        bases |= {base: alike} if min(base) >= SMALLEST else {x: [x] for x in alike}
+    return bases
