@@ -31,7 +31,8 @@ def test_no_module_imports_from_a_later_folder_or_in_a_circle():
 
 
 def test_a_build_process_starts_without_the_compiler(tmp_path):
-    script = "import sys, gingham.runtime.worker, gingham.devices.opencl; print(*sys.modules)"
+    modules = "gingham.runtime.worker_main, gingham.runtime.building, gingham.devices.opencl"
+    script = f"import sys, {modules}; print(*sys.modules)"
     loaded = run_python(tmp_path, "-c", script).stdout.split()
     assert "pyopencl" in loaded and not {"ml_dtypes", "gingham.graph"} & set(loaded)
 

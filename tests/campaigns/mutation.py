@@ -23,6 +23,7 @@ from gingham.checks.trial import Trial
 from gingham.graph.index import Index, Remainder
 from gingham.kernels import ir
 from gingham.kernels.generate import generate
+from gingham.runtime.rendering import rendered
 from tests.helpers.cases import CASES, adam_step, attention, batch_norm, convolution, with_gradients
 from tests.helpers.harness import normal, on, using_engine
 
@@ -170,7 +171,7 @@ def campaign(limits, cases, per_kernel, seed=0):
             code = generate(fragment, device.info.target, kernel.variant, checked=True)
             for _ in range(per_kernel):
                 kind, damaged = mutant(code, rng)
-                candidate = kernel_cache.rendered(fragment, kernel.variant, damaged)
+                candidate = rendered(kernel_cache.driver, fragment, kernel.variant, damaged)
                 candidate.program = kernel_cache.driver.compile([candidate.source], optimise=True)
                 trial.run(candidate)
                 harmful = any(map(harmed, healthy, trial.outputs))
@@ -190,7 +191,7 @@ def campaign(limits, cases, per_kernel, seed=0):
     with (
         using_engine(limits),
         mock.patch.object(Audit, "examine", examine_mutants),
-        mock.patch.object(AuditCache, "recall", return_value=0),
+        mock.patch.object(AuditCache, "recall", return_value=[0]),
     ):
         for case in cases:
             on("gingham", *case)

@@ -36,7 +36,7 @@ def assert_right(result):
 @pytest.fixture
 def engine(monkeypatch):
     """With no memory of earlier audits, and no patrol on another thread."""
-    monkeypatch.setattr("gingham.checks.audit_cache.AuditCache.recall", lambda *_: 0)
+    monkeypatch.setattr("gingham.checks.audit_cache.AuditCache.recall", lambda *_: [0])
     monkeypatch.setattr("gingham.checks.budget.Budget.seconds", 0)
     with using_engine("cpu") as engine, jax.default_device(jax.devices("gingham")[0]):
         yield engine
@@ -67,7 +67,7 @@ def test_a_check_that_breaks_costs_one_notice(engine, part, monkeypatch, capsys)
 
 
 def test_a_convicted_kernel_is_not_used_because_its_repair_breaks(engine, monkeypatch):
-    def wrong(trial, kernel, again=False):
+    def wrong(trial, kernel, **_):
         trial.run(kernel)
         trial.device.copier.write(trial.table[trial.launch.outputs[0].slot], np.float32([7, 7]))
         return Failure("is wrong")

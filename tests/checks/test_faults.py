@@ -118,6 +118,7 @@ def test_several_faults_at_once_below_opencl(run):
     }
 
 
+@pytest.mark.slow
 def test_a_hanging_compiler_is_given_up_on(run):
     outcome = run({"FAULT_HANG_ON": " tanh("}, GINGHAM_BUILD_TIMEOUT="15")
     assert_right(outcome.numbers)

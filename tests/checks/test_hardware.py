@@ -27,9 +27,9 @@ from gingham.kernels.ir import DIFFERENCE
 from gingham.kernels.scans import CHUNK, ScanKind
 from gingham.kernels.variant import Workaround
 from gingham.runtime import hangs, repairs
-from gingham.runtime.build_pool import BuildPool
 from gingham.runtime.memory import capacity_for
 from gingham.runtime.scan import Scan
+from gingham.runtime.worker_pool import WorkerPool
 from tests.campaigns.troubles import TROUBLES, live_through
 from tests.helpers.faulty_driver import StuckBit, around_launches, editing_source, flipping
 from tests.helpers.harness import PAST_EARLY_CHECKS, assert_no_alarm, slow, using_engine
@@ -335,13 +335,13 @@ def test_the_doctor_finds_a_stuck_bit_and_errors_under_load(start, monkeypatch):
 
 @pytest.mark.parametrize("failures", [1, 2, 3, 1000])
 def test_builds_that_fail_for_a_while_leave_no_mark(start, monkeypatch, failures):
-    def build_once(self, order):
+    def build_once(self, *work):
         if next(builds) < failures:
             raise BuildError("No space left on device")
-        return healthy(self, order)
+        return healthy(self, *work)
 
-    healthy, builds = BuildPool._build_once, iter(range(sys.maxsize))
-    monkeypatch.setattr(BuildPool, "_build_once", build_once)
+    healthy, builds = WorkerPool._call_once, iter(range(sys.maxsize))
+    monkeypatch.setattr(WorkerPool, "_call_once", build_once)
     engine = start(host="allow")
     assert np.array_equal(jax.jit(jnp.transpose)(START), START.T)
     assert ["disk is full" in x.message for x in engine.report.findings] == [True] * (failures > 2)

@@ -23,7 +23,7 @@ from gingham.devices.webgpu import session
 from gingham.devices.webgpu.adapters import driver_version
 from gingham.graph.nodes import Contract
 from gingham.passes.tiles import ranked_tiles
-from gingham.runtime.build_pool import affordable_workers
+from gingham.runtime.worker_pool import affordable_workers
 from tests.helpers.harness import (
     assert_agrees,
     normal,

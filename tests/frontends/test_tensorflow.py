@@ -21,7 +21,7 @@ TENSORFLOW = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
     ("script", "left"),
     [
         ("functions.py", ["TensorFlow's RandomGamma", "TensorFlow's Where"]),
-        ("sessions.py", ["a session's run"]),
+        slow("sessions.py", ["a session's run"]),
         slow("cuts.py", []),
     ],
 )
@@ -87,7 +87,8 @@ def accuracy(outcome):
     return float(re.search(r"^accuracy (.*)", outcome.stdout, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("name", [slow("bayesian_lenet.py"), "mnist_cnn.py"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bayesian_lenet.py", "mnist_cnn.py"])
 def test_the_examples_learn(tmp_path, name):
     settings = {"GINGHAM_HOST": "never", **TENSORFLOW, **OPTIMISED}
     outcome = gingham(tmp_path, "run", EXAMPLES / name, 2, **settings)

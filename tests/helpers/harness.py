@@ -142,13 +142,13 @@ def lending_workers(cache):
     if cache is None:
         yield
         return
-    info, pool = cache.driver.info, cache.builds
+    info, pool = cache.driver.info, cache.workers
     variables = frozenset(x for x in os.environ.items() if x[0].startswith(("OPENCL_", "FAULT_")))
     spare = SPARE_WORKERS[info.label if info.api == "opencl" else info, variables]
     while spare:
         pool._workers.append(spare[-1])
         pool._idle.put(spare.pop())
-    pool.dismiss_all_but_one = lambda: None
+    pool._put_off_dismissal = pool.muster = lambda: None  # Faults and limits stay in this process.
     yield
     while not pool._idle.empty():
         pool._workers.remove(worker := pool._idle.get())

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from gingham.runtime.build_pool import BuildPool
+from gingham.runtime.worker_pool import WorkerPool
 from tests.helpers.harness import assert_agrees, normal, using_engine
 
 OPERATIONS = {
@@ -29,7 +29,7 @@ def engine(request):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_new_size_builds_nothing(engine, name, monkeypatch):
     assert_agrees(engine, OPERATIONS[name], normal(7, 9))
-    monkeypatch.setattr(BuildPool, "start", None)
+    monkeypatch.setattr(WorkerPool, "start", None)
     monkeypatch.setattr(engine.device.driver, "load", None)
     for shape in (64, 4), (13, 31), (8, 8):
         assert_agrees(engine, OPERATIONS[name], normal(*shape))

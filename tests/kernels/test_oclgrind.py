@@ -90,9 +90,9 @@ def complaints(script, monkeypatch, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("share", [0, *map(slow, (1, 2, 3))])
+@pytest.mark.parametrize("share", [0, *map(slow, range(1, 10))])
 def test_kernels_are_clean(share, monkeypatch, tmp_path):
-    assert complaints(SCRIPT.format(share=share, shares=4), monkeypatch, tmp_path)[:30] == []
+    assert complaints(SCRIPT.format(share=share, shares=10), monkeypatch, tmp_path)[:30] == []
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def test_a_warm_start_neither_compiles_nor_audits_and_still_knows_its_lines(tmp_
                 audits.append(engine.report.counts["calls audited"])
             messages.append(engine.report.findings[0].message)
         monkeypatch.setattr("gingham.frontends.pjrt.compiling.import_module", None)
-        monkeypatch.setattr("gingham.runtime.kernel_cache.generate", None)
+        monkeypatch.setattr("gingham.runtime.rendering.generate", None)
     assert audits == [1, 1, 0, 0]
     assert messages[0] == messages[1] and 'culprit" at ' + __file__ in messages[0]
 

@@ -105,7 +105,7 @@ def test_binaries_are_cached_and_a_damaged_or_unwritable_cache_only_costs_time(t
     def builds(folder):
         with using_engine("cpu", cache_dir=folder, own_workers=True) as engine:
             assert_agrees(engine, jnp.negative, normal(5))
-            return bool(engine.device.kernel_cache.builds._workers)
+            return bool(engine.device.kernel_cache.workers._workers)
 
     assert [builds(tmp_path), builds(tmp_path)] == [True, False]
     for file in (path for path in tmp_path.rglob("*") if path.is_file()):

@@ -89,7 +89,7 @@ def test_no_batch_is_advised_when_the_weights_do_not_fit():
 def test_a_build_process_that_finds_no_room_leaves_its_work_to_another(monkeypatch, tmp_path):
     with using_engine("cpu", cache_dir=tmp_path, own_workers=True) as engine:
         on("gingham", jnp.negative, normal(3))
-        pool, build = engine.device.kernel_cache.builds, Worker.build
+        pool, build = engine.device.kernel_cache.workers, Worker.call
         first, refused = pool._idle.get(), []
 
         def only_the_first(worker, *arguments):
@@ -98,5 +98,5 @@ def test_a_build_process_that_finds_no_room_leaves_its_work_to_another(monkeypat
             refused.append(worker.close()), pool._idle.put(first)
             raise NoDeviceError
 
-        monkeypatch.setattr(Worker, "build", only_the_first)
+        monkeypatch.setattr(Worker, "call", only_the_first)
         assert np.array_equal(on("gingham", jnp.abs, normal(3)), abs(normal(3))) and refused

@@ -5,6 +5,7 @@ move it so far. Where the front end knows which results are variables, it is the
 allowance.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -50,9 +51,7 @@ def baseline_for(
 def of_values(got: Sequence[Array], baseline: Baseline, explain: Explain) -> Agreement:
     """Each may be off by a share of its size, which its own type decides."""
     outputs = [_Judged(x, y, None) for x, y in zip(got, baseline.results, strict=True)]
-    return _compare(
-        outputs, lambda x: _share(epsilon(x.want.dtype)) * norm(x.want), baseline, explain
-    )
+    return _compare(outputs, lambda x: _share(epsilon(x.want.dtype)) * x.size, baseline, explain)
 
 
 def of_step(
@@ -89,7 +88,7 @@ def _compare(
         if not (distance := x.distance):
             continue
         if distance <= allowance(x):
-            largest = max(largest, distance / max(norm(x.want), distance))
+            largest = max(largest, distance / max(x.size, distance))
         elif not baseline.explains(n, distance):
             return Agreement(largest, explain(n, *worst_pair(x.got, x.want)))
     return Agreement(largest)
@@ -103,17 +102,26 @@ class _Judged:
     want: Array
     old: Array | None
 
-    @property
-    def distance(self) -> float:
-        return distance_of(self.got, self.want)
+    def __post_init__(self) -> None:
+        self.distance = distance_of(self.got, self.want)
+
+    def excuse(self, places: Array) -> None:
+        self.got = np.where(places, self.want, self.got)
+        self.distance = distance_of(self.got, self.want)
+
+    @functools.cached_property
+    def size(self) -> float:
+        return norm(self.want)
+
+    @functools.cached_property
+    def step(self) -> float:
+        return self.size if self.old is None else min(self.size, distance_of(self.want, self.old))
 
     def allowance(self, share: float) -> float:
         """A variable is judged by its step, which may be far smaller than it."""
         if not (last_bit := epsilon(self.want.dtype)):
             return 0
-        size = norm(self.want)
-        step = size if self.old is None else min(size, distance_of(self.want, self.old))
-        return share * step + 4 * last_bit * size + NEGLIGIBLE * math.sqrt(self.want.size)
+        return share * self.step + 4 * last_bit * self.size + NEGLIGIBLE * math.sqrt(self.want.size)
 
 
 def _excuse_magnified(outputs: Sequence[_Judged], share: float) -> bool:
@@ -131,6 +139,6 @@ def _excuse_magnified(outputs: Sequence[_Judged], share: float) -> bool:
         for moment in itertools.compress(changed, agree):
             if moment.want.shape == weight.want.shape:
                 is_noise = np.abs(moment.got - moment.want) > share * np.abs(moment.want)
-                weight.got = np.where(is_noise, weight.want, weight.got)
+                weight.excuse(is_noise)
         excused |= weight.distance < before
     return excused

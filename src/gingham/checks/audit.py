@@ -16,7 +16,9 @@ from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.history import History
 from gingham.checks.oracle import Oracle
 from gingham.checks.repairer import Repairer
+from gingham.checks.screening import Screening, Suspect
 from gingham.checks.trial import Staging, Trial
+from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executable import Call
 from gingham.runtime.executor import Execution, Span
 from gingham.runtime.program import Launch
@@ -61,6 +63,10 @@ class Audit:
         self._staging, self.allowed = Staging(), LEAST_WORK_PER_KERNEL
         self._lenient = False
         """Kernels that have passed before, in this run or an earlier one, get a smaller sample."""
+        self._screening: Screening | None = None
+        self._screened: set[str] = set()
+        """The sources of kernels that count as passed, unless a suspect turns out to be wrong."""
+        self.suspects: dict[int, Suspect] = {}
 
     def prepare_for_all(self, lenient: bool) -> None:
         launches = self.program.launches
@@ -75,11 +81,44 @@ class Audit:
             self.executable.device.driver, launches, 1 if lenient else max(trips, 1)
         )
 
-    def run(self, execution: Execution, every_trip: bool = False) -> None:
-        """Tries every kernel. In a loop, that is on the notable trips, unless `every_trip`."""
+    def run(self, execution: Execution, every_trip: bool = False, screens: bool = False) -> None:
+        """Tries every kernel. In a loop, that is on the notable trips, unless `every_trip`.
+
+        A caller that lets it screen must `follow_up` any suspects.
+        """
         self.prepare_for_all(lenient=not every_trip and self.call.number == 1)
-        self.skipped = 0
+        self.skipped, cache = 0, execution.device.kernel_cache
+        self._screened, self.suspects = set(), {}
         skippable = _repeats_to_skip(self.program.launches) if self._lenient else set()
+        # Nothing but later launches may use a result that has yet to be compared.
+        may_screen = screens and self._lenient and self.program.is_straight
+        if may_screen and cache and cache.workers.is_mustered:
+            self._screening = Screening(cache.workers)
+        try:
+            self._try_all_but(skippable, execution, every_trip)
+            self.suspects = self._screening.finish() if self._screening else {}
+        finally:
+            self._screening = None
+        if not self.suspects:
+            self._accept_screened()
+
+    def follow_up(self, execution: Execution) -> None:
+        """Examines the suspects. After a repair, all that follows them counts as skipped."""
+        skipped = self.skipped
+        self._try_all_but(set(range(len(self.program.launches))) - set(self.suspects), execution)
+        self.skipped = skipped + bool(self.repaired)
+        self._accept_screened()
+
+    def _accept_screened(self) -> None:
+        for source in () if self.repaired else self._screened:
+            self.passed.add(source)
+
+    def _has_passed(self, kernel: CompiledKernel | None) -> bool:
+        return bool(kernel and (kernel.source in self._screened or kernel.source in self.passed))
+
+    def _try_all_but(
+        self, skippable: set[int], execution: Execution, every_trip: bool = False
+    ) -> None:
         for span in execution.spans(sampled=True):
             if span.notable or every_trip:
                 for launch in execution.one_by_one(span):
@@ -102,8 +141,7 @@ class Audit:
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""
-        kernel = self.executable.kernels[launch.number]
-        if self.repaired or not (kernel and kernel.source in self.passed):
+        if self.repaired or not self._has_passed(self.executable.kernels[launch.number]):
             return False
         execution.launch(launch)
         self.executable.unaudited.discard(launch.number)
@@ -149,18 +187,29 @@ class Audit:
     def examine(self, execution: Execution, launch: Launch, notable: bool = True) -> Trial:
         """Does the launch's work, and leaves the right results."""
         kernel, report = self.executable.kernels[launch.number], execution.device.report
-        familiar = bool(kernel and self._lenient and kernel.source in self.passed)
+        suspect = self.suspects.get(launch.number)
+        familiar = self._lenient and self._has_passed(kernel) and not suspect
         allowed = FAMILIAR_WORK if familiar else self.allowed if notable else LEAST_WORK_PER_KERNEL
         execution.synchronise()
-        oracle, table = Oracle(self.program.fragment(launch), allowed), execution.table
-        trial = Trial(self.executable, launch, table, oracle, self._staging, familiar, notable)
+        oracle = suspect.oracle if suspect else Oracle(self.program.fragment(launch), allowed)
+        screening = self._screening if self._screening and self._screening.takes(launch) else None
+        staging = screening or self._staging
+        trial = Trial(self.executable, launch, execution.table, oracle, staging, familiar, notable)
         report.counts["kernels audited"] += bool(kernel)
         self.first_trials += launch.number in self.executable.unaudited
         failure = None
         try:
-            if kernel and (failure := trial.attempt(kernel)):
+            if kernel and (failure := trial.attempt(kernel, compares=not screening)):
                 self.repaired += 1
+                if self._screening:  # A repair that breaks off gives up the workers' other work.
+                    self._screening.finish()
                 kernel = self.repairer.mend(trial, kernel, failure, self.history, self.call.number)
+            elif kernel and screening:
+                screening.compare(trial, kernel)
+                self._screened.add(kernel.source)
+            elif suspect and not self.repaired and suspect.was_a_slip(trial):
+                self.repaired += 1
+                self.repairer.note_slip(trial, suspect.failure, self.history, self.call.number)
             elif kernel and notable and not familiar:
                 self.passed.add(kernel.source)
         except Exception as error:

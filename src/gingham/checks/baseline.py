@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gingham.base.dtypes import Array, DType, float_info, is_float
+from gingham.base.dtypes import F64, Array, DType, float_info, is_float
+from gingham.base.threads import in_pieces
 
 TOLERANCE = 1e-3
 ROUNDING_ALLOWANCE = 10
@@ -48,8 +49,29 @@ def epsilon(dtype: DType) -> float:
     return float(float_info(dtype).eps) if is_float(dtype) or dtype.kind == "c" else 0.0
 
 
+def _length(part: Callable[[slice], Array], size: int) -> float:
+    """Of a vector that comes in parts. BLAS would take as many threads as there are cores, busy or not."""
+
+    def square(piece: slice) -> float:
+        with np.errstate(all="ignore"):
+            x = part(piece)
+            return float(np.einsum("i,i", x, x))
+
+    return math.sqrt(sum(in_pieces(square, size)))
+
+
+def _is_single(values: Array) -> bool:
+    """Its squares neither overflow nor vanish in float64."""
+    return is_float(values.dtype) and values.itemsize <= 4
+
+
 def norm(values: Array) -> float:
-    return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))
+    flat = values.ravel()
+    if _is_single(flat) and math.isfinite(
+        quick := _length(lambda x: flat[x].astype(F64), flat.size)
+    ):
+        return quick
+    return _length(lambda x: np.abs(flat[x][np.isfinite(flat[x])]).astype(F64), flat.size)
 
 
 def _gaps(a: Array, b: Array) -> Array:
@@ -61,9 +83,14 @@ def _gaps(a: Array, b: Array) -> Array:
 
 def distance_of(a: Array, b: Array) -> float:
     """Infinite for another shape, and for a NaN or an infinity on one side alone."""
-    if a.shape != b.shape or not np.isfinite(gaps := _gaps(a, b)).all():
+    if a.shape != b.shape:
         return math.inf
-    return float(np.linalg.norm(gaps.ravel()))
+    a, b = a.ravel(), b.ravel()
+    if _is_single(a) and _is_single(b):
+        if math.isfinite(quick := _length(lambda x: a[x].astype(F64) - b[x].astype(F64), a.size)):
+            return quick
+    found = _length(lambda x: _gaps(a[x], b[x]), a.size)
+    return found if math.isfinite(found) else math.inf
 
 
 def worst_pair(got: Array, want: Array) -> tuple[str, str]:

@@ -82,7 +82,9 @@ class Inspector:
         audit = self._recovery.audit_of(call)
         history = audit.history
         every_trip = self._records.strict or history.is_on_probation(call.number)
-        execution = self._recovery.finished(call, lambda x: audit.run(x, every_trip))
+        execution = self._recovery.finished(call, lambda x: audit.run(x, every_trip, screens=True))
+        if audit.suspects:
+            execution = self._recovery.finished(call, audit.follow_up)
         if audit.repaired and audit.skipped:
             execution = self._recovery.finished(call, lambda x: audit.run(x, every_trip=True))
         self._counts["calls audited"] += 1

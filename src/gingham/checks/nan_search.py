@@ -6,6 +6,9 @@ carries the origin of every kind of value that it holds: `blame` derives a kerne
 inputs. The audit mends a kernel that is at fault. If the value is still there, the reference computes it
 too, and it is the model's.
 
+Masks are infinite on purpose, and `generate` returns one with every token. So an infinity first gets a glance,
+which examines only the launches that store one. If no arithmetic has made it, there is nothing to blame.
+
 A model that has diverged gives a NaN in every later call. So once that has been explained, further searches
 draw on the patrol's budget.
 """
@@ -47,7 +50,8 @@ class NanSearch:
         if known and not records.strict and records.budget.seconds <= 0:
             return
         with records.budget.spending(free=not known):
-            if self._recovery.despite_bugs(call, self._explain).peak:
+            explain = self._explain if peak > INFINITY_BITS or records.strict else self._glance
+            if self._recovery.despite_bugs(call, explain).peak:
                 history.explained_peak = max(history.explained_peak, peak)
             call.ran_twice = False
             if records.reliability.twice:
@@ -59,8 +63,16 @@ class NanSearch:
         problem = f"gave a NaN or an infinity that a replay did not, {where}"
         self._recovery.note_difference(call, problem)
 
-    def _explain(self, call: Call) -> Execution:
-        replay = NanReplay(self._recovery.audit_of(call), self._records.strict)
+    def _glance(self, call: Call) -> Execution:
+        replay = NanReplay(self._recovery.audit_of(call), every_trip=False)
+        execution = self._recovery.finished(call, replay.glance)
+        if execution.peak != INFINITY_BITS or replay.origin or replay.audit.repaired:
+            return self._explain(call, replay.audit)
+        self._report.counts["calls replayed"] += 1
+        return execution
+
+    def _explain(self, call: Call, audit: Audit | None = None) -> Execution:
+        replay = NanReplay(audit or self._recovery.audit_of(call), self._records.strict)
         execution = self._recovery.finished(call, replay.run)
         self._report.counts["calls replayed"] += 1
         if not execution.peak and not replay.audit.repaired:
@@ -109,6 +121,14 @@ class NanReplay:
         for slot, values in program.constants.items():
             if values.size > 1:
                 self._origins[id(table[slot])] = blame.given(slot, values)
+        self._replay(execution, thoroughly=True)
+
+    def glance(self, execution: Execution) -> None:
+        self._origins, self._last = {}, {}
+        self._replay(execution, thoroughly=False)
+
+    def _replay(self, execution: Execution, thoroughly: bool) -> None:
+        table = execution.table
 
         def pass_on(step: HostStep) -> None:
             each = (self._origins.get(id(table[x.slot]), {}) for x in step.inputs)
@@ -118,9 +138,8 @@ class NanReplay:
         self.audit.prepare_for_all(lenient=False)
         for span in execution.spans(sampled=True, after_host=pass_on):
             for launch in execution.one_by_one(span):
-                wanted = (
-                    span.notable or self.every_trip or launch.number in self.executable.unaudited
-                )
+                is_new = launch.number in self.executable.unaudited
+                wanted = thoroughly and (span.notable or self.every_trip or is_new)
                 if wanted or not self._shows_nothing_new(execution, launch):
                     self._look_into(execution, launch, span.notable)
 
@@ -130,7 +149,9 @@ class NanReplay:
             return False
         execution.launch(launch)
         execution.synchronise()
-        kinds = [blame.kinds_in(execution.read(x)) for x in launch.outputs]
+        kinds = [
+            blame.kinds_in(execution.read(x)) if is_float(x.dtype) else {} for x in launch.outputs
+        ]
         last = self._last.get(launch.number, [{}] * len(kinds))
         if not all(new.keys() <= old.keys() for new, old in zip(kinds, last, strict=True)):
             return False

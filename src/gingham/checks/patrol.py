@@ -119,7 +119,7 @@ class Patrol:
 
     def _snapshot(self, execution: Execution, launch: Launch, kernel: CompiledKernel) -> bool:
         """Queues the launch between its copies, or else nothing."""
-        driver, table, take = self.device.driver, execution.table, self.device.pool.take
+        driver, table, take = self.device.driver, execution.table, self.device.pool.take_at_least
         if sum(x.nbytes for x in (*launch.inputs, *launch.outputs)) > self._room:
             return False
         try:

@@ -67,7 +67,7 @@ class Scrubber:
         further, count = fresh * (sets - 1), len(program.scratch) * (executable not in self._swept)
         try:
             scan = self._scan(executable, (*program.scratch[:count], *fresh, *further))
-            passes, idle = self._passes, map(self.device.pool.take, further)
+            passes, idle = self._passes, map(self.device.pool.take_at_least, further)
             call.scrubbed = [*executable.scratch[:count], *call.fresh, *idle]
         except MemoryError:
             return

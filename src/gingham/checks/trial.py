@@ -53,6 +53,10 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(((size + 63) & ~63 for size in sizes), initial=0))
 
 
+def bytes_for(launch: Launch) -> int:
+    return _starts(_room_for(launch))[-1]
+
+
 class Staging:
     """Host memory that one trial after another reuses. Fresh pages would cost more than the copies."""
 
@@ -61,7 +65,7 @@ class Staging:
 
     def reserve(self, driver: Driver, launches: Sequence[Launch], times: int = 1) -> None:
         """Pinning memory is slow, and pays only if it is used many times."""
-        totals = [_starts(_room_for(launch))[-1] for launch in launches]
+        totals = list(map(bytes_for, launches))
         size = max(totals, default=0)
         if (
             times * sum(totals) > max(8 * size, WORTH_PINNING)
@@ -72,11 +76,13 @@ class Staging:
 
     def carve(self, launch: Launch) -> list[Array]:
         starts = _starts(sizes := _room_for(launch))
-        if starts[-1] > self._bytes.size:
-            self._bytes = np.empty(starts[-1], U8)
-        return [
-            self._bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)
-        ]
+        space = self._space(starts[-1])
+        return [space[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+    def _space(self, size: int) -> Array:
+        if size > self._bytes.size:
+            self._bytes = np.empty(size, U8)
+        return self._bytes
 
 
 class Trial:
@@ -114,26 +120,32 @@ class Trial:
 
     def _read_inputs(self) -> None:
         copier, scratch = self.device.copier, self.executable.program.scratch_of
-        self._copied_by, read = copier.method, copier.read if self.notable else copier.read_again
+        self.copied_by, read = copier.method, copier.read if self.notable else copier.read_again
         for array, values in zip(self.launch.inputs, self.inputs, strict=True):
             checked = (
                 copier.checks_all or array.slot in self._overwritten or array.slot not in scratch
             )
             (read if checked else copier.read_unchecked)(self.table[array.slot], values)
 
-    def attempt(self, kernel: CompiledKernel, again: bool = False) -> Failure | None:
-        """On success the outputs hold the kernel's results.
+    def attempt(
+        self, kernel: CompiledKernel, again: bool = False, compares: bool = True
+    ) -> Failure | None:
+        """On success the outputs hold the kernel's results. Unless it `compares` them, the caller must.
 
         Trying `again`, it first runs on other numbers. Otherwise a kernel that lacks a barrier
         could find the right values still lying in local memory.
         """
         if again:
             self._on_whole_numbers(lambda other: other.run(kernel))
-        if failure := self._judge(kernel):
+        if (
+            failure := self.run(kernel)
+            or self._stray_writes()
+            or (self._judge(kernel) if compares else None)
+        ):
             self._reread_inputs()
             for array, data in zip(self.launch.outputs, self.written, strict=True):
                 self.device.copier.read(self.table[array.slot], data)
-            if self.device.copier.method != self._copied_by:  # Copies have been repaired since.
+            if self.device.copier.method != self.copied_by:  # Copies have been repaired since.
                 self.restore()
                 self._read_inputs()
                 return self.attempt(kernel)
@@ -146,8 +158,6 @@ class Trial:
             self.device.copier.read(self.table[array.slot], into)
 
     def _judge(self, kernel: CompiledKernel) -> Failure | None:
-        if failure := self.run(kernel) or self._stray_writes():
-            return failure
         failure = self._compare(kernel, worst_case=False)
         has_sums = any(
             isinstance(node.op, Contract | Reduce | Scatter) for node in self.fragment.nodes
@@ -166,7 +176,7 @@ class Trial:
         try:
             for array in (*self.launch.inputs, *self.launch.outputs):
                 if array.slot not in private:
-                    private[array.slot] = device.pool.take(capacity_for(array.nbytes))
+                    private[array.slot] = device.pool.take_at_least(capacity_for(array.nbytes))
             for array, values in zip(self.launch.inputs, self.inputs, strict=True):
                 if is_float(array.dtype):
                     values = random.integers(1, 4, array.size, np.int8).astype(array.dtype)

@@ -46,6 +46,7 @@ from gingham.tuning.tuner import Tuner
 P = ParamSpec("P")
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+MUCH_SCRATCH = 32 << 20
 
 
 def _exclusive(method: Callable[Concatenate[Engine, P], T]) -> Callable[Concatenate[Engine, P], T]:
@@ -113,6 +114,11 @@ class Engine:
     def compile(self, graph: Graph, name: str, intermediates: Sequence[int] = ()) -> Executable:
         return self.load(compile_graph(graph, name, self.device.info.target), intermediates)
 
+    def expect_many_kernels(self) -> None:
+        """Lets the workers start while a large program goes through the passes."""
+        if self.device.kernel_cache:
+            self.device.kernel_cache.workers.muster()
+
     @_exclusive
     def load(
         self, program: Program, intermediates: Sequence[int] = (), reads_early: bool = False
@@ -169,16 +175,23 @@ class Engine:
         if executable.revision != self.device.repairs.revision:
             self.dispatcher.settle()
             self._repairer.equip(executable)
-        if executable.program.is_general and executable.has_outgrown(
-            executable.program.needs_at(arguments[-1].sizes)[1]
-        ):
-            self.dispatcher.settle()
+        if executable.program.is_general and (growth := executable.growth_for(arguments[-1].sizes)):
+            self._make_way(growth)
         call = executable.prepare(arguments)
         call.host_results = host_results
         if self._tuner.seconds > 0 and executable in self._untuned:
             self._tune(call)
         self.dispatcher.submit(call)
         return call.results
+
+    def _make_way(self, growth: int) -> None:
+        """For larger scratch. Other programs give up the old, and will share the new."""
+        self.dispatcher.settle()
+        if growth > max(MUCH_SCRATCH, self.device.pool.reserved // 16):
+            self.dispatcher.conclude()
+            for executable in self._executables:
+                executable.release_scratch()
+            self.device.pool.release_idle()
 
     @_exclusive
     def call_under_audit(
@@ -279,7 +292,7 @@ class Engine:
                 self.release_scratch()
                 self.device.pool.release_idle()
                 if self.device.kernel_cache:  # A build process holds some too.
-                    self.device.kernel_cache.builds.close()
+                    self.device.kernel_cache.workers.close()
         doubled = self.device.settings.check == "twice"
         raise self.device.pool.shortage(needed, " GINGHAM_CHECK=twice needs it twice." * doubled)
 
@@ -306,7 +319,7 @@ class Engine:
         self.device.journal.close()
         if self.device.kernel_cache:
             self.device.kernel_cache.files.mention_unused()
-            self.device.kernel_cache.builds.close()
+            self.device.kernel_cache.workers.close()
         self.report.write()
 
 

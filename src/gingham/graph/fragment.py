@@ -7,7 +7,7 @@ and the reference says what that kernel must produce.
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gingham.base.dtypes import DType
 from gingham.base.files import digest
@@ -173,6 +173,11 @@ class Fragment:
     general: "Fragment | None" = None
     """The one that its kernel is made from, if this is that at one call's sizes."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Nodes come first, operands before their users, so that pickle need not recurse through them."""
+        parts = [(x.axes, x.members, x.outputs) for x in self.parts]
+        return _unpickled, (self.nodes, self.inputs, parts, self.general)
+
     @property
     def size_table(self) -> Node | None:
         """The last input, if it has symbolic sizes. It holds the symbols' values."""
@@ -258,3 +263,9 @@ class Fragment:
         nodes = sums + maps or self.outputs
         found = dict.fromkeys(node.location for node in nodes if node.location)
         return list(found) or [Location("copy")]
+
+
+def _unpickled(
+    _: object, inputs: tuple[Node, ...], parts: Any, general: Fragment | None
+) -> Fragment:
+    return Fragment(inputs, tuple(Part(*x) for x in parts), general)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gingham.graph.sizes import (
@@ -26,7 +26,7 @@ from gingham.graph.sizes import (
     value_of,
 )
 
-_remembered = functools.lru_cache(maxsize=1 << 15)
+_remembered = functools.lru_cache(maxsize=1 << 15, typed=True)
 
 
 class _Expression:
@@ -63,7 +63,7 @@ class Var(_Expression):
 
     @property
     def index(self) -> Index:
-        return Index({self: 1}) if self.high else ZERO
+        return _alone(self)
 
     def at_sizes(self, sizes: Sequence[int]) -> Var:
         return Var(self.name, value_of(self.extent, sizes))
@@ -119,8 +119,8 @@ class Index(_Expression):
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return Index(self.terms, self.offset + other) if other else self
-        return combine([(self, 1), (other, 1)])
+            return _shifted(self, other) if other else self
+        return _added(self, other)
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -129,7 +129,7 @@ class Index(_Expression):
         return self * -1 + other
 
     def __mul__(self, factor: int) -> Index:
-        return self if factor == 1 else combine([(self, factor)])
+        return self if factor == 1 else _scaled(self, factor)
 
     def __floordiv__(self, divisor: int) -> Index:
         return _divide(self, divisor)[0]
@@ -211,6 +211,13 @@ def combine(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
         for atom, factor in index.terms.items():
             terms[atom] = terms.get(atom, 0) + factor * scale
     return Index(terms, offset)
+
+
+# Kernels spell the same few expressions thousands of times.
+_alone: Callable[[Var], Index] = _remembered(lambda x: Index({x: 1}) if x.high else ZERO)
+_shifted: Callable[[Index, int], Index] = _remembered(lambda x, n: Index(x.terms, x.offset + n))
+_scaled: Callable[[Index, int], Index] = _remembered(lambda x, n: combine([(x, n)]))
+_added: Callable[[Index, Index], Index] = _remembered(lambda a, b: combine([(a, 1), (b, 1)]))
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:
@@ -361,6 +368,7 @@ def _quotient_of(index: Index, n: int) -> Index:
     return Index({Quotient(index, n): 1})
 
 
+@_remembered
 def rejoin_digits(index: Index) -> Index:
     """x % n + n * (x // n) is x, and x % n + n * (x // n % m) is x % (m*n)."""
     for atom, factor in index.terms.items():

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import pickle
 import re
 import sys
 import sysconfig
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FRAMEWORKS = frozenset(
     "gingham jax jaxlib keras tf_keras tensorflow tensorflow_probability flax optax numpyro "
@@ -149,3 +150,8 @@ def is_framework(file: str) -> bool:
 def is_library(file: str) -> bool:
     """It is installed, and so not the user's own code."""
     return is_framework(file) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+class PicklerWithoutLocations(pickle.Pickler):
+    def reducer_override(self, x: object) -> Any:
+        return (type(None), ()) if isinstance(x, Location) else NotImplemented

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gingham.kernels.variant import Variant
-from gingham.runtime.worker import Entry
+from gingham.runtime.building import Entry
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ from gingham.runtime.device import Device
 from gingham.runtime.memory import Allocation, capacity_for, rounded_up
 from gingham.runtime.program import Cost, Launch, Program, Slot, Swaps
 
-_buffer_of, _capacity_of = map(operator.attrgetter, ("buffer", "capacity"))
+_buffer_of = operator.attrgetter("buffer")
 
 HostResults = dict[tuple[int, bytes], Sequence[Array]]
 
@@ -74,7 +74,7 @@ class Executable:
         """If so, results that are made before the step `milestone` can be read while the rest still runs."""
         self.bytes_needed = program.bytes_needed
         self.scratch: list[Allocation] = []
-        self._largest_scratch: Sequence[int] = ()
+        self._largest_scratch = [0] * len(program.scratch)
         self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
         self._first_resident = len(program.parameters) + len(program.fresh)
         fresh = range(len(program.parameters), self._first_resident)
@@ -164,9 +164,14 @@ class Executable:
         self.scratch, self._resident, self._bindings = [], None, []
         self.generation += 1
 
-    def has_outgrown(self, scratch: Sequence[int]) -> bool:
-        """If so, no call may be in flight when it next takes its buffers."""
-        return any(map(operator.gt, scratch, map(_capacity_of, self.scratch)))
+    def growth_for(self, sizes: Sequence[int]) -> int:
+        """The bytes of scratch that it lacks. If there are any, no call may be in flight as it takes them."""
+        scratch = self.program.needs_at(sizes)[1]
+        if not self.scratch:
+            return sum(
+                n for n, most in zip(scratch, self._largest_scratch, strict=True) if n > most
+            )
+        return sum(n for n, held in zip(scratch, self.scratch, strict=True) if n > held.capacity)
 
     def with_scratch(self, scratch: list[Allocation]) -> Executable:
         """The same kernels and constants, for as long as the generation lasts."""
@@ -175,18 +180,16 @@ class Executable:
             other.scratch, other._resident, other._bindings = scratch, None, []
         return other
 
-    def _make_room(self, scratch: Sequence[int]) -> None:
+    def _make_room(self, sizes: Sequence[int]) -> None:
         """With some to spare, since each growth has its launches bound again."""
-        pool = self.device.pool
-        if self.has_outgrown(scratch):
-            scratch = list(map(max, scratch, self._largest_scratch))
-            self.release_scratch()
-            pool.release_idle()
-        if not self.scratch:
-            self._largest_scratch = scratch
-            with contextlib.suppress(MemoryError):
-                self.scratch = pool.borrow([rounded_up(x + x // 8) for x in scratch])
-            self.scratch = self.scratch or pool.borrow(scratch)
+        if self._resident is not None and not self.growth_for(sizes):
+            return
+        pool, scratch = self.device.pool, self.program.needs_at(sizes)[1]
+        self._largest_scratch = list(map(max, scratch, self._largest_scratch))
+        self.release_scratch()
+        with contextlib.suppress(MemoryError):
+            self.scratch = pool.borrow([rounded_up(x + x // 16) for x in self._largest_scratch])
+        self.scratch = self.scratch or pool.borrow(scratch)
 
     def table_for(self, moving: Sequence[Allocation]) -> list[Buffer]:
         """Their buffers, followed by its constants and its scratch."""
@@ -203,11 +206,11 @@ class Executable:
         program, count = self.program, self._first_resident
         capacities, cost, sizes = program.fresh, program.cost, tuple[int, ...]()
         if program.is_general:
-            exact, scratch, cost = program.needs_at(sizes := arguments[-1].sizes)
+            exact, _, cost = program.needs_at(sizes := arguments[-1].sizes)
             capacities = [
                 x if x == y else rounded_up(x) for x, y in zip(exact, capacities, strict=True)
             ]
-            self._make_room(scratch)
+            self._make_room(sizes)
         fresh = list(map(self.device.pool.take, capacities))
         moving = [*arguments, *fresh]
         results = (
@@ -223,7 +226,7 @@ class Executable:
         for allocation in call.fresh:
             self.device.pool.renew(allocation)
         if call.sizes:
-            self._make_room(self.program.needs_at(call.sizes)[1])
+            self._make_room(call.sizes)
         call.table = self.table_for([*call.arguments, *call.fresh])
         call.generation, call.bindings = self.generation, self.bindings_for(call.sizes)
 

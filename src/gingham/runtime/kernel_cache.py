@@ -11,7 +11,7 @@ import pickle
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.pool import AsyncResult
 from typing import Any, NamedTuple
 
@@ -25,19 +25,18 @@ from gingham.base.settings import Settings
 from gingham.devices.driver import BuildError, KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.graph.index import ZERO, Var
-from gingham.graph.sizes import typical
 from gingham.kernels import ir
 from gingham.kernels.builder import Builder
-from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant, Workaround
-from gingham.runtime.build_pool import BuildPool
+from gingham.runtime.building import Entry, Order, build
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.kernel_files import KernelFiles
-from gingham.runtime.worker import Entry, Order
+from gingham.runtime.rendering import generated
+from gingham.runtime.worker_pool import WorkerPool
 
 VERSION = 2
 """Of the binaries' keys. Under version 1, an entry may hold another batch's binary."""
-BATCH_BYTES = 60_000
+BATCH_BYTES, MANY_KERNELS = 60_000, 24
 SLOW_BUILD = 40
 """Seconds."""
 
@@ -61,7 +60,7 @@ class KernelCache:
         self._generic: dict[str, Any] = {}
         """Loaded programs by the name of a generic kernel, which outlives any one size."""
         self._own: dict[str, CompiledKernel] = {}
-        self.builds = BuildPool(driver.info, settings.build_timeout)
+        self.workers = WorkerPool(driver.info, settings.build_timeout)
         self.files = KernelFiles(settings, driver)
 
     def request(self, fragment: Fragment, variant: Variant) -> Request:
@@ -115,9 +114,10 @@ class KernelCache:
         programs: dict[bytes, Any] = {}
         batches: list[tuple[list[CompiledKernel], AsyncResult[bytes]]] = []
         waiting: dict[bool, list[CompiledKernel]] = {False: [], True: []}
+        share = len(wanted) / self.workers.size if self.workers.is_mustered else math.inf
         try:
-            for request in wanted:
-                kernels.append(kernel := self._unbuilt(request))
+            for kernel in self._unbuilt(wanted):
+                kernels.append(kernel)
                 kernel.program = kernel.program or self._generic.get(kernel.entry.name)
                 if (
                     kernel in seen
@@ -130,10 +130,10 @@ class KernelCache:
                 progress(0, len(seen))
                 batch = waiting[_optimised(kernel)]
                 batch.append(kernel)
-                if sum(len(x.source) for x in batch) > BATCH_BYTES:
-                    batches.append((batch, self.builds.start(_order(batch))))
+                if len(batch) >= share or sum(len(x.source) for x in batch) > BATCH_BYTES:
+                    batches.append((batch, self.workers.start(build, _order(batch))))
                     waiting[_optimised(kernel)] = []
-            batches += [(x, self.builds.start(_order(x))) for x in waiting.values() if x]
+            batches += [(x, self.workers.start(build, _order(x))) for x in waiting.values() if x]
             failed = []
             for batch, binary in batches:
                 overdue = time.monotonic() + SLOW_BUILD
@@ -151,9 +151,8 @@ class KernelCache:
                 except BuildError as error:
                     failed.append((batch, error))
         except BaseException:
-            self.builds.close()
+            self.workers.close()
             raise
-        self.builds.dismiss_all_but_one()
         for batch, reason in failed:
             if self._find_culprit(batch, reason):
                 break
@@ -179,41 +178,51 @@ class KernelCache:
                 return True
         return False
 
-    def _unbuilt(self, request: Request) -> CompiledKernel:
-        key, variant, _ = request
-        if kernel := self._kernels.get((key, variant)):
+    def _unbuilt(self, wanted: Sequence[Request]) -> Iterator[CompiledKernel]:
+        """Each as soon as it has its source, so that builds can begin."""
+        known = {x[:2]: self._stored(x) for x in wanted}
+        missing = {x[:2]: x for x in wanted if not known[x[:2]]}
+        if len(missing) >= MANY_KERNELS:
+            self.workers.muster()
+        shares = self.workers.is_mustered and len(missing) > 1 and not self.files.in_use
+        started = {
+            name: self.workers.start(generated, self._fragment(x), x.variant, self._checked)
+            for name, x in missing.items()
+            if shares
+        }
+        for request in wanted:
+            name = request[:2]
+            kernel = known[name] or self._generated(request, started.get(name))
+            known[name] = self._kernels[name] = kernel
+            yield kernel
+
+    def _fragment(self, request: Request) -> Fragment:
+        return request.fragment() if self._checked else request.fragment().unwatched
+
+    def _source_key(self, request: Request) -> str:
+        target = self.driver.info.target
+        return digest(source_digest(), target.key, self._checked, *request[:2]) + ".source"
+
+    def _stored(self, request: Request) -> CompiledKernel | None:
+        if (kernel := self._kernels.get(request[:2])) or self.files.in_use:
             return kernel
-        target, by_hand = self.driver.info.target, self.files.in_use
-        name = digest(source_digest(), target.key, self._checked, key, variant) + ".source"
-        if not by_hand and (stored := self._cache.get(name)):
-            kernel = CompiledKernel(variant, *pickle.loads(stored))
-        else:
-            kernel = self._generated(request.fragment(), variant)
-            if not by_hand:
-                parts = kernel.entry, kernel.groups, kernel.source, kernel.has_barriers
-                self._cache.put(name, pickle.dumps(parts))
-        self._kernels[key, variant] = kernel
-        return kernel
+        stored = self._cache.get(self._source_key(request))
+        return CompiledKernel(request.variant, *pickle.loads(stored)) if stored else None
 
-    def _generated(self, fragment: Fragment, variant: Variant) -> CompiledKernel:
-        fragment = fragment if self._checked else fragment.unwatched
-        code = generate(fragment, self.driver.info.target, variant, self._checked)
-        kernel = self.rendered(fragment, variant, code)
-        self.files.load_or_dump(fragment, kernel)
+    def _generated(
+        self, request: Request, started: "AsyncResult[CompiledKernel] | None"
+    ) -> CompiledKernel:
+        kernel = None
+        with contextlib.suppress(BuildError):  # If it fails here too, the error says why.
+            kernel = started.get() if started else None
+        if kernel is None:
+            fragment = self._fragment(request)
+            kernel = generated(self.driver, fragment, request.variant, self._checked)
+            self.files.load_or_dump(fragment, kernel)
+        if not self.files.in_use:
+            parts = kernel.entry, kernel.groups, kernel.source, kernel.has_barriers
+            self._cache.put(self._source_key(request), pickle.dumps(parts))
         return kernel
-
-    def rendered(self, fragment: Fragment, variant: Variant, code: ir.Kernel) -> CompiledKernel:
-        part = fragment.parts[0]
-        kind = part.kind
-        identity = [self.driver.render(code, kind)] if code.constants else [fragment.key, variant]
-        name = f"{kind}_{digest(*identity)[:12]}"
-        inputs, outputs = len(fragment.arguments) - len(fragment.outputs), len(fragment.outputs)
-        largest = max(typical(node.nbytes) for node in fragment.arguments)
-        entry = Entry(name, code.item.extent, inputs, outputs, code.status, largest, code.constants)
-        has_barriers = bool(code.locals or code.subgroup)
-        return CompiledKernel(
-            variant, entry, code.group.extent, self.driver.render(code, name), has_barriers
-        )
 
     def _load_cached(self, kernel: CompiledKernel, programs: dict[bytes, Any]) -> bool:
         """A kernel's entry in the cache names the batch whose binary holds it."""
@@ -229,7 +238,7 @@ class KernelCache:
         return kernel.program is not None
 
     def _build_alone(self, kernel: CompiledKernel) -> None:
-        self._install([kernel], self.builds.build(_order([kernel])))
+        self._install([kernel], self.workers.run(build, _order([kernel])))
 
     def _install(self, batch: Sequence[CompiledKernel], binary: bytes) -> None:
         optimise = _optimised(batch[0])

@@ -167,7 +167,7 @@ class Pool:
         for number in sorted(range(len(capacities)), key=capacities.__getitem__, reverse=True):
             place = bisect.bisect_left(spare, capacities[number], key=lambda x: x.capacity)
             fits = place < len(spare) and spare[place].capacity <= 4 * capacities[number]
-            found[number] = spare.pop(place) if fits else self.take(capacities[number])
+            found[number] = spare.pop(place) if fits else self.take_at_least(capacities[number])
         self._scratch[lane].update(found.values())
         return [found[number] for number in range(len(capacities))]
 

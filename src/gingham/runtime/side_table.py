@@ -14,8 +14,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gingham.graph.fragment import Fragment, Part
-from gingham.graph.location import Argument, Frame, Location
+from gingham.graph.fragment import Fragment
+from gingham.graph.location import Argument, Frame, Location, PicklerWithoutLocations
 from gingham.graph.sizes import value_of
 
 
@@ -63,11 +63,11 @@ class SideTable:
         return other
 
     def fragment(self, key: str, launch: int) -> Fragment:
-        nodes, inputs, parts = pickle.loads(zlib.decompress(self._fragments[key]))
+        fragment: Fragment = pickle.loads(zlib.decompress(self._fragments[key]))
         locations = self._decoded
-        for node, number in zip(nodes, self._places[launch], strict=True):
+        for node, number in zip(fragment.nodes, self._places[launch], strict=True):
             node.location = locations[number]
-        return Fragment(inputs, tuple(Part(*x) for x in parts))
+        return fragment
 
     def parameter(self, number: int) -> Location | None:
         found = self._decoded[self._parameters[number]]
@@ -82,15 +82,8 @@ class SideTable:
         return self._decoded[self._largest]
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, x: object) -> Any:
-        return (type(None), ()) if isinstance(x, Location) else NotImplemented
-
-
 def _pickled(fragment: Fragment) -> bytes:
-    """Nodes come first, operands before their users, so that pickle need not recurse through them."""
-    parts = [(x.axes, x.members, x.outputs) for x in fragment.parts]
-    _Pickler(file := io.BytesIO()).dump((fragment.nodes, fragment.inputs, parts))
+    PicklerWithoutLocations(file := io.BytesIO()).dump(fragment)
     return zlib.compress(file.getvalue(), 1)
 
 

@@ -332,8 +332,8 @@ def test_a_last_bit_that_decides_a_later_test_is_no_mistranslation(comparing):
 
 
 def test_a_program_that_is_wrong_only_when_fused_runs_unfused(comparing, monkeypatch, capsys):
-    def import_trace(trace, pattern, real=programs.import_trace):
-        return real(trace._replace(plans=trace.plans[::-1]), pattern)
+    def import_trace(trace, *rest, real=programs.import_trace):
+        return real(trace._replace(plans=trace.plans[::-1]), *rest)
 
     monkeypatch.setattr(programs, "import_trace", import_trace)
     for x in torch.randn(2, 5):

@@ -33,7 +33,7 @@ def computed(device, *values):
     return (torch.tensor(values, device=device) * 1.0).long()
 
 
-@pytest.mark.parametrize("seed", [*range(1, 7), *map(slow, range(7, 28))])
+@pytest.mark.parametrize("seed", [1, 2, 3, 5, *map(slow, (4, *range(6, 28)))])
 def test_a_random_script(seed):
     with using_torch(HOST | {"memory_bytes": random_scripts.MEMORY}) as engine:
         random_scripts.check(seed, engine)

@@ -1,13 +1,19 @@
 """Sizes that change from step to step."""
 
+import functools
+import gc
 import random
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from gingham.graph.sizes import ALWAYS_SERVED
+from tests.helpers.faulty_driver import editing_source
 from tests.helpers.harness import assert_no_alarm, slow
-from tests.helpers.sized_cases import CASES, with_gradient
-from tests.helpers.torch_harness import using_torch
+from tests.helpers.sized_cases import CASES, weights, with_gradient
+from tests.helpers.torch_harness import HOST, assert_agrees, using_torch
 
 TEACHING = [(11, 18), (14, 23), (21, 10), (30, 13)]
 EDGES = [2, 3, 5, 13, 15, 16, 17, 31, 32, 33, 63, 64, 65]
@@ -35,3 +41,180 @@ def test_each_kind_of_operation_serves_new_sizes(name, limits):
         edges = [chance.sample(EDGES, 2) for _ in range(3)]
         counts = check(engine, CASES[name], [*TEACHING, (19, 22), (29, 16), (23, 12), *edges])
     assert not any(counts[len(TEACHING) : -len(edges)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["linear", "products", "attention", "causal attention", "strided"])
+def test_matrix_units_serve_new_sizes(name, dtype):
+    torch.manual_seed(0)
+    with using_torch("emulated units", host="never") as engine:
+        sizes = [(40, 70), (51, 90), (75, 47), (64, 64), (65, 63), (47, 81)]
+        counts = check(engine, CASES[name], sizes, dtype, 64 * torch.finfo(dtype).eps)
+    assert not counts[-1]
+
+
+LINKS = [
+    lambda x: (x * x[:, :1] + 1).tanh(),
+    lambda x: x - x.mean(2, keepdim=True),
+    lambda x: x.softmax(1),
+    lambda x: x.transpose(1, 2),
+    lambda x: torch.cat([x, x[:, :1] * 2], 1),
+    lambda x: x[:, :, 1:],
+    lambda x: x[:, ::2],
+    lambda x: x.flip(1).cumsum(2) / 4,
+    lambda x: F.pad(x, (0, 0, 1, 2)),
+    lambda x: (x @ x.mT @ x).sin(),
+    lambda x: x.reshape(3, 1, -1, 8).repeat(1, 2, 1, 1),
+    lambda x: F.layer_norm(x + weights(x, 8), [8]),
+]
+AWKWARD = [0, 1, 2, 3, 7, 13, 15, 16, 17, 31, 32, 33, 64, 67]
+
+
+@pytest.mark.parametrize(
+    ("limits", "seed"),
+    [(HOST, 0), ("gpu", 1), *(slow(x, n) for n in range(2, 14) for x in ("cpu", "gpu", "vulkan"))],
+    ids=str,
+)
+def test_random_chains_are_right_at_awkward_sizes(limits, seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    links = chance.sample(LINKS, 2 if seed < 2 else 5)
+    sizes = [*TEACHING[:2], *(chance.sample(AWKWARD, 2) for _ in range(4 if seed < 2 else 10))]
+    with using_torch(limits, host="never") as engine:
+        check(engine, lambda x: functools.reduce(lambda y, f: f(y), links, x), sizes)
+
+
+def test_a_size_past_the_range_gets_another_program():
+    with using_torch("cpu", host="never") as engine:
+        for n in (5, 7, 2, ALWAYS_SERVED, ALWAYS_SERVED + 1):
+            x, before = torch.randn(n), len(engine.loaded)
+            torch.testing.assert_close(x.cuda().square().sum().cpu(), x.square().sum())
+            assert (len(engine.loaded) > before) == (n not in (2, ALWAYS_SERVED))
+
+
+def wrong_cosine(condition):
+    def edit(text):
+        table = re.search(r"vz\d+ = (in\d+)\[0\]", text)
+        return text.replace("= cos(", f"= {table[1]}[0] {condition} ? 2 : cos(") if table else text
+
+    return editing_source(edit)
+
+
+@pytest.mark.parametrize("condition", ["% 16 == 0", slow("% 16 == 15"), "> 200"])
+def test_a_kernel_that_is_wrong_only_at_some_sizes_is_repaired(condition, tmp_path):
+    with using_torch("cpu", wrong_cosine(condition), cache_dir=tmp_path, host="never") as engine:
+        for n in (37, 45, 50, 53, 41, 48, 47, 128, 301):
+            x = torch.randn(n)
+            torch.testing.assert_close(x.cuda().cos().cpu(), x.cos())
+    assert [(x.blame, x.repair) for x in engine.report.findings] == [("device", "own cos")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["twice", "strict"])
+def test_changing_sizes_give_the_same_bits_in_each_mode(mode):
+    def run(**settings):
+        torch.manual_seed(0)
+        with using_torch("gpu", host="never", **settings) as engine, assert_no_alarm(engine):
+            inputs = [torch.randn(3, n, m, 8).cuda() for n, m in TEACHING * 2]
+            return [[y.cpu() for y in with_gradient(CASES["gathered"], x)] for x in inputs]
+
+    torch.testing.assert_close(run(check=mode), run(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_memory_stays_bounded_over_thousands_of_shapes(monkeypatch):
+    def hold_after(count):
+        for _ in range(count):
+            x = torch.ones(chance.randint(50, 500), chance.randint(50, 500))
+            assert (x.cuda() * 2).sum().item() == 2 * x.numel()
+        gc.collect()
+        return len(gc.get_objects()), engine.device.pool.reserved, len(engine.loaded)
+
+    monkeypatch.setattr("gingham.frontends.pytorch.compiling.planner.MOST_PLANS", 64)
+    chance = random.Random(0)
+    with using_torch("cpu", host="never") as engine:
+        early, late = hold_after(1000), hold_after(3000)
+    assert late[0] - early[0] < 20_000 and late[1] < 64 << 20 and late[2] == early[2]
+
+
+NUMBERS = {
+    "roll": lambda x, n: x.roll(n, 1),
+    "diagonal": lambda x, n: x.triu(n),
+    "delta": lambda x, n: F.huber_loss(x, x * 3, delta=n / 4),
+    "scale": lambda x, n: F.scaled_dot_product_attention(*[x[None, None]] * 3, scale=1 / n),
+    "eps": lambda x, n: F.layer_norm(x, [16], eps=n / 100),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_a_number_that_changes_recompiles_once_at_most(name):
+    x = torch.randn(16, 16)
+    with using_torch(host="never") as engine:
+        for n in (4, 2, 0, 3, 5, 6) if name == "diagonal" else range(2, 7):
+            torch.testing.assert_close(NUMBERS[name](x.cuda(), n).cpu(), NUMBERS[name](x, n))
+    assert len(engine.loaded) <= 2
+
+
+def test_an_inner_loop_does_not_earn_a_program_for_each_batch():
+    with using_torch(check="off") as engine:
+        for n in range(5, 15):
+            x = torch.ones(n).cuda()
+            assert [(x * 2).sum().item() for _ in range(6)] == [2 * n] * 6
+    assert len(engine.loaded) <= 3
+
+
+@pytest.mark.slow
+def test_episodes_of_any_length_take_the_same_programs():
+    def gradient(device, length):
+        w = torch.ones(3).to(device).requires_grad_()
+        steps = [(w * (n + 0.5)).sin().sum(0, keepdim=True) for n in range(length)]
+        sum(steps).backward()
+        return w.grad.cpu()
+
+    with using_torch(check="off") as engine:
+        for length in (*range(9, 50, 3), 0, *range(10, 50, 3)):
+            if length:
+                torch.testing.assert_close(gradient("cuda", length), gradient("cpu", length))
+            else:
+                engine.loaded.clear()
+    assert len(engine.loaded) <= 2
+
+
+@pytest.mark.parametrize("how", ["sum", "mean", "amax"])
+@pytest.mark.parametrize(("dim", "places"), [(0, (7, 1, 1)), (1, (3, 7, 1)), (2, (1, 1, 7))])
+def test_a_scatter_with_an_expanded_index_moves_whole_rows(dim, places, how):
+    def run(device):
+        x, shape = torch.randn(3, 5, 4), [7 if a == dim else n for a, n in enumerate((3, 5, 4))]
+        index = torch.randint(x.shape[dim], places).to(device).expand(shape)
+        updates = torch.randn(shape).to(device)
+        return x.to(device).scatter_reduce(dim, index, updates, how, include_self=False)
+
+    with using_torch(host="never", check="off") as engine:
+        assert_agrees(engine, run)
+
+
+def test_a_mask_in_a_result_costs_no_audit_and_an_overflow_is_still_explained():
+    def masked(x):
+        return (x.sum(1) @ x).exp().masked_fill(x[0] > 0, -torch.inf).cpu()
+
+    with using_torch("cpu", host="never") as engine:
+        counts, x = engine.report.counts, torch.tensor([[1.0, -1, -2]] * 3)
+        assert torch.equal(masked(x.cuda()).isinf(), masked(x).isinf())
+        assert counts["calls replayed"] == 1 and not engine.report.findings
+        (x.cuda() * -100).exp().cpu()
+    assert [x.blame for x in engine.report.findings] == ["model"]
+
+
+@pytest.mark.parametrize("function", [torch.unique, torch.unique_consecutive])
+@pytest.mark.parametrize("dim", [None, 0, -2])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bool])
+def test_distinct_values_are_found_on_the_device(function, dim, dtype):
+    torch.manual_seed(0)
+    with using_torch(host="never", check="off"):
+        for shape in [(1, 1, 1), (4, 2, 2), *([(2, 19, 2)] if dim else [(19, 2, 1)])]:
+            x = torch.randint(-1, 1, shape).to(dtype)
+            got, want = (
+                function(y, return_inverse=True, return_counts=True, dim=dim) for y in (x.cuda(), x)
+            )
+            torch.testing.assert_close([y.cpu() for y in got], list(want))

@@ -25,6 +25,7 @@ class SpirvModule:
         self.capabilities = {"Shader", "PhysicalStorageBufferAddresses"}
         self.code: list[str] = []
         self._declarations: dict[str, str] = {}
+        self._types: dict[tuple[DType, int], str] = {}
         self._decorations: list[str] = []
         self._interface: list[str] = []
         self._variables: list[str] = []
@@ -48,14 +49,17 @@ class SpirvModule:
         return name
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
+        if (dtype, lanes) not in self._types:
+            self._types[dtype, lanes] = self._new_type(dtype, lanes)
+        return self._types[dtype, lanes]
+
+    def _new_type(self, dtype: DType, lanes: int) -> str:
         if lanes > 1:
             scalar = self.type(dtype)
             return self.declare(f"{scalar}x{lanes}", f"OpTypeVector {scalar} {lanes}")
         if dtype == BOOL:
             return self.declare("%bool", "OpTypeBool")
-        if (name := f"%{dtype.name}") in self._declarations:
-            return name
-        width = bits(dtype)
+        name, width = f"%{dtype.name}", bits(dtype)
         if is_float(dtype):
             self.capabilities.add(FLOAT_CAPABILITIES.get(dtype, "Shader"))
             return self.declare(name, f"OpTypeFloat {width}" + " BFloat16KHR" * (dtype == BF16))

@@ -5,12 +5,14 @@ they decide what is empty and what broadcasts.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from gingham.graph.sizes import SMALLEST, Symbolic
+from gingham.graph.sizes import SMALLEST, Symbolic, evaluator
+
+NESTED = tuple, list
 
 
 class Form:
@@ -27,17 +29,22 @@ def form_for(skeleton: Hashable) -> Form:
 
 
 def mapped(x: Any, change: Callable[[int], int]) -> Any:
-    """The same tuples and lists, with each size in them changed."""
-    kind = type(x)
-    if kind is int:
-        return change(x) if x > 1 else -change(-x) if x < -1 else x
-    if kind is tuple or kind is torch.Size:
-        return tuple([mapped(y, change) for y in x])
-    if isinstance(x, tuple):
-        return tuple.__new__(kind, [mapped(y, change) for y in x])
-    if kind is list:
-        return [mapped(y, change) for y in x]
-    return change(x) if kind is Symbolic else x
+    """The same tuple or list, with each size in it changed."""
+    parts = [
+        (change(y) if y > 1 else -change(-y) if y < -1 else y)
+        if (kind := type(y)) is int
+        else mapped(y, change)
+        if isinstance(y, NESTED)
+        else change(y)
+        if kind is Symbolic
+        else y
+        for y in x
+    ]
+    return parts if type(x) is list else tuple.__new__(_kind_of(x), parts)
+
+
+def _kind_of(x: tuple[Any, ...]) -> type[tuple[Any, ...]]:
+    return tuple if type(x) is torch.Size else type(x)
 
 
 def parted(x: Any) -> tuple[Hashable, tuple[int, ...]]:
@@ -49,3 +56,25 @@ def parted(x: Any) -> tuple[Hashable, tuple[int, ...]]:
         return SMALLEST
 
     return mapped(x, take), tuple(sizes)
+
+
+def builder(x: Any) -> Callable[[Sequence[int]], Any]:
+    """From the symbols' values to the same with plain sizes, many times as fast as `mapped`."""
+    sizes: list[int] = []
+    scope: dict[str, Any] = {"new": tuple.__new__}
+
+    def named(value: object) -> str:
+        scope[name := f"c{len(scope)}"] = value
+        return name
+
+    def spelled(y: Any) -> str:
+        if type(y) is Symbolic:
+            sizes.append(y)
+            return f"v[{len(sizes) - 1}]"
+        if not isinstance(y, NESTED):
+            return named(y)
+        parts = f"[{','.join(map(spelled, y))}]"
+        return parts if isinstance(y, list) else f"new({named(_kind_of(y))}, {parts})"
+
+    build, values_at = eval(f"lambda v: {spelled(x)}", scope), evaluator(sizes)
+    return lambda symbols: build(values_at(symbols))

@@ -36,6 +36,7 @@ BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 sequence_number = _C._autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
 without_any_autocast = _C._DisableAutocast
+is_zero = torch.Tensor._is_zerotensor
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
 tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
 DeviceContext = torch.utils._device.DeviceContext
@@ -215,3 +216,13 @@ def print_from(copy: Callable[[Tensor], Tensor]) -> None:
     module = sys.modules["torch._tensor_str"]
     original = module._tensor_str
     vars(module)["_tensor_str"] = lambda tensor, indent: original(copy(tensor), indent)
+
+
+SCALER_START = "_lazy_init_scale_growth_tracker"
+
+
+def move_scale(scaler: Any, device: Any) -> None:
+    scaler._scale, scaler._growth_tracker = (
+        scaler._scale.to(device),
+        scaler._growth_tracker.to(device),
+    )

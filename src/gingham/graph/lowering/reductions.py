@@ -10,15 +10,16 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from gingham.base.dtypes import I32, DType, extremes, is_float, widened
+from gingham.base.dtypes import I32, DType, extremes, is_float, is_integer, widened
 from gingham.base.errors import UnsupportedError
 from gingham.base.target import ceil_div
 from gingham.graph.nodes import Constant, Elementwise, Graph, Node, Parameter, Reduce, ancestors
-from gingham.graph.sizes import bounded, surely_at_most
+from gingham.graph.sizes import bounded, surely_at_most, typical
 from gingham.graph.tensor import Function, Tensor, apply, iota, scalar, where
 
 Comparison = Callable[[Tensor, Tensor], Tensor]
-SCAN_BLOCK = 16
+SCAN_BLOCK, WIDE_SCAN_BLOCK, SHORT_SCAN = 16, 64, 1 << 14
+"""Wide blocks take more work and fewer launches, which suits the counts in a short sort."""
 ORDERED_UP_TO = 64
 """So few terms are one run, as pooling's tie-breaking expects."""
 TREE_RADIX = 32
@@ -188,13 +189,15 @@ def running_totals(
     """
     *batch, length = operands[0].shape
     last = [len(batch) + 1]
+    is_short = typical(operands[0].size) <= SHORT_SCAN and is_integer(operands[0].dtype)
+    block = WIDE_SCAN_BLOCK if is_short else SCAN_BLOCK
 
     def padded(tensors: Sequence[Tensor], before: int, after: int) -> list[Tensor]:
         return [
             x.pad_axis(-1, before, after, fill) for x, fill in zip(tensors, identities, strict=True)
         ]
 
-    if bounded(length, SCAN_BLOCK):
+    if bounded(length, block):
         shape = (*batch, length, length)
         is_due, axes = iota(shape, -1) <= iota(shape, -2), [*range(len(batch)), *last]
         prefixes = [
@@ -202,13 +205,11 @@ def running_totals(
             for x, fill in zip(operands, identities, strict=True)
         ]
         return reduce(prefixes, identities, last, function)
-    count = ceil_div(length, SCAN_BLOCK)
-    blocks = [
-        x.reshape(*batch, count, SCAN_BLOCK) for x in padded(operands, 0, -length % SCAN_BLOCK)
-    ]
+    count = ceil_div(length, block)
+    blocks = [x.reshape(*batch, count, block) for x in padded(operands, 0, -length % block)]
     block_totals = running_totals(reduce(blocks, identities, last, function), identities, function)
     earlier = [
         x.reshape(*batch, count, 1).broadcast(blocks[0].shape) for x in padded(block_totals, 1, -1)
     ]
     totals = function(*earlier, *running_totals(blocks, identities, function))
-    return [x.reshape(*batch, count * SCAN_BLOCK).slice_axis(-1, slice(length)) for x in totals]
+    return [x.reshape(*batch, count * block).slice_axis(-1, slice(length)) for x in totals]

@@ -65,10 +65,17 @@ def on_cpu(trace: Trace, numbers: Sequence[Any], inputs: BySlot) -> BySlot:
 
 class TraceComparison(comparison.Comparison):
     def __init__(
-        self, work: Work, inputs: BySlot, executable: Executable, arguments: Sequence[Allocation]
+        self,
+        work: Work,
+        inputs: BySlot,
+        executable: Executable,
+        arguments: Sequence[Allocation],
+        key: str,
     ) -> None:
+        """The `key` is the same for the same program in every run."""
         super().__init__(local.engine(), executable, arguments)
         self.work, self.inputs, self._plans = work, inputs, work.trace.plans
+        self._passed, self._key = AuditCache(executable.device), key
         self._is_whole = self.is_asked or (executable.device.checked and self._fits_the_cpu())
 
     def _fits_the_cpu(self) -> bool:
@@ -100,7 +107,17 @@ class TraceComparison(comparison.Comparison):
         plans, report, self.results = self._plans, self.report, results
         if not self._is_whole:
             return False
+        is_routine = not (
+            self.is_asked
+            or plans[0] in _suspects
+            or self.executable.device.settings.check == "strict"
+        )
+        if is_routine and self._key in self._passed:
+            self.record(Agreement(), PROGRAMS_COMPARED)
+            return False
         found = self.outcome(results)
+        if is_routine and found and not found.divergence:
+            self._passed.add(self._key)
         if len(plans) == 1 and plans[0] in _suspects:
             _suspects.remove(plans[0])
             if not (found and found.divergence):  # These values may have hidden a fault.
@@ -130,7 +147,7 @@ class TraceComparison(comparison.Comparison):
         notices.stays_on_cpu("torch", _name_of(plan), why, f" at {place}" * bool(place.source))
 
     def _compare_each(self) -> None:
-        passed, report = AuditCache(self.executable.device), self.report
+        passed, report = self._passed, self.report
         for plan, numbers in zip(self._plans, self.work.numbers, strict=True):
             if plan in _sampled or not (plan.writes or plan.results):
                 continue

@@ -38,14 +38,19 @@ def judge(
     precision, replay = precision_of(trace), CpuReplay(trace, numbers)
     # What starts from nothing, as Adam's moments do, counts as a variable too.
     inputs = dict(zip(trace.inputs, given, strict=True))
-    olds = [inputs.get(x, np.zeros_like(y)) for x, y in zip(trace.outputs, got, strict=True)]
+    olds = [
+        inputs[x] if x in inputs else np.zeros(y.shape, y.dtype)
+        for x, y in zip(trace.outputs, got, strict=True)
+    ]
 
     def against(baseline: Baseline, results: Sequence[Array]) -> Agreement | None:
         if trace.unwatched and not all(np.isfinite(x).all() for x in (*results, *baseline.results)):
             return None
         # The CPU may overflow on its way to a result that exists.
         pairs = zip(results, baseline.results, strict=True)
-        results = [np.where(np.isfinite(y), x, y) for x, y in pairs]
+        results = [
+            x if (exists := np.isfinite(y)).all() else np.where(exists, x, y) for x, y in pairs
+        ]
         return agreement.of_step(results, olds, baseline, precision, explain)
 
     def explain(number: int, ours: str, theirs: str) -> Divergence:

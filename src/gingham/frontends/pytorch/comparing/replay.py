@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gingham.base.dtypes import U8, Array
 from gingham.engine.comparison import RefusedError
+from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.compiling import views
 from gingham.frontends.pytorch.compiling.plans import Plan, call_with, undisturbed
 from gingham.frontends.pytorch.compiling.traces import Trace
@@ -45,7 +47,7 @@ def run_step(
 
     def stored(layout: Layout, offset: int) -> Tensor:
         if (slot := next(unused)) not in storages:
-            storages[slot] = torch.zeros(layout.nbytes, dtype=torch.uint8, device="cpu")
+            storages[slot] = torch.from_numpy(np.zeros(layout.nbytes, U8))
         return layout.over(storages[slot], offset)
 
     def copied(layout: Layout, offset: int) -> Tensor:
@@ -62,9 +64,18 @@ def run_step(
     for cell in plan.writes if exactly else ():
         Tensor.copy_(*operands[cell])
     results = returned if isinstance(returned, tuple | list) else [returned]
+    taken = {storages[x].data_ptr() for x in slots[: len(plan.operands)]}
     for layout, x in zip(plan.results, results, strict=False):
-        if layout and (target := stored(layout, 0)).numel() == x.numel():
+        if layout and _can_stand_for(x, layout) and x.untyped_storage().data_ptr() not in taken:
+            storages[next(unused)] = torch.from_numpy(bytes_of(x))
+            taken.add(x.untyped_storage().data_ptr())
+        elif layout and (target := stored(layout, 0)).numel() == x.numel():
             target.copy_(x.reshape(layout.shape))
+
+
+def _can_stand_for(x: Tensor, layout: Layout) -> bool:
+    is_plain = not (x.is_conj() or x.is_neg() or x.storage_offset() or private.is_zero(x))
+    return is_plain and Layout.of(x) == layout and x.untyped_storage().nbytes() == layout.nbytes
 
 
 class CpuReplay:
@@ -86,7 +97,7 @@ class CpuReplay:
         trace, numbers, kept = self.trace, iter(self.numbers), set(self.trace.outputs)
         with undisturbed():
             storages = {
-                slot: torch.tensor(x.view(U8), device="cpu")
+                slot: torch.from_numpy(x.view(U8).copy())
                 for slot, x in zip(trace.inputs, inputs, strict=True)
             }
             for step, (plan, slots) in enumerate(zip(trace.plans, trace.slots, strict=True)):

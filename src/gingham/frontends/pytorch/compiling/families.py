@@ -4,7 +4,8 @@ Its first trace gets a program for exactly those sizes, since most scripts have 
 which sizes move, and gets a general program. A later one gets another only if that guess proves too narrow.
 
 Fixed sizes are a little faster, though. So sizes that come several times in a row get their own program too,
-unless the family has shown that it changes them at every step.
+unless the family has shown that it changes them at every step. Each such program takes a longer streak than the
+last, or an inner loop would earn one for every batch.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.size_patterns import SizePattern, Symbols
 from gingham.frontends.pytorch.compiling.traces import Trace, Work
 
-STREAK, MOST_BROKEN_STREAKS = 4, 1
+STREAK, STREAK_GROWTH, MOST_BROKEN_STREAKS = 4, 8, 1
 MOST_SAMPLES = 16
 _form_of, _sizes_of = map(operator.attrgetter, ("form", "sizes"))
 
@@ -50,12 +51,13 @@ class GeneralTrace:
         return self.pattern.match(self._sizes(plans))
 
 
-class Family:
+class TraceFamily:
     def __init__(self, first: Trace) -> None:
         self.first, self._samples = first, [first.plans]
         self.rigid: set[int] = set()
         """Steps whose sizes move, and whose rules need to know them."""
         self._latest, self._streak, self.broken_streaks = first.plans, STREAK, 0
+        self._wanted_streak = STREAK
 
     def has_settled(self, trace: Trace) -> bool:
         """For each call that has no program of fixed sizes: whether it should get one."""
@@ -64,7 +66,10 @@ class Family:
         else:
             self.broken_streaks += self._streak < STREAK
             self._latest, self._streak = trace.plans, 1
-        return self._streak >= STREAK and not self.changes_often
+        if self._streak < self._wanted_streak or self.changes_often:
+            return False
+        self._wanted_streak *= 1 if trace.plans == self.first.plans else STREAK_GROWTH
+        return True
 
     @property
     def changes_often(self) -> bool:

@@ -59,6 +59,7 @@ def import_trace(trace: Trace, pattern: ScalarPattern, symbols: int = 0) -> tupl
     importer = _TraceImporter(trace.inputs, pattern)
     for step, (plan, slots) in enumerate(zip(trace.plans, trace.slots, strict=True)):
         importer.lower(step, plan, slots, trace.guarded[step])
+        importer.settle(plan.written(slots))
     return importer.finish(trace.outputs, symbols)
 
 
@@ -103,9 +104,9 @@ class _TraceImporter:
 
         arguments = operator.in_order(*operator.call_of(plan.signature, tensor, self._number))
         types = [x and (x.shape, views.dtype_of(x)) for x in plan.results]
-        op = AtenOp(types)
+        op = AtenOp(types, {id(x): layout.strides for x, _, layout, _ in operands})
         values = operator.rule.lower(op, arguments, operator.is_in_place)
-        changed, writes = [], []
+        writes = []
         cell_of = {id(x[0]): cell for cell, x in enumerate(operands)}
         for target, value in op.writes:
             if id(target) not in cell_of:
@@ -117,12 +118,10 @@ class _TraceImporter:
                 layout, value = layout._replace(dtype=torch.uint8), fitted(value, layout.shape, U8)
             self.flats[slot] = views.written(self._flat(slot, layout, ""), layout, offset, value)
             self.versions[slot] += 1
-            changed.append(slot)
             writes.append(cell)
         for result, value in zip(plan.results, values, strict=True):
             if result:
-                changed.append(slot := next(unused))
-                self.flats[slot] = self._new(result, value)
+                self.flats[next(unused)] = self._new(result, value)
         for complaint, value in op.guards if is_guarded else ():
             self.complaints.append((step, complaint))
             is_first = value.ne(IN_RANGE) & self.alarm.slice(range(1)).eq(0)
@@ -133,7 +132,6 @@ class _TraceImporter:
             for node in nodes:
                 node.locate(self.here)
             self.repeated |= zip(nodes, self.tables.setdefault(tabulation, nodes), strict=True)
-        self._settle(changed)
         holders = {x.node: cell for cell, (x, *_) in enumerate(operands) if isinstance(x, Tensor)}
         return writes, [(holders[x.node], limit) for x, limit in op.limits if x.node in holders]
 
@@ -181,7 +179,7 @@ class _TraceImporter:
         node = Node(Parameter(-1), (), dtype, 1, self.here)
         return Tensor(self.scalars.setdefault(dtype, {}).setdefault(place, node), ())
 
-    def _settle(self, slots: Sequence[int]) -> None:
+    def settle(self, slots: Sequence[int]) -> None:
         """Gives the new nodes their location and their order in memory, before a later rule sees them."""
         roots = [self.flats[x].node for x in slots] + [self.alarm.node]
         new: dict[Node, Node] = {}

@@ -82,6 +82,14 @@ class Plan:
         counts = (max(x.nbytes // x.dtype.itemsize, SMALLEST) for x in self.operands)
         return *parted((self.signature, self.results))[1], *counts
 
+    @property
+    def sizeless(self) -> dict[str, Any]:
+        """Those of its attributes that all plans of its form share."""
+        names = ["scalars", "pack", "obstacle", "form", "usual"]
+        names += ["ignores_first"] * (self.operator.name not in OVERWRITING)
+        names += ["is_mirrored"] * _any_inexact(self._made_and_read()[0])
+        return {name: getattr(self, name) for name in names}
+
     def with_sizes(self, sizes: Sequence[int]) -> Plan:
         """They may be symbolic. Its limits stay as they are."""
         unused = iter(sizes)
@@ -104,13 +112,16 @@ class Plan:
         """The value of its first cell makes no difference."""
         return self.operator.name in OVERWRITING and is_whole(self.operands[0])
 
+    def _made_and_read(self) -> tuple[list[Layout], list[Layout]]:
+        layouts, count = self.layouts, len(self.operands)
+        made = [layouts[x] for x in self.written(range(len(layouts)))]
+        return made, [] if self.operator.name == "_to_copy" else layouts[self.ignores_first : count]
+
     @functools.cached_property
     def is_mirrored(self) -> bool:
         """It makes a few integers, which the CPU gives exactly and at little cost."""
-        layouts, count = self.layouts, len(self.operands)
-        made = [layouts[x] for x in self.written(range(len(layouts)))]
-        read = [] if self.operator.name == "_to_copy" else layouts[self.ignores_first : count]
-        if any(x.dtype.is_floating_point or x.dtype.is_complex for x in (*made, *read)):
+        made, read = self._made_and_read()
+        if _any_inexact([*made, *read]):
             return False
         sizes = [x.reach for x in made] + [math.prod(x.shape) for x in read if not self.limits]
         return self.operator.is_aten and max(sizes, default=0) <= LARGEST_ON_CPU
@@ -125,6 +136,10 @@ class Plan:
         highs = [(torch.finfo if x in floats else torch.iinfo)(x).max for x in dtypes]
         high = min(highs, default=math.inf)
         return -high if floats == dtypes else math.ulp(0), high
+
+
+def _any_inexact(layouts: Sequence[Layout]) -> bool:
+    return any(x.dtype.is_floating_point or x.dtype.is_complex for x in layouts)
 
 
 def call_with(

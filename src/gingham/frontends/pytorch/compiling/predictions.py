@@ -17,7 +17,7 @@ from gingham.frontends.pytorch.compiling.importer import try_rule
 from gingham.frontends.pytorch.compiling.plans import Plan, rehearse
 from gingham.frontends.pytorch.compiling.signatures import Signature
 from gingham.frontends.pytorch.compiling.size_patterns import SizePattern, Symbols
-from gingham.frontends.pytorch.forms import mapped, parted
+from gingham.frontends.pytorch.forms import builder, parted
 from gingham.graph.sizes import SMALLEST, assuming, evaluator, symbols_in
 
 MOST_SKELETONS, MOST_FOR_ONE = 4096, 64
@@ -32,13 +32,12 @@ class Prediction:
         self._count = len(parted(plan.signature)[1])
         at_start = [x if place in plan.scalars else 0 for place, x in enumerate(numbers)]
         with assuming(pattern.solve(plan.sizes)) as margins:
-            self._general = try_rule(plan.with_sizes(pattern.sizes), at_start)
+            general = try_rule(plan.with_sizes(pattern.sizes), at_start)
         self.is_rigid = any(-x in margins and len(symbols_in([x])) == 1 for x in margins)
         """Its rule needs to know a size."""
         self._margins = evaluator([0, *margins])
-        self._parts = self._general.operands, self._general.results, self._general.limits
-        self._inner = parted(self._parts)[1]
-        self._inner_at = evaluator(self._inner)
+        self._parts_at = builder((general.operands, general.results, general.limits))
+        self._shared = plan.sizeless | {"writes": general.writes, "guards": general.guards}
         self._box = next((x for x in self._boxes() if self._holds_in(x, at_start)), None)
 
     def _boxes(self) -> list[Box]:
@@ -82,11 +81,10 @@ class Prediction:
     def _at(self, signature: Signature, symbols: Symbols, sizes: tuple[int, ...]) -> Plan | None:
         if min(self._margins(symbols)) < 0 or not self._pattern.covers(symbols):
             return None
-        values, general = iter(self._inner_at(symbols)), self._general
-        operands, results, limits = mapped(self._parts, lambda _: next(values))
-        rest = general.pack, general.writes, general.guards, limits
-        plan = Plan(signature, operands, general.scalars, results, *rest)
-        vars(plan).update(form=self._example.form, sizes=sizes)
+        operands, results, limits = self._parts_at(symbols)
+        plan = object.__new__(Plan)  # Its constructor would take as long as all the rest.
+        own = {"operands": operands, "results": results, "limits": limits, "sizes": sizes}
+        vars(plan).update(self._shared, signature=signature, **own)
         return plan
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from cachetools import LRUCache
 
 from gingham.base.dtypes import I64
+from gingham.base.files import digest, source_digest
 from gingham.engine import local
 from gingham.frontends.pytorch.compiling.families import GeneralTrace
 from gingham.frontends.pytorch.compiling.importer import Interface, import_trace
@@ -30,7 +31,8 @@ from gingham.runtime.memory import Allocation
 from gingham.runtime.planning import compile_graph
 from gingham.runtime.program import Program
 
-MOST_CALLERS = 128
+MOST_CALLERS, LONG_TRACE, MOST_FLAGS = 128, 100, 256
+FLAG = "flag"
 
 
 @dataclasses.dataclass
@@ -49,10 +51,8 @@ class CompiledTrace:
         """It takes these numbers, and all that the `old` one did."""
         self.general, self._trace = general, general.trace if general else work.trace
         trace, numbers = self._trace, work.all_numbers()
-        roles = [x.operator for x, own in zip(trace.plans, work.numbers, strict=True) for _ in own]
-        settings = {x for x in set(roles) if x.rule and x.rule.has_settings}
-        self.pattern: ScalarPattern = ScalarPattern(
-            numbers, roles, old.pattern if old else None, settings
+        self.pattern: ScalarPattern = _pattern_for(
+            work, old.pattern if old else None, bool(general)
         )
         keys = [x.key for x in trace.plans], [*map(self.pattern.key, range(len(numbers)))]
         source = repr((torch.__version__, keys, trace[1:5], sorted(trace.unwatched)))
@@ -64,6 +64,7 @@ class CompiledTrace:
             )
             if self._serves(sizes):
                 break
+        self.key = digest(source_digest(), source, attempt)
         self._uploaded: dict[int, tuple[bytes, Allocation]] = {}
         """The numbers of its last call."""
         self._tables: list[Allocation] = []
@@ -71,6 +72,8 @@ class CompiledTrace:
 
     def _compile(self, sizes: Symbols) -> tuple[Program, Interface]:
         trace, target = self._trace, local.engine().device.info.target
+        if len(trace.plans) >= LONG_TRACE:
+            local.engine().expect_many_kernels()
         unwatched = [n for n, slot in enumerate(trace.outputs) if slot in trace.unwatched]
         with assuming(sizes) as margins:
             graph, interface = import_trace(trace, self.pattern, len(sizes))
@@ -120,3 +123,16 @@ class CompiledTrace:
                 size = value_of(size, arguments[-1].sizes if self.general else ())
                 raise StepError(step, kind, text.format(alarm[1], size=size))
         return made
+
+
+def _pattern_for(work: Work, old: ScalarPattern | None, is_general: bool) -> ScalarPattern:
+    """Where sizes move, so do the flags and counts that a script puts in small tensors."""
+    roles: list[Hashable] = []
+    for plan, numbers in zip(work.trace.plans, work.numbers, strict=True):
+        is_flag = is_general and plan.operator.name == "fill_" and plan.size <= MOST_FLAGS
+        roles += [
+            FLAG if is_flag and n in plan.scalars else plan.operator for n in range(len(numbers))
+        ]
+    operators = {x.operator for x in work.trace.plans}
+    settings = {x for x in operators if x.rule and x.rule.has_settings}
+    return ScalarPattern(work.all_numbers(), roles, old, settings, [FLAG])

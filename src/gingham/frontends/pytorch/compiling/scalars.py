@@ -30,10 +30,11 @@ class ScalarPattern:
         roles: Sequence[Hashable],
         old: "ScalarPattern | None" = None,
         settings: Container[Hashable] = (),
+        restless: Container[Hashable] = (),
     ) -> None:
         """It fits these numbers, and all that the `old` one did. Only those of one role share.
 
-        Floats in the roles of `settings` are as steady as integers.
+        Floats in the roles of `settings` are as steady as integers. No number in a `restless` role is.
         """
         leaders: dict[Hashable, int] = {}
         self.first = list(numbers)
@@ -42,7 +43,8 @@ class ScalarPattern:
         for place, x in enumerate(numbers):
             before = old and old.key(place)
             is_steady = _is_steady(x) or (roles[place] in settings and isinstance(x, float))
-            if (old.is_constant(place) and before == _bits(x)) if old else is_steady:
+            is_steady = (old.is_constant(place) and before == _bits(x)) if old else is_steady
+            if is_steady and roles[place] not in restless:
                 self.sources.append(place - len(numbers))
             else:
                 self.sources.append(leaders.setdefault((before, roles[place], _bits(x)), place))

@@ -85,6 +85,7 @@ class SchemaArgument:
         self.default = raw.default_value
         self.is_written = bool(raw.alias_info and raw.alias_info.is_write)
         self.is_out: bool = raw.is_out
+        self.is_positional = not raw.kwarg_only
         self.kind, self.is_list = kind, kind.startswith("List")
         self.item: Describer = _plain
         if "Tensor" in kind:
@@ -133,6 +134,15 @@ class Operator:
         self.generator = next(
             (n for n, x in enumerate(self.arguments) if "Generator" in x.kind), None
         )
+        has_settings = bool(self.rule and self.rule.has_settings)
+        kinds = (int, float) if has_settings else (int,)
+        moving = (
+            n + 1
+            for n, x in enumerate(self.arguments)
+            if x.item is _number and type(x.default) in kinds and x.is_positional
+        )
+        self._defaults = [x.default for x in self.arguments[: max(moving, default=0)]]
+        """Torch leaves out a number that has its default, which would make that value another program."""
         self._describers = [x.describe for x in self.arguments]
         self._named = {x.name: x for x in self.arguments}
 
@@ -160,6 +170,8 @@ class Operator:
         numbers: list[Any],
     ) -> Signature:
         """Adds to `cells` and `numbers`."""
+        if len(arguments) < len(self._defaults):
+            arguments = [*arguments, *self._defaults[len(arguments) :]]
         given = [f(x, cells, numbers) for f, x in zip(self._describers, arguments, strict=False)]
         if not options:
             return self, torch.get_default_dtype(), tuple(given), ()

@@ -51,6 +51,15 @@ def is_whole(layout: Layout) -> bool:
 
 
 def read(flat: Tensor, layout: Layout, offset: Number) -> complexes.Number:
+    distinct = tuple(
+        n if step or not n else 1 for n, step in zip(layout.shape, layout.strides, strict=True)
+    )
+    if offset.known is None and distinct != layout.shape and not layout.dtype.is_complex:
+        x = read(
+            flat, layout._replace(shape=distinct), offset
+        )  # One gather serves all its expansions.
+        assert isinstance(x, Tensor)
+        return x.broadcast(layout.shape)
     shape, address, starts = _address(layout, offset)
     size = math.prod(shape)
     if not size:

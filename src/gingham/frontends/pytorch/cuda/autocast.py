@@ -106,9 +106,15 @@ def _watch_scalers() -> None:
             recorder.note_scaling(True)
         return original(scaler, *arguments, **options)
 
+    def start(original: Any, scaler: Any, device: Any) -> None:
+        """From the host, so that the first step is the same program as the next."""
+        original(scaler, torch.device("cpu"))
+        private.move_scale(scaler, device)
+
     def update(original: Any, *arguments: Any, **options: Any) -> Any:
         recorder.note_scaling(False)
         return original(*arguments, **options)
 
+    replace(torch.amp.GradScaler, private.SCALER_START, start)
     replace(torch.amp.GradScaler, "scale", scale)
     replace(torch.amp.GradScaler, "update", update)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gingham.frontends.pytorch import private
-from gingham.frontends.pytorch.operators import random, transfers, updates
+from gingham.frontends.pytorch.operators import counts, random, transfers, updates
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recording.optimizers import is_making_state
 from gingham.frontends.pytorch.recording.recorder import recorder
@@ -19,11 +19,11 @@ from gingham.frontends.pytorch.storage import (
     Layout,
     all_bytes,
     cell_of,
-    is_ours,
     new_storage,
     new_tensor,
     storage_over,
 )
+from gingham.graph.tensor import MOST_PIECES
 
 aten = torch.ops.aten
 
@@ -89,6 +89,19 @@ def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
     )
 
 
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """A long list is joined a few at a time, so that lists of any length take the same few operations."""
+    if (
+        len(tensors) <= MOST_PIECES
+        or len({(x.dtype, x.shape, x.stride(), x.device) for x in tensors}) > 1
+    ):
+        return NotImplemented
+    starts = range(0, len(tensors), MOST_PIECES)
+    return aten.cat.default(
+        [aten.cat.default(tensors[n : n + MOST_PIECES], dim) for n in starts], dim
+    )
+
+
 def made_on_host(name: str) -> Callable[..., Any]:
     """For a table that depends on no tensor."""
 
@@ -97,100 +110,6 @@ def made_on_host(name: str) -> Callable[..., Any]:
         return transfers.to_device(getattr(aten, name)(*given, **options | {"device": "cpu"}))
 
     return make
-
-
-# Results whose size depends on the data. The mask must be read in any case, so the host counts it.
-
-
-def nonzero(x: Tensor) -> Tensor:
-    return transfers.to_device(transfers.to_host(x if x.dtype == torch.bool else x != 0).nonzero())
-
-
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _as_positions(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
-    """With masks as the positions of their ones, all on the device. None if they are so already."""
-    if not any(_is_mask(y) or not (y is None or is_ours(y)) for y in indices):
-        return None
-    positions: list[Tensor | None] = []
-    for index in indices:
-        if index is None or not _is_mask(index):
-            positions.append(index if index is None else index.to(x.device))
-            continue
-        if x.shape[len(positions) :][: index.dim()] != index.shape:
-            raise IndexError(
-                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed "
-                f"tensor {list(x.shape)} at index {len(positions)}"
-            )
-        positions += [y.to(x.device) for y in index.cpu().nonzero().unbind(1)]
-    return positions
-
-
-def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    _require_on_device(x)
-    return (
-        NotImplemented
-        if (found := _as_positions(x, indices)) is None
-        else aten.index.Tensor(x, found)
-    )
-
-
-def index_put_(
-    x: Tensor, indices: Sequence[Any], values: Tensor, accumulates: bool = False, *_: Any
-) -> Any:
-    _require_on_device(x)
-    mask, *others = indices
-    is_scalar = isinstance(values, torch.Tensor) and values.numel() == 1 and values.dtype == x.dtype
-    if (
-        is_scalar
-        and not (others or accumulates)
-        and _is_mask(mask)
-        and x.shape[: mask.dim()] == mask.shape
-    ):
-        spread = mask.to(x.device, torch.bool).view(*mask.shape, *[1] * (x.dim() - mask.dim()))
-        return x.masked_fill_(spread, values.reshape(()))
-    if (found := _as_positions(x, indices)) is None:
-        return NotImplemented
-    return aten.index_put_.default(x, found, values, accumulates)
-
-
-def _require_on_device(x: Tensor) -> None:
-    if not is_ours(x):
-        raise RuntimeError(
-            f"indices should be either on cpu or on the same device as the indexed tensor ({x.device})"
-        )
-
-
-def index_put(x: Tensor, *arguments: Any) -> Tensor:
-    return aten.index_put_.default(x.clone(), *arguments)
-
-
-def masked_select(x: Tensor, mask: Tensor) -> Any:
-    if mask.dtype != torch.bool:
-        return NotImplemented
-    x, mask = torch.broadcast_tensors(x, mask)
-    return x.flatten()[mask.flatten()]
-
-
-def repeat_interleave(counts: Tensor, **options: Any) -> Tensor:
-    return transfers.to_device(aten.repeat_interleave.Tensor(counts.cpu(), **options))
-
-
-def bincount(x: Tensor, weights: Tensor | None = None, least: int = 0) -> Any:
-    is_plain = x.dim() == 1 and x.numel() and not x.is_floating_point() and least >= 0
-    if not is_plain or (
-        weights is not None and (weights.shape != x.shape or not weights.is_floating_point())
-    ):
-        return NotImplemented
-    lowest, highest = torch.stack(x.aminmax()).tolist()
-    if lowest < 0:
-        return NotImplemented
-    x = x.long()
-    terms = torch.ones_like(x) if weights is None else weights
-    terms = terms.double() if terms.itemsize == 2 else terms
-    return terms.new_zeros(max(highest + 1, least)).index_add(0, x, terms)
 
 
 def histc(x: Tensor, *options: Any) -> Any:
@@ -220,20 +139,22 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "allclose": lambda *arguments: bool(torch.isclose(*arguments).all()),
     "arange.start": arange,
     "arange.start_step": arange,
-    "nonzero": nonzero,
-    "index.Tensor": index,
-    "index_put_": index_put_,
-    "_index_put_impl_": index_put_,
-    "index_put": index_put,
-    "masked_select": masked_select,
-    "repeat_interleave.Tensor": repeat_interleave,
-    "bincount": bincount,
+    "cat": cat,
+    "index.Tensor": counts.index,
+    "_index_put_impl_": counts.index_put_,
+    "repeat_interleave.Tensor": counts.repeat_interleave,
+    "_unique2": counts.unique,
     "histc": histc,
     "_fused_adam_.*": functools.partial(updates.fused_adam, False),
     "_fused_adamw_.*": functools.partial(updates.fused_adam, True),
     "_fused_sgd_.*": functools.partial(updates.with_like_strides, aten._fused_sgd_),
     "_fused_adagrad_.*": functools.partial(updates.with_like_strides, aten._fused_adagrad_),
     "_amp_foreach_non_finite_check_and_unscale_": unscale_,
+    **{
+        name: getattr(counts, name)
+        for name in """nonzero index_put_ index_put masked_select bincount unique_dim
+        unique_consecutive""".split()
+    },
     **{
         f"{name}.*": made_on_host(name)
         for name in """linspace logspace range tril_indices triu_indices fft_fftfreq fft_rfftfreq

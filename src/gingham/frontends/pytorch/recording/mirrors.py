@@ -74,8 +74,9 @@ def check(plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> bool:
             continue
         shape, strides, dtype, *_ = plan.operands[cell]
         size = dtype.itemsize
+        distinct = [n if step else 1 for n, step in zip(shape, strides, strict=True)]
         x = np.ndarray(
-            shape, DTYPES[dtype], data, offsets[cell] * size, [n * size for n in strides]
+            distinct, DTYPES[dtype], data, offsets[cell] * size, [n * size for n in strides]
         )
         if not low <= x.min() <= x.max() <= high:
             faults = x[((x < low) | (x > high)) & (x != ignored)]

@@ -1,9 +1,9 @@
 """Runs a trace: by the program that it had before, by a new one, or in pieces.
 
 A steady step takes the shortest way through `_call`: its trace has a program, its numbers fit that program's
-pattern, and the program has been compared with torch's CPU. A trace of new sizes takes a general
-program of its family. A trace is cut into pieces if only its start fits in memory, if the comparison has cast
-doubt on some of its operations, or if the rules of some serve only one size at a time.
+pattern, and the program has been compared with torch's CPU. A trace of new sizes takes a general program of
+its family. A trace is cut into pieces if it holds a loop of varying length, if only its start fits in memory,
+or around operations that the comparison has cast doubt on, or whose rules serve only one size.
 """
 
 import functools
@@ -19,7 +19,8 @@ from gingham.frontends.notices import gingham_failed
 from gingham.frontends.pytorch.comparing import comparison
 from gingham.frontends.pytorch.comparing.comparison import BySlot, TraceComparison
 from gingham.frontends.pytorch.compiling import pieces
-from gingham.frontends.pytorch.compiling.families import Family, family_key
+from gingham.frontends.pytorch.compiling.families import TraceFamily, family_key
+from gingham.frontends.pytorch.compiling.laps import Laps
 from gingham.frontends.pytorch.compiling.programs import CompiledTrace, StepError
 from gingham.frontends.pytorch.compiling.size_patterns import Symbols
 from gingham.frontends.pytorch.compiling.traces import Trace, Work
@@ -32,10 +33,11 @@ MOST_PROGRAMS, MOST_IN_A_FAMILY = 512, 8
 class Runner:
     def __init__(self) -> None:
         self._compiled: LRUCache[Trace, CompiledTrace] = LRUCache(MOST_PROGRAMS)
-        self._families: LRUCache[Hashable, tuple[Family, list[CompiledTrace]]] = LRUCache(
+        self._families: LRUCache[Hashable, tuple[TraceFamily, list[CompiledTrace]]] = LRUCache(
             MOST_PROGRAMS
         )
         """Each with its general programs, the latest first."""
+        self._laps = Laps()
         self._compared = weakref.WeakSet[CompiledTrace]()
         self._misfused = weakref.WeakSet[CompiledTrace]()
         """Their operations are right one by one, and wrong together."""
@@ -74,7 +76,7 @@ class Runner:
         if compiled in self._compared and not local.engine().observer.wants_comparison(executable):
             return dict(zip(trace.outputs, compiled.call(executable, arguments), strict=False))
         return self._call_and_compare(
-            compiled, TraceComparison(work, inputs, executable, arguments)
+            compiled, TraceComparison(work, inputs, executable, arguments, compiled.key)
         )
 
     def _program_for(
@@ -85,7 +87,9 @@ class Runner:
         if old:
             return self._fixed(work, old)
         if (key := family_key(trace)) not in self._families:
-            self._families[key] = Family(trace), []
+            if runs := self._laps.cut(work):
+                return runs
+            self._families[key] = TraceFamily(trace), []
         family, generals = self._families[key]
         has_settled = family.has_settled(trace)
         if family.changes_often:  # Its buffers would stay idle.
@@ -147,7 +151,7 @@ class Runner:
 
 
 def _general(
-    family: Family, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
+    family: TraceFamily, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
 ) -> tuple[CompiledTrace, Symbols] | None:
     """A new program, if there can be one. A bug here costs only speed."""
     try:

@@ -1,7 +1,8 @@
 """Reads and writes at positions that are data. An index out of range is an error, as on the CPU."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gingham.base.dtypes import I32, I64, is_float
@@ -174,26 +175,39 @@ def gather(op: AtenOp, x: Tensor, dim: int, index: Tensor, sparse: bool) -> Tens
     return take_along(x, checked(op, at_least_1d(index), x, dim, RuntimeError), dim)
 
 
-def _elements(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Value) -> list[Tensor]:
-    """It flattened, the position of each update, and the updates."""
-    x, index = at_least_1d(x), at_least_1d(index)
+def _scattered(
+    op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Value, put: Callable[..., Tensor]
+) -> Tensor:
+    """`put` takes a table, rows and updates. Where the index is expanded, whole rows move as one."""
     if not index.size:
-        return [x.reshape(x.size), index, index]
+        return x
+    strides, x, index = op.strides.get(id(index), ()), at_least_1d(x), at_least_1d(index)
     dim %= x.rank
-    places = checked(op, index, x, dim, RuntimeError)
-    others = [ZERO if axis == dim else at for axis, at in enumerate(coordinates(index.shape))]
-    rows = from_index(index.shape, flatten(others, x.shape), places.dtype)
+    dtype = checked(op, index, x, dim, RuntimeError).dtype
+    expanded = (axis for axis, step in enumerate(strides) if step == 0 and axis != dim)
+    columns = [axis for axis in expanded if index.shape[axis] == x.shape[axis]]
+    outer = x.other_axes(*columns)
+    places = index.slice(*(slice(1 if a in columns else n) for a, n in enumerate(index.shape)))
+    places, extents = places.reshape(*index.extents(outer)).astype(dtype), x.extents(outer)
+    others = [
+        ZERO if a == dim else at for a, at in zip(outer, coordinates(places.shape), strict=True)
+    ]
+    rows = from_index(places.shape, flatten(others, extents), dtype)
+    rows += places * math.prod(extents[outer.index(dim) + 1 :])
     updates = cast(source, x.dtype)
     updates = (
         updates.slice(*map(slice, index.shape)) if updates.rank else updates.broadcast(index.shape)
     )
-    return [x.reshape(x.size), rows + places * math.prod(x.shape[dim + 1 :]), updates]
+    order = *outer, *columns
+    table = x.transpose(*order).reshape(math.prod(extents), math.prod(x.extents(columns)))
+    result = put(table, rows, updates.transpose(*order))
+    return result.reshape(*x.extents(order)).broadcast(x.shape, order)
 
 
 @rule()
 def scatter(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Value, how: str = "") -> Tensor:
-    table, rows, updates = _elements(op, x, dim, index, source)
-    return put_rows(table, rows, updates, monoid(COMBINERS[how]) if how else _replace)
+    combine = monoid(COMBINERS[how]) if how else _replace
+    return _scattered(op, x, dim, index, source, functools.partial(put_rows, combine=combine))
 
 
 @linear_rule()
@@ -205,8 +219,8 @@ def scatter_add(op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor) 
 def scatter_reduce(
     op: AtenOp, x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, includes_own: bool
 ) -> Tensor:
-    table, rows, updates = _elements(op, x, dim, index, source)
-    return _reduced(table, rows, updates, how, includes_own)
+    put = functools.partial(_reduced, how=how, includes_own=includes_own)
+    return _scattered(op, x, dim, index, source, put)
 
 
 @linear_rule()

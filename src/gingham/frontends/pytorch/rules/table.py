@@ -84,6 +84,8 @@ class Limit(NamedTuple):
 class AtenOp:
     types: list[tuple[Shape, DType] | None]
     """Of its results."""
+    strides: dict[int, Shape] = dataclasses.field(default_factory=dict)
+    """Of each operand, by its identity."""
     writes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     """Operands, and their new values."""
     guards: list[tuple[Complaint, Tensor]] = dataclasses.field(default_factory=list)

@@ -1,0 +1,26 @@
+"""From a fragment to its kernel's source, in this process or in a worker."""
+
+from gingham.base.files import digest
+from gingham.devices.driver import KernelDriver
+from gingham.graph.fragment import Fragment
+from gingham.graph.sizes import typical
+from gingham.kernels.generate import generate
+from gingham.kernels.variant import Variant
+from gingham.runtime.building import Entry
+from gingham.runtime.compiled_kernel import CompiledKernel
+
+
+def generated(
+    driver: KernelDriver, fragment: Fragment, variant: Variant, checked: bool
+) -> CompiledKernel:
+    code = generate(fragment, driver.info.target, variant, checked)
+    kind = fragment.parts[0].kind
+    identity = [driver.render(code, kind)] if code.constants else [fragment.key, variant]
+    name = f"{kind}_{digest(*identity)[:12]}"
+    inputs, outputs = len(fragment.arguments) - len(fragment.outputs), len(fragment.outputs)
+    largest = max(typical(node.nbytes) for node in fragment.arguments)
+    entry = Entry(name, code.item.extent, inputs, outputs, code.status, largest, code.constants)
+    has_barriers = bool(code.locals or code.subgroup)
+    return CompiledKernel(
+        variant, entry, code.group.extent, driver.render(code, name), has_barriers
+    )
