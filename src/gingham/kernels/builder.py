@@ -93,7 +93,7 @@ class Value:
         return self.k.op("negate", self)
 
     def __invert__(self) -> Value:
-        return self.k.op("not", self)
+        return self.k.op("not" if self.dtype == BOOL else "complement", self)
 
     eq, ne = _operator("eq"), _operator("ne")
     __lt__, __gt__ = _operator("lt"), _operator("lt", mirrored=True)
