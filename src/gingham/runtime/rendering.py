@@ -1,6 +1,7 @@
 """From a fragment to its kernel's source, in this process or in a worker."""
 
 from gingham.base.files import digest
+from gingham.base.garbage import uncollected
 from gingham.devices.driver import KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.graph.sizes import typical
@@ -10,6 +11,7 @@ from gingham.runtime.building import Entry
 from gingham.runtime.compiled_kernel import CompiledKernel
 
 
+@uncollected()
 def generated(
     driver: KernelDriver, fragment: Fragment, variant: Variant, checked: bool
 ) -> CompiledKernel:

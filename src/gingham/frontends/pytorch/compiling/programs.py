@@ -14,6 +14,7 @@ from cachetools import LRUCache
 
 from gingham.base.dtypes import I64
 from gingham.base.files import digest, source_digest
+from gingham.base.garbage import uncollected
 from gingham.engine import local
 from gingham.frontends.pytorch.compiling.families import GeneralTrace
 from gingham.frontends.pytorch.compiling.importer import Interface, import_trace
@@ -75,7 +76,7 @@ class CompiledTrace:
         if len(trace.plans) >= LONG_TRACE:
             local.engine().expect_many_kernels()
         unwatched = [n for n, slot in enumerate(trace.outputs) if slot in trace.unwatched]
-        with assuming(sizes) as margins:
+        with uncollected(), assuming(sizes) as margins:
             graph, interface = import_trace(trace, self.pattern, len(sizes))
             program = compile_graph(graph, "", target, unwatched=unwatched)
         return dataclasses.replace(program, margins=list(margins)), interface
