@@ -9,6 +9,7 @@ import pytest
 
 from gingham.checks.screening import Screening
 from gingham.runtime.worker import CrashError, Worker
+from gingham.runtime.worker_pool import WorkerPool
 from tests.helpers.faulty_driver import losing_the_last_group, spoiling_outputs
 from tests.helpers.harness import normal, on, slow, using_engine
 
@@ -86,3 +87,15 @@ def test_idle_workers_leave(monkeypatch, tmp_path):
         while (len(pool._workers) > 1 or pool.is_mustered) and time.monotonic() < deadline:
             time.sleep(0.1)
         assert len(pool._workers) == 1 and not pool.is_mustered
+
+
+def test_what_is_lent_has_one_borrower_and_leaves_with_the_workers():
+    pool = WorkerPool(None, 1)
+    pool.is_mustered = True
+    with pool.lending("ring", object) as first, pool.lending("ring", object) as second:
+        assert first is not second
+    with pool.lending("ring", object) as again:
+        assert again is first
+        pool.close()
+    with pool.lending("ring", object) as later:
+        assert later is not first

@@ -6,8 +6,9 @@ A deep model launches each kernel many times. A first call tries the first launc
 of the later ones, evenly spread, as an allowance of downloads covers.
 """
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gingham.base.target import ceil_div
 from gingham.checks import sampling
@@ -16,8 +17,8 @@ from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.history import History
 from gingham.checks.oracle import Oracle
 from gingham.checks.repairer import Repairer
-from gingham.checks.screening import Screening, Suspect
-from gingham.checks.trial import Staging, Trial
+from gingham.checks.screening import Screening, Suspect, is_screenable
+from gingham.checks.trial import Staging, Trial, bytes_for
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executable import Call
 from gingham.runtime.executor import Execution, Span
@@ -76,10 +77,26 @@ class Audit:
         }
         keys = needs if lenient else [x.kernel for x in launches]
         self.allowed, self._lenient = allowance([needs[x] for x in keys], WORK_PER_CALL), lenient
-        trips = self.program.work // max(sum(x.kernel.work for x in launches), 1)
-        self._staging.reserve(
-            self.executable.device.driver, launches, 1 if lenient else max(trips, 1)
-        )
+
+    @contextlib.contextmanager
+    def staged_for(self, launches: Sequence[Launch], screens: bool = False) -> Iterator[None]:
+        """With host memory for trials of these. A large program has many audits, which share it."""
+        device, work = self.executable.device, sum(x.kernel.work for x in self.program.launches)
+        trips = 1 if self._lenient else max(self.program.work // max(work, 1), 1)
+        workers = device.kernel_cache and device.kernel_cache.workers
+        with contextlib.ExitStack() as lent:
+            if workers and workers.is_mustered:
+                self._staging = lent.enter_context(workers.lending("staging", Staging))
+                if screens:
+                    ring = lent.enter_context(workers.lending("ring", Staging))
+                    self._screening = Screening(workers, ring, device.driver, launches)
+                    launches = [x for x in launches if not is_screenable(x)]
+            sizes = list(map(bytes_for, launches))
+            self._staging.reserve(device.driver, max(sizes, default=0), trips * sum(sizes))
+            try:
+                yield
+            finally:
+                self._staging, self._screening = Staging(), None
 
     def run(self, execution: Execution, every_trip: bool = False, screens: bool = False) -> None:
         """Tries every kernel. In a loop, that is on the notable trips, unless `every_trip`.
@@ -87,18 +104,13 @@ class Audit:
         A caller that lets it screen must `follow_up` any suspects.
         """
         self.prepare_for_all(lenient=not every_trip and self.call.number == 1)
-        self.skipped, cache = 0, execution.device.kernel_cache
-        self._screened, self.suspects = set(), {}
+        self.skipped, self._screened, self.suspects = 0, set(), {}
         skippable = _repeats_to_skip(self.program.launches) if self._lenient else set()
+        tried = [x for x in self.program.launches if x.number not in skippable]
         # Nothing but later launches may use a result that has yet to be compared.
-        may_screen = screens and self._lenient and self.program.is_straight
-        if may_screen and cache and cache.workers.is_mustered:
-            self._screening = Screening(cache.workers)
-        try:
+        with self.staged_for(tried, screens and self._lenient and self.program.is_straight):
             self._try_all_but(skippable, execution, every_trip)
             self.suspects = self._screening.finish() if self._screening else {}
-        finally:
-            self._screening = None
         if not self.suspects:
             self._accept_screened()
 
@@ -130,14 +142,14 @@ class Audit:
     def run_for_sizes(self, execution: Execution) -> None:
         """Tries the first launch of each kernel that reads the table of sizes."""
         table, self._lenient = self.program.parameters[-1], True
-        due = {x.kernel.watched for x in self.program.launches if table in x.inputs}
-        for span in execution.spans(sampled=True):
-            for launch in execution.one_by_one(span):
-                if launch.kernel.watched in due:
-                    due.remove(launch.kernel.watched)
-                    self.examine(execution, launch)
-                else:
-                    execution.launch(launch)
+        due = {x.kernel.watched: x for x in self.program.launches if table in x.inputs}
+        with self.staged_for(list(due.values())):
+            for span in execution.spans(sampled=True):
+                for launch in execution.one_by_one(span):
+                    if due.pop(launch.kernel.watched, None):
+                        self.examine(execution, launch)
+                    else:
+                        execution.launch(launch)
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""
@@ -192,7 +204,7 @@ class Audit:
         allowed = FAMILIAR_WORK if familiar else self.allowed if notable else LEAST_WORK_PER_KERNEL
         execution.synchronise()
         oracle = suspect.oracle if suspect else Oracle(self.program.fragment(launch), allowed)
-        screening = self._screening if self._screening and self._screening.takes(launch) else None
+        screening = self._screening if is_screenable(launch) else None
         staging = screening or self._staging
         trial = Trial(self.executable, launch, execution.table, oracle, staging, familiar, notable)
         report.counts["kernels audited"] += bool(kernel)

@@ -136,12 +136,13 @@ class NanReplay:
             self._origins.update({id(table[x.slot]): inherited for x in step.outputs.values()})
 
         self.audit.prepare_for_all(lenient=False)
-        for span in execution.spans(sampled=True, after_host=pass_on):
-            for launch in execution.one_by_one(span):
-                is_new = launch.number in self.executable.unaudited
-                wanted = thoroughly and (span.notable or self.every_trip or is_new)
-                if wanted or not self._shows_nothing_new(execution, launch):
-                    self._look_into(execution, launch, span.notable)
+        with self.audit.staged_for(self.audit.program.launches if thoroughly else ()):
+            for span in execution.spans(sampled=True, after_host=pass_on):
+                for launch in execution.one_by_one(span):
+                    is_new = launch.number in self.executable.unaudited
+                    wanted = thoroughly and (span.notable or self.every_trip or is_new)
+                    if wanted or not self._shows_nothing_new(execution, launch):
+                        self._look_into(execution, launch, span.notable)
 
     def _shows_nothing_new(self, execution: Execution, launch: Launch) -> bool:
         """Runs the launch, unless it works in place and so could not be run again."""

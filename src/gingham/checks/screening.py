@@ -13,14 +13,12 @@ from dataclasses import replace
 from multiprocessing.pool import AsyncResult
 from typing import NamedTuple
 
-import numpy as np
-
 from gingham.base.dtypes import U8, Array
 from gingham.base.errors import GinghamError
 from gingham.base.threads import work_alone
 from gingham.checks.oracle import Failure, Oracle, tolerance_for
 from gingham.checks.trial import Staging, Trial, bytes_for
-from gingham.devices.driver import BuildError
+from gingham.devices.driver import BuildError, Driver
 from gingham.reference.interpreter import Tolerance
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.program import Launch
@@ -28,6 +26,10 @@ from gingham.runtime.worker_pool import WorkerPool
 
 LARGEST_TRIAL, RING_BYTES = 128 << 20, 384 << 20
 """Sending more to a worker would take longer than comparing it here."""
+
+
+def is_screenable(launch: Launch) -> bool:
+    return bytes_for(launch) <= LARGEST_TRIAL
 
 
 class Suspect(NamedTuple):
@@ -50,15 +52,15 @@ class _Pending(NamedTuple):
 
 
 class Screening(Staging):
-    def __init__(self, workers: WorkerPool) -> None:
+    def __init__(
+        self, workers: WorkerPool, ring: Staging, driver: Driver, launches: Sequence[Launch]
+    ) -> None:
+        ring.reserve(driver, RING_BYTES, sum(map(bytes_for, filter(is_screenable, launches))))
         self._workers, self._pending = workers, deque[_Pending]()
-        self._ring, self._start, self._stop = np.empty(RING_BYTES, U8), 0, 0
+        self._ring, self._start, self._stop = ring.space(RING_BYTES), 0, 0
         self._suspects: dict[int, Suspect] = {}
 
-    def takes(self, launch: Launch) -> bool:
-        return bytes_for(launch) <= LARGEST_TRIAL
-
-    def _space(self, size: int) -> Array:
+    def space(self, size: int) -> Array:
         pending = self._pending
         while pending and pending[0].passes.ready():
             self._collect()
@@ -83,11 +85,8 @@ class Screening(Staging):
         try:
             if passes.get():
                 return
-        except (
-            BuildError,
-            GinghamError,
-        ):  # The worker has failed, which says nothing of the kernel.
-            pass
+        except (BuildError, GinghamError):
+            pass  # The worker has failed, which says nothing of the kernel.
         if failure := trial.oracle.compare(trial.inputs, trial.outputs, tolerance):
             self._suspects[trial.launch.number] = Suspect(
                 replace(failure, inputs=()), trial.oracle, _digest(trial), trial.copied_by

@@ -61,27 +61,25 @@ class Staging:
     """Host memory that one trial after another reuses. Fresh pages would cost more than the copies."""
 
     def __init__(self) -> None:
-        self._bytes = np.empty(0, U8)
+        self._bytes, self._is_pinned, self._traffic = np.empty(0, U8), False, 0
 
-    def reserve(self, driver: Driver, launches: Sequence[Launch], times: int = 1) -> None:
-        """Pinning memory is slow, and pays only if it is used many times."""
-        totals = list(map(bytes_for, launches))
-        size = max(totals, default=0)
-        if (
-            times * sum(totals) > max(8 * size, WORTH_PINNING)
-            and size <= driver.info.target.buffer_bytes
-        ):
+    def reserve(self, driver: Driver, size: int, traffic: int) -> None:
+        """Pinning memory is slow, and pays only once many times its size pass through it."""
+        self._traffic += traffic
+        is_ready = self._is_pinned and size <= self._bytes.size
+        pays = self._traffic > max(8 * size, WORTH_PINNING)
+        if pays and not is_ready and size <= driver.info.target.buffer_bytes:
             with contextlib.suppress(MemoryError):
-                self._bytes = driver.host_memory(size)
+                self._bytes, self._is_pinned, self._traffic = driver.host_memory(size), True, 0
 
     def carve(self, launch: Launch) -> list[Array]:
         starts = _starts(sizes := _room_for(launch))
-        space = self._space(starts[-1])
+        space = self.space(starts[-1])
         return [space[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
-    def _space(self, size: int) -> Array:
+    def space(self, size: int) -> Array:
         if size > self._bytes.size:
-            self._bytes = np.empty(size, U8)
+            self._bytes, self._is_pinned = np.empty(size, U8), False
         return self._bytes
 
 

@@ -14,7 +14,7 @@ import pkgutil
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, TypeVar
 
@@ -49,6 +49,7 @@ class WorkerPool:
         self._workers: list[Worker] = []
         self._dismissal: threading.Thread | None = None
         self._last_used, self.is_mustered = 0.0, False
+        self._kept: dict[str, Any] = {}
 
     @functools.cached_property
     def size(self) -> int:
@@ -60,6 +61,14 @@ class WorkerPool:
             self.is_mustered = True
             for _ in range(self.size):
                 self.start(_import)
+
+    @contextlib.contextmanager
+    def lending(self, name: str, make: Callable[[], T]) -> Iterator[T]:
+        """Something costly, such as pinned memory, which is kept for as long as the workers are mustered."""
+        kept = self._kept
+        yield (thing := kept.pop(name, None) or make())
+        if self.is_mustered:
+            kept[name] = thing
 
     def start(self, function: Callable[..., T], *arguments: Any) -> "AsyncResult[T]":
         """The function takes the worker's driver first."""
@@ -117,7 +126,7 @@ class WorkerPool:
         """All but one, since each holds memory on the host and on the device."""
         while (left := self._last_used + IDLE_SECONDS - time.monotonic()) > 0:
             time.sleep(left)
-        self.is_mustered, self._dismissal = False, None
+        self.is_mustered, self._dismissal, self._kept = False, None, {}
         with contextlib.suppress(queue.Empty, ValueError):  # Another thread has been quicker.
             while self._idle.qsize() > 1:
                 (worker := self._idle.get_nowait()).close()
@@ -127,7 +136,7 @@ class WorkerPool:
         """Gives up what is under way. Later work starts afresh."""
         if threads := self.__dict__.pop("_threads", None):
             threads.terminate()
-        self._idle, self.is_mustered = queue.SimpleQueue(), False
+        self._idle, self.is_mustered, self._kept = queue.SimpleQueue(), False, {}
         workers, self._workers = self._workers, []
         for worker in workers:
             worker.process.kill()
