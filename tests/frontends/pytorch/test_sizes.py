@@ -4,10 +4,12 @@ import functools
 import gc
 import random
 import re
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import rnn
 
 from gingham.graph.sizes import ALWAYS_SERVED
 from tests.helpers.faulty_driver import editing_source
@@ -218,3 +220,35 @@ def test_distinct_values_are_found_on_the_device(function, dim, dtype):
                 function(y, return_inverse=True, return_counts=True, dim=dim) for y in (x.cuda(), x)
             )
             torch.testing.assert_close([y.cpu() for y in got], list(want))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_packing_takes_the_same_programs_for_any_lengths(batch_first):
+    def repadded(x, lengths):
+        packed = rnn.pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
+        return packed.data, rnn.pad_packed_sequence(packed, batch_first, -2.0, 9)[0]
+
+    torch.manual_seed(0)
+    with using_torch(check="off", host="never") as engine:
+        for step in range(24):
+            if step == 12:
+                engine.loaded.clear()
+            x, f = (
+                torch.randn(9, 9, 2),
+                functools.partial(repadded, lengths=torch.randint(1, 10, [9])),
+            )
+            got, want = ([z.cpu() for z in with_gradient(f, y)] for y in (x.cuda(), x))
+            torch.testing.assert_close(got, want)
+        with pytest.raises(RuntimeError, match="sorted in decreasing order"):
+            rnn.pack_padded_sequence(x.cuda(), range(1, 10))
+    assert not engine.loaded
+
+
+def test_new_sizes_do_not_repeat_the_scripts_warnings():
+    with using_torch(check="off"), warnings.catch_warnings(record=True, action="default") as shown:
+        for n in (21, 34, 27, 39, 45, 51, 23, 30, 37, 43):
+            if n == 23:
+                shown.clear()
+            warnings.warn("once", stacklevel=1)
+            F.avg_pool2d(torch.ones(1, 2, n, 9).cuda(), 2).sum().item()
+    assert not shown

@@ -48,14 +48,31 @@ def _kind_of(x: tuple[Any, ...]) -> type[tuple[Any, ...]]:
 
 
 def parted(x: Any) -> tuple[Hashable, tuple[int, ...]]:
-    """Its skeleton, which is the same for all of one form, and its sizes."""
+    """Its skeleton, which is the same for all of one form, and its sizes in the order of `mapped`."""
+    skeleton: list[Any] = []
     sizes: list[int] = []
+    _part(x, skeleton.append, sizes.append)
+    return tuple(skeleton), tuple(sizes)
 
-    def take(size: int) -> int:
-        sizes.append(size)
-        return SMALLEST
 
-    return mapped(x, take), tuple(sizes)
+def _part(x: Any, keep: Callable[[Any], None], take: Callable[[int], None]) -> None:
+    """Every operation at a new size comes through here."""
+    for y in x:
+        if (kind := type(y)) is int:
+            if y > 1:
+                take(y)
+                y = SMALLEST
+            elif y < -1:
+                take(-y)
+                y = -SMALLEST
+        elif kind is Symbolic:
+            take(y)
+            y = SMALLEST
+        elif isinstance(y, NESTED):
+            keep(tuple)
+            _part(y, keep, take)
+            y = ...
+        keep(y)
 
 
 def builder(x: Any) -> Callable[[Sequence[int]], Any]:

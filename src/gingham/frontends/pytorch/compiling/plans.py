@@ -73,14 +73,19 @@ class Plan:
         return digest(repr(self.signature), repr(self.results))
 
     @functools.cached_property
+    def _parts(self) -> tuple[Form, tuple[int, ...]]:
+        skeleton, sizes = parted((self.signature, self.results))
+        return form_for(skeleton), sizes
+
+    @functools.cached_property
     def form(self) -> Form:
-        return form_for(parted((self.signature, tuple(self.results)))[0])
+        return self._parts[0]
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
         """Those of its signature, those of its results, and the elements in its operands' storages."""
         counts = (max(x.nbytes // x.dtype.itemsize, SMALLEST) for x in self.operands)
-        return *parted((self.signature, self.results))[1], *counts
+        return *self._parts[1], *counts
 
     @property
     def sizeless(self) -> dict[str, Any]:
@@ -198,7 +203,7 @@ def rehearse(signature: Signature, numbers: Sequence[Any], on_cpu: bool = True) 
                 raise
             return []
 
-    with undisturbed():
+    with undisturbed() if on_cpu else unseen():
         found = attempt("meta", 0)
         if not on_cpu:
             return _plan(signature, found[0], operands, scalars) if found else None

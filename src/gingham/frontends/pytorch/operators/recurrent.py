@@ -1,7 +1,7 @@
 """LSTM, GRU and RNN layers. Each direction of a layer is one operation, however many steps it has.
 
 Packed sequences are padded, and a mask holds each state still beyond its sequence's end. So a program
-depends on the longest length alone.
+serves any lengths.
 """
 
 import functools
@@ -20,6 +20,7 @@ from gingham.frontends.pytorch.operators.own import (
 )
 from gingham.frontends.pytorch.private import Tensor
 
+aten = torch.ops.aten
 MODES = "lstm", "gru", "rnn_tanh", "rnn_relu"
 Tensors = Sequence[Tensor]
 
@@ -218,6 +219,24 @@ def _packed(mode: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> tu
     return output.flatten(0, 1)[places], *final
 
 
+def _pack(x: Tensor, lengths: Tensor, is_batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Torch copies once for each distinct length. So it packs only the positions, for one gather."""
+    if x.dim() < 2 or not x.numel():
+        aten._pack_padded_sequence(x.cpu(), lengths, is_batch_first)  # It says what is amiss.
+    positions = torch.arange(x.shape[:2].numel(), device="cpu").view(x.shape[:2])
+    places, batch_sizes = aten._pack_padded_sequence(positions, lengths, is_batch_first)
+    return x.flatten(0, 1)[places.to(x.device)], batch_sizes
+
+
+def _pad(
+    data: Tensor, batch_sizes: Tensor, is_batch_first: bool, padding: Any, length: int
+) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(len(data), device="cpu")
+    places, lengths = aten._pad_packed_sequence(positions, batch_sizes, False, len(data), length)
+    padded = torch.cat([data, data.new_full([1, *data.shape[1:]], padding)])[places.to(data.device)]
+    return padded.transpose(0, 1) if is_batch_first else padded, lengths
+
+
 def _single(
     mode: str, x: Tensor, state: Any, for_input: Tensor, for_state: Tensor, *biases: Any
 ) -> Any:
@@ -236,5 +255,7 @@ def _single(
 KERNELS: dict[str, Callable[..., Any]] = {
     **{f"{mode}.input": functools.partial(_padded, mode) for mode in MODES},
     **{f"{mode}.data": functools.partial(_packed, mode) for mode in MODES},
+    "_pack_padded_sequence": _pack,
+    "_pad_packed_sequence": _pad,
     **{f"{mode}_cell": functools.partial(_single, mode) for mode in MODES},
 }
