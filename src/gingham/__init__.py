@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["__version__", "use"]
 
 

@@ -103,10 +103,12 @@ def wrong_cosine(condition):
     return editing_source(edit)
 
 
-@pytest.mark.parametrize("condition", ["% 16 == 0", slow("% 16 == 15"), "> 200"])
+@pytest.mark.parametrize(
+    "condition", ["% 16 == 0", *map(slow, ["% 16 == 15", "% 4 == 2", "< 8"]), "> 200"]
+)
 def test_a_kernel_that_is_wrong_only_at_some_sizes_is_repaired(condition, tmp_path):
     with using_torch("cpu", wrong_cosine(condition), cache_dir=tmp_path, host="never") as engine:
-        for n in (37, 45, 50, 53, 41, 48, 47, 128, 301):
+        for n in (37, 45, 51, 53, 41, 48, 47, 128, 50, 5, 301):
             x = torch.randn(n)
             torch.testing.assert_close(x.cuda().cos().cpu(), x.cos())
     assert [(x.blame, x.repair) for x in engine.report.findings] == [("device", "own cos")]
@@ -252,3 +254,8 @@ def test_new_sizes_do_not_repeat_the_scripts_warnings():
             warnings.warn("once", stacklevel=1)
             F.avg_pool2d(torch.ones(1, 2, n, 9).cuda(), 2).sum().item()
     assert not shown
+
+
+def test_an_empty_image_is_normalised_on_the_device():
+    with using_torch(host="never") as engine:
+        check(engine, lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2), [(0, 5)])

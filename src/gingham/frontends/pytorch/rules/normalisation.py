@@ -8,7 +8,7 @@ from gingham.frontends.pytorch.rules.table import AtenOp, Value, cast, rule, wid
 from gingham.graph.lowering import normalisation
 from gingham.graph.lowering.normalisation import affine, moments, moments_in_one_pass
 from gingham.graph.lowering.reductions import average, kept, total
-from gingham.graph.tensor import Tensor, apply
+from gingham.graph.tensor import Tensor, apply, full
 
 Maybe = Tensor | None
 
@@ -128,7 +128,7 @@ def native_group_norm(
     mean, variance = moments(x := _in_groups(x, batch, channels, area, groups), [1, 3])
     inverse = _inverse_deviation(variance, epsilon)
     y = affine((x - mean) * inverse, weight, bias, x.shape[2:])
-    return [y.transpose(0, 2, 3, 1), mean, inverse]
+    return [y.transpose(0, 2, 3, 1), mean if area else full(mean.shape, 0, mean.dtype), inverse]
 
 
 @rule()
