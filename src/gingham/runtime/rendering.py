@@ -5,6 +5,7 @@ from gingham.base.garbage import uncollected
 from gingham.devices.driver import KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.graph.sizes import typical
+from gingham.kernels import ir
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant
 from gingham.runtime.building import Entry
@@ -16,6 +17,12 @@ def generated(
     driver: KernelDriver, fragment: Fragment, variant: Variant, checked: bool
 ) -> CompiledKernel:
     code = generate(fragment, driver.info.target, variant, checked)
+    return rendered(driver, fragment, variant, code)
+
+
+def rendered(
+    driver: KernelDriver, fragment: Fragment, variant: Variant, code: ir.Kernel
+) -> CompiledKernel:
     kind = fragment.parts[0].kind
     identity = [driver.render(code, kind)] if code.constants else [fragment.key, variant]
     name = f"{kind}_{digest(*identity)[:12]}"
