@@ -259,3 +259,13 @@ def test_new_sizes_do_not_repeat_the_scripts_warnings():
 def test_an_empty_image_is_normalised_on_the_device():
     with using_torch(host="never") as engine:
         check(engine, lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2), [(0, 5)])
+
+
+def test_a_size_that_moves_late_leaves_the_other_kernels_as_they_are():
+    with using_torch(check="off") as engine:
+        for n, m in (20, 9), (27, 9), (23, 5):
+            x, y = torch.randn(n), torch.randn(m)
+            got = x.cuda().cumsum(0).sin(), y.cuda() @ y.cuda()
+            torch.testing.assert_close([z.cpu() for z in got], [x.cumsum(0).sin(), y @ y])
+    _, before, after = ({x.kernel.watched for x in program.launches} for program in engine.loaded)
+    assert before & after and before != after

@@ -29,12 +29,14 @@ def family_key(trace: Trace) -> Hashable:
 class GeneralTrace:
     """A trace with symbolic sizes, which fits all these samples."""
 
-    def __init__(self, trace: Trace, samples: Sequence[Sequence[Plan]]) -> None:
+    def __init__(
+        self, trace: Trace, samples: Sequence[Sequence[Plan]], old: SizePattern | None
+    ) -> None:
         firsts: dict[tuple[Plan, ...], int] = {}
         self._leaders = [firsts.setdefault(x, n) for n, x in enumerate(zip(*samples, strict=True))]
         """For each step, the first that has had the same plans."""
         self.distinct = list(firsts.values())
-        self.pattern = SizePattern(list(map(self._sizes, samples)))
+        self.pattern = SizePattern(list(map(self._sizes, samples)), old)
         unused, general = iter(self.pattern.sizes), {}
         for step in self.distinct:
             plan = trace.plans[step]
@@ -58,6 +60,7 @@ class TraceFamily:
         """Steps whose sizes move, and whose rules need to know them."""
         self._latest, self._streak, self.broken_streaks = first.plans, STREAK, 0
         self._wanted_streak = STREAK
+        self._pattern: SizePattern | None = None
 
     def has_settled(self, trace: Trace) -> bool:
         """For each call that has no program of fixed sizes: whether it should get one."""
@@ -87,4 +90,6 @@ class TraceFamily:
                 self.rigid.add(step)
         if self.rigid or len(self._samples) == 1:
             return None
-        return GeneralTrace(work.trace, self._samples)
+        general = GeneralTrace(work.trace, self._samples, self._pattern)
+        self._pattern = general.pattern
+        return general

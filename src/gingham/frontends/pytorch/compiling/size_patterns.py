@@ -15,22 +15,49 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gingham.base.target import power_of_two_above
-from gingham.graph.sizes import SMALLEST, evaluator, highest, symbol, terms_of
+from gingham.graph.sizes import (
+    SMALLEST,
+    evaluator,
+    highest,
+    number_of,
+    symbol,
+    symbols_in,
+    terms_of,
+    typical,
+)
 
 Column = tuple[int, ...]
 Symbols = tuple[int, ...]
 """A value for each."""
+DRIFT = 4
+"""Beyond so many times its typical value, a symbol's kernels are chosen anew."""
 
 
 class SizePattern:
-    def __init__(self, samples: Sequence[Sequence[int]]) -> None:
+    def __init__(self, samples: Sequence[Sequence[int]], old: "SizePattern | None" = None) -> None:
+        """The `old` one is that of the first few samples."""
         columns = list(zip(*samples, strict=True))
-        explainer = _Explainer(x for x in columns if min(x) < max(x))
+        moving = [x for x in columns if min(x) < max(x)]
+        explainer = _Explainer(moving, {})
+        if old:
+            explainer = _Explainer(moving, old._symbols_for(list(explainer.symbols)))
         self.sizes = [explainer.known.get(x, x[0]) for x in columns]
-        self.symbols, self.columns = list(explainer.symbols), list(explainer.symbols.values())
+        self.columns = sorted(explainer.symbols, key=lambda x: _number(explainer.symbols[x]))
+        self.symbols = [explainer.symbols[x] for x in self.columns]
         self.values_at = evaluator(self.sizes)
         self._highest = list(map(highest, self.symbols))
         self._sources = list(map(self._source, self.symbols))
+
+    def _symbols_for(self, columns: Sequence[Column]) -> dict[Column, int]:
+        """Its own, for those that continue its columns. The kernels that use no others then stay the same."""
+        known, kept = len(self.columns[0]), {}
+        for column, own in zip(self.columns[: len(columns)], self.symbols, strict=False):
+            heirs = (x for x in columns if x[:known] == column and max(x) <= DRIFT * typical(own))
+            if heir := next(heirs, None):
+                kept[heir] = own
+        free = sorted(set(range(len(columns))) - set(map(_number, kept.values())))
+        new = [x for x in columns if x not in kept]
+        return kept | {x: _symbol_for(x, n) for x, n in zip(new, free, strict=True)}
 
     def _source(self, unknown: int) -> tuple[int, int, int]:
         """The first size that is a multiple of it plus a constant: its place, and those two."""
@@ -55,9 +82,9 @@ class SizePattern:
 
 
 class _Explainer:
-    def __init__(self, columns: Iterable[Column]) -> None:
+    def __init__(self, columns: Iterable[Column], symbols: dict[Column, int]) -> None:
         self.known: dict[Column, int] = {}
-        self.symbols: dict[int, Column] = {}
+        self.symbols = symbols
         self._atoms: dict[Column, int] = {}
         """Those that are no products."""
         for base, multiples in sorted(_by_base(columns).items(), key=lambda x: (sum(x[0]), x[0])):
@@ -81,9 +108,15 @@ class _Explainer:
         return next(plus_constant, None) or next(plus_another, None)
 
     def _symbol(self, column: Column) -> int:
-        new = symbol(len(self.symbols), power_of_two_above(max(column)))
-        self.symbols[new] = column
-        return new
+        return self.symbols.setdefault(column, _symbol_for(column, len(self.symbols)))
+
+
+def _symbol_for(column: Column, number: int) -> int:
+    return symbol(number, power_of_two_above(max(column)))
+
+
+def _number(unknown: int) -> int:
+    return number_of(*symbols_in([unknown]))
 
 
 def _by_base(columns: Iterable[Column]) -> dict[Column, list[Column]]:
