@@ -168,16 +168,18 @@ def test_an_inner_loop_does_not_earn_a_program_for_each_batch():
     assert len(engine.loaded) <= 3
 
 
-@pytest.mark.slow
-def test_episodes_of_any_length_take_the_same_programs():
+@pytest.mark.parametrize(
+    "total", [slow(sum), lambda steps: torch.cat(steps).sum()], ids=["sum", "cat"]
+)
+def test_episodes_of_any_length_take_the_same_programs(total):
     def gradient(device, length):
         w = torch.ones(3).to(device).requires_grad_()
         steps = [(w * (n + 0.5)).sin().sum(0, keepdim=True) for n in range(length)]
-        sum(steps).backward()
+        total(steps).backward()
         return w.grad.cpu()
 
     with using_torch(check="off") as engine:
-        for length in (*range(9, 50, 3), 0, *range(10, 50, 3)):
+        for length in (12, 31, 21, 45, 26, 35, 18, 41, 0, *range(10, 80, 7)):
             if length:
                 torch.testing.assert_close(gradient("cuda", length), gradient("cpu", length))
             else:

@@ -4,10 +4,11 @@ A handler takes the operator's own arguments. If it returns NotImplemented, the 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.operators import counts, random, transfers, updates
@@ -26,6 +27,8 @@ from gingham.frontends.pytorch.storage import (
 from gingham.graph.tensor import MOST_PIECES
 
 aten = torch.ops.aten
+LARGEST_CHAINED, FEW_LENGTHS = 1 << 16, 2
+_list_lengths = LRUCache[Hashable, set[int]](256)
 
 
 @functools.lru_cache(4096)
@@ -90,16 +93,23 @@ def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """A long list is joined a few at a time, so that lists of any length take the same few operations."""
-    if (
-        len(tensors) <= MOST_PIECES
-        or len({(x.dtype, x.shape, x.stride(), x.device) for x in tensors}) > 1
-    ):
+    """A long list is joined a few at a time, so that lists of any length take the same few operations.
+
+    A tree of joins still has many forms. So small tensors whose number keeps changing are joined in a chain.
+    """
+    count, join = len(tensors), functools.partial(aten.cat.default, dim=dim)
+    kinds = count > MOST_PIECES and {(x.dtype, x.shape, x.stride(), x.device) for x in tensors}
+    if not kinds or len(kinds) > 1:
         return NotImplemented
-    starts = range(0, len(tensors), MOST_PIECES)
-    return aten.cat.default(
-        [aten.cat.default(tensors[n : n + MOST_PIECES], dim) for n in starts], dim
-    )
+    groups = [tensors[n : n + MOST_PIECES] for n in range(0, count, MOST_PIECES)]
+    if count * tensors[0].numel() <= LARGEST_CHAINED:
+        if len(lengths := _list_lengths.setdefault(kinds.pop(), set())) <= FEW_LENGTHS:
+            lengths.add(count)
+        if len(lengths) > FEW_LENGTHS:
+            return functools.reduce(
+                lambda *pair: join(pair), [*map(join, groups[:-1]), *groups[-1]]
+            )
+    return join(list(map(join, groups)))
 
 
 def made_on_host(name: str) -> Callable[..., Any]:
