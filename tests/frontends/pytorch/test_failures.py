@@ -55,7 +55,7 @@ WAYS = {
 def test_a_label_from_the_host_raises_at_its_own_line_and_needs_no_guard(engine, way):
     x = torch.ones(3, 4).cuda()
     F.cross_entropy(x, WAYS[way](torch.tensor([1, -100, 3])))
-    assert not any(step.is_guarded for step in recorder._tape.steps)
+    assert not any(step.is_guarded for step in recorder._tape.steps())
     with pytest.raises(IndexError, match="Target 4 is out"):
         F.cross_entropy(x, WAYS[way](torch.tensor([1, -100, 4])))
     assert not engine.loaded

@@ -90,7 +90,7 @@ class TraceComparison(comparison.Comparison):
         return self.is_affordable(len(plans) * SECONDS_FOR_AN_OPERATION + seconds)
 
     def judge(self, results: Sequence[Allocation]) -> Agreement | None:
-        trace, numbers = self.work.trace, self.work.all_numbers()
+        trace, numbers = self.work.trace, self.work.numbers
         replay, made = CpuReplay(trace, numbers), dict(zip(trace.outputs, results, strict=False))
         given, got = _fetch(replay, self.inputs, trace.inputs), _fetch(replay, made, trace.outputs)
         return judge(trace, numbers, given, got, self.work.places)
@@ -148,7 +148,7 @@ class TraceComparison(comparison.Comparison):
 
     def _compare_each(self) -> None:
         passed, report = self._passed, self.report
-        for plan, numbers in zip(self._plans, self.work.numbers, strict=True):
+        for plan, numbers in zip(self._plans, self.work.numbers_by_step(), strict=True):
             if plan in _sampled or not (plan.writes or plan.results):
                 continue
             key = f"{source_digest()} {torch.__version__} {plan.key}"

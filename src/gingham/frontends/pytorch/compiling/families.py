@@ -80,12 +80,12 @@ class TraceFamily:
 
     def generalised(self, work: Work) -> GeneralTrace | None:
         """To fit this and the earlier samples. None if it has rigid steps."""
-        plans = work.trace.plans
+        plans, numbers = work.trace.plans, work.numbers_by_step()
         self._samples = [*(x for x in self._samples[-MOST_SAMPLES:] if x != plans), plans]
         is_flexible: dict[tuple[Plan, ...], bool] = {}
         for step, own in enumerate(zip(*self._samples, strict=True)):
             if own not in is_flexible:
-                is_flexible[own] = len(set(own)) == 1 or predictions.learn(own, work.numbers[step])
+                is_flexible[own] = len(set(own)) == 1 or predictions.learn(own, numbers[step])
             if not is_flexible[own]:
                 self.rigid.add(step)
         if self.rigid or len(self._samples) == 1:

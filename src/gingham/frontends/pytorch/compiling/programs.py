@@ -51,7 +51,7 @@ class CompiledTrace:
     ) -> None:
         """It takes these numbers, and all that the `old` one did."""
         self.general, self._trace = general, general.trace if general else work.trace
-        trace, numbers = self._trace, work.all_numbers()
+        trace, numbers = self._trace, work.numbers
         self.pattern: ScalarPattern = _pattern_for(
             work, old.pattern if old else None, bool(general)
         )
@@ -129,11 +129,11 @@ class CompiledTrace:
 def _pattern_for(work: Work, old: ScalarPattern | None, is_general: bool) -> ScalarPattern:
     """Where sizes move, so do the flags and counts that a script puts in small tensors."""
     roles: list[Hashable] = []
-    for plan, numbers in zip(work.trace.plans, work.numbers, strict=True):
+    for plan, numbers in zip(work.trace.plans, work.numbers_by_step(), strict=True):
         is_flag = is_general and plan.operator.name == "fill_" and plan.size <= MOST_FLAGS
         roles += [
             FLAG if is_flag and n in plan.scalars else plan.operator for n in range(len(numbers))
         ]
     operators = {x.operator for x in work.trace.plans}
     settings = {x for x in operators if x.rule and x.rule.has_settings}
-    return ScalarPattern(work.all_numbers(), roles, old, settings, [FLAG])
+    return ScalarPattern(work.numbers, roles, old, settings, [FLAG])

@@ -27,11 +27,16 @@ class Trace(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One run of a trace, with the numbers and the place of each step."""
+    """One run of a trace, with the numbers of all its steps, and the place of each."""
 
     trace: Trace
-    numbers: Sequence[list[Any]]
+    numbers: list[Any]
     places: tuple[Place, ...]
 
-    def all_numbers(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self.numbers))
+    def numbers_by_step(self) -> list[list[Any]]:
+        return by_step(self.trace.plans, self.numbers)
+
+
+def by_step(plans: Sequence[Plan], numbers: list[Any]) -> list[list[Any]]:
+    ends = itertools.accumulate((len(x.operands) + len(x.scalars) for x in plans), initial=0)
+    return [numbers[start:stop] for start, stop in itertools.pairwise(ends)]

@@ -29,7 +29,7 @@ class Failures:
 
     def run_start(self, tape: Tape, runner: Runner) -> None:
         """Runs the tape, or as much of its start as fits, or strikes out a step."""
-        count = len(tape.steps)
+        count = len(tape)
         while True:
             try:
                 return tape.advance(count, runner.run(tape.work(), tape.inputs, count))
@@ -39,7 +39,7 @@ class Failures:
                 text = f"gingham is out of memory. {error}"
             except Exception as error:
                 if not is_interruption(error):
-                    where = tape.steps[0].site.place
+                    where = tape.steps()[0].site.place
                     error.add_note(f"No work on the device from {where} onwards has taken effect.")
                     tape.abandon(str(error))
                 raise
@@ -53,7 +53,7 @@ class Failures:
             count //= 2
 
     def _strike(self, tape: Tape, number: int, kind: type[Exception], text: str) -> None:
-        plan, _, _, site, _, by = tape.steps[number]
+        plan, _, site, _, by, _ = tape.steps()[number]
         text += f" (from {location_at(plan.operator.name, site.place)})"
         tape.strike(number, text)
         if by.author in self.owed:

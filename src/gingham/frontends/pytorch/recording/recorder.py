@@ -138,7 +138,7 @@ class Recorder:
     def finish(self) -> None:
         """What nobody has read matters only if it holds an error, whichever thread's."""
         with self.lock:
-            if any(x.is_guarded for x in self._tape.steps):
+            if any(x.is_guarded for x in self._tape.steps()):
                 self._flush()
             self.failures.raise_any()
 
@@ -150,7 +150,7 @@ class Recorder:
                 raise GinghamError(REENTERED)
             self._is_busy = True
             try:
-                while self._tape.steps:
+                while self._tape:
                     self.failures.run_start(self._tape, self._runner)
             finally:
                 self._is_busy = False

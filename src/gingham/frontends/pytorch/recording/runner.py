@@ -7,6 +7,7 @@ or around operations that the comparison has cast doubt on, or whose rules serve
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -59,7 +60,7 @@ class Runner:
         intermediates: Sequence[int] = (),
         compares_again: bool = False,
     ) -> BySlot:
-        trace, numbers = work.trace, work.all_numbers()
+        trace, numbers = work.trace, work.numbers
         compiled, sizes = self._compiled.get(trace), tuple[int, ...]()
         if compiled is None or not compiled.pattern.fits(numbers):
             if isinstance(found := self._program_for(work, compiled, intermediates), list):
@@ -95,7 +96,7 @@ class Runner:
         if family.changes_often:  # Its buffers would stay idle.
             self._compiled.pop(family.first, None)
         for compiled in () if has_settled else generals:
-            if (sizes := compiled.sizes_for(trace)) and compiled.pattern.fits(work.all_numbers()):
+            if (sizes := compiled.sizes_for(trace)) and compiled.pattern.fits(work.numbers):
                 return compiled, sizes
         old = next(iter(generals), self._compiled.get(family.first))
         if runs := comparison.around_doubts(trace):
@@ -132,12 +133,12 @@ class Runner:
     def _in_pieces(
         self, work: Work, inputs: BySlot, runs: Sequence[slice], compares_again: bool = False
     ) -> BySlot:
-        values: dict[int, Allocation] = {}
+        values, numbers = dict[int, Allocation](), work.numbers_by_step()
         for piece in pieces.pieces_of(work.trace, runs):
             trace, steps, slots, intermediates, last_used = piece
             if trace.matters:
                 given = {x: values.get(slots[x]) or inputs[slots[x]] for x in trace.inputs}
-                part = Work(trace, work.numbers[steps], work.places[steps])
+                part = Work(trace, [*itertools.chain(*numbers[steps])], work.places[steps])
                 try:
                     made = self._call(part, given, intermediates, compares_again)
                 except StepError as failure:

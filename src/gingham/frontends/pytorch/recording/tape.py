@@ -5,6 +5,9 @@ only weakly. Those that the script has dropped are never stored, which is what l
 
 An operation that fails is struck out, with whatever depends on it. A new tensor among those is **lost**, and
 an older one keeps the value that it had. All the rest still runs, as it would have in eager torch.
+
+Whatever small objects a tape keeps bring on Python's next full collection, which walks all of torch and can take
+most of a second. So its steps lie in flat lists, and it lets go of its references to dead cells.
 """
 
 import itertools
@@ -13,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gingham.frontends.pytorch.compiling.plans import Plan
-from gingham.frontends.pytorch.compiling.traces import Trace, Work
+from gingham.frontends.pytorch.compiling.traces import Trace, Work, by_step
 from gingham.frontends.pytorch.recording import mirrors
 from gingham.frontends.pytorch.recording.authors import Authorship
 from gingham.frontends.pytorch.recording.places import Site
@@ -24,15 +27,22 @@ from gingham.runtime.memory import Allocation
 class TapeStep(NamedTuple):
     plan: Plan
     slots: tuple[int, ...]
-    numbers: list[Any]
     site: Site
     is_guarded: bool
     by: Authorship
+    numbers: list[Any]
+
+
+FIELDS, SWEEP = len(TapeStep._fields) - 1, 64
+_DEAD: Any = type(None)
+"""Gives None when it is called, as a reference to a dead cell does."""
 
 
 class Tape:
     def __init__(self) -> None:
-        self.steps: list[TapeStep] = []
+        self._fields: list[Any] = []
+        """Of one step after another, but for their numbers."""
+        self._numbers: list[Any] = []
         self.site: Site | None = None
         self.inputs: dict[int, Allocation] = {}
         self.mark = object()
@@ -42,12 +52,25 @@ class Tape:
         self._written: dict[int, None] = {}
         self._scaled: set[int] = set()
 
+    def __len__(self) -> int:
+        return len(self._fields) // FIELDS
+
+    def _columns(self) -> list[list[Any]]:
+        return [self._fields[n::FIELDS] for n in range(FIELDS)]
+
+    def steps(self) -> list[TapeStep]:
+        columns = self._columns()
+        return list(map(TapeStep, *columns, by_step(columns[0], self._numbers)))
+
     def _admit(self, cell: Cell) -> int:
-        cell.join(self.mark, len(self._cells))
-        self._cells.append(cell.ref)
+        refs = self._cells
+        cell.join(self.mark, slot := len(refs))
+        refs.append(cell.ref)
+        if not slot % SWEEP:
+            refs[-SWEEP:] = [x if x() else _DEAD for x in refs[-SWEEP:]]
         if cell.allocation:
-            self.inputs[cell.slot] = cell.allocation
-        return cell.slot
+            self.inputs[slot] = cell.allocation
+        return slot
 
     def _alive(self, slots: Iterable[int]) -> dict[int, Cell]:
         """Without those that the script has dropped, or has given a whole new value."""
@@ -76,8 +99,8 @@ class Tape:
             changed.append(cell := Cell(layout.nbytes))
             results.append(new_tensor(layout, cell))
             slots.append(self._admit(cell))
-        step = plan, tuple(slots), numbers, site, is_guarded, by
-        self.steps.append(tuple.__new__(TapeStep, step))  # Quicker than its own constructor.
+        self._fields += plan, tuple(slots), site, is_guarded, by
+        self._numbers += numbers
         self.site = site
         derived = mirrors.derive(plan, cells, slots, numbers) if plan.is_mirrored else None
         for cell in changed:
@@ -88,22 +111,23 @@ class Tape:
         return results
 
     def work(self) -> Work:
-        plans, slots, numbers, sites, guarded, _ = zip(*self.steps, strict=True)
+        plans, slots, sites, guarded, _ = map(tuple, self._columns())
         outputs = tuple(self._alive(self._written))
         trace = Trace(plans, slots, guarded, tuple(self.inputs), outputs, frozenset(self._scaled))
-        return Work(trace, numbers, tuple([x.place for x in sites]))
+        return Work(trace, self._numbers, tuple([x.place for x in sites]))
 
     def advance(self, count: int, values: Mapping[int, Allocation]) -> None:
         """Its first steps have run, and have made these values."""
         self.inputs.update(values)
-        self._keep(self.steps[count:])
+        self._keep(self.steps()[count:] if count < len(self) else [])
 
     def strike(self, number: int, why: str) -> None:
         """A backward pass goes whole, since its gradients need not depend on the loss's value."""
-        failed, kept, valued = self.steps[number].by, [], set(self.inputs)
+        steps = self.steps()
+        failed, kept, valued = steps[number].by, [], set(self.inputs)
         spoilt: set[int] = set()
-        for at, step in enumerate(self.steps):
-            plan, slots, *_, by = step
+        for at, step in enumerate(steps):
+            plan, slots, _, _, by, _ = step
             written = plan.written(slots)
             # An older tensor can still be updated in place, from the value that it has kept.
             read = set(slots[plan.ignores_first : len(plan.operands)]) - (valued & set(written))
@@ -136,7 +160,9 @@ class Tape:
         self.inputs = {x: self.inputs[x] for x in sorted(used) if x in self.inputs}
         for cell in self._alive([*self.inputs, *pending]).values():
             cell.join(mark, cell.slot)
-        self.steps, self._written, self.mark = steps, pending, mark
+        self._fields = [x for step in steps for x in step[:FIELDS]]
+        self._numbers = [x for step in steps for x in step.numbers]
+        self._written, self.mark = pending, mark
 
     def dead_bytes(self) -> int:
         """Of the inputs that only the tape still holds."""
@@ -145,9 +171,10 @@ class Tape:
 
     def first_too_large(self, room: int, largest: int) -> int | None:
         """The step at which eager torch would have run out of memory, if any."""
-        last = {slot: at for at, step in enumerate(self.steps) for slot in step.slots}
+        steps = self.steps()
+        last = {slot: at for at, step in enumerate(steps) for slot in step.slots}
         room, sizes, alive = room + self.dead_bytes(), dict[int, int](), self._alive(last)
-        for at, (plan, slots, *_) in enumerate(self.steps):
+        for at, (plan, slots, *_) in enumerate(steps):
             for slot, layout in zip(slots, plan.layouts, strict=True):
                 if slot not in self.inputs and slot not in sizes:
                     sizes[slot], room = layout.nbytes, room - layout.nbytes
