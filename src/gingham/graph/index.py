@@ -26,7 +26,7 @@ from gingham.graph.sizes import (
     value_of,
 )
 
-_remembered = functools.lru_cache(maxsize=1 << 15, typed=True)
+_remembered = functools.lru_cache(maxsize=1 << 11, typed=True)
 
 
 class _Expression:

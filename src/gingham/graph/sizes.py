@@ -39,7 +39,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _remembered(function: F) -> F:
-    return cast(F, functools.lru_cache(maxsize=1 << 15, typed=True)(function))
+    return cast(F, functools.lru_cache(maxsize=1 << 11, typed=True)(function))
 
 
 class Factor(NamedTuple):

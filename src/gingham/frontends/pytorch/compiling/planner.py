@@ -29,8 +29,10 @@ MAGNITUDES = sorted(
     [0, *(2**bits + n for bits in (7, 8, 15, 16, 31, 32, 63, 64) for n in (-1, 0))]
     + [torch.finfo(x).max for x in (torch.float16, torch.bfloat16, torch.float32, torch.float64)]
 )
-_plans: dict[Signature, Plan | None] = {}
-_older = weakref.WeakValueDictionary[Signature, Plan]()
+_plans: dict[Signature, Plan] = {}
+_predicted: set[int] = set()
+"""The hashes of signatures."""
+_in_use = weakref.WeakValueDictionary[Signature, Plan]()
 """Programs are found by the identity of their plans, so those that are still in use must come back."""
 _accepted = weakref.WeakKeyDictionary[Form, set[object]]()
 """The kinds of unusual scalar to which torch has had no objection."""
@@ -46,18 +48,28 @@ def plan_for(
     """Adds to `cells` and `numbers`. None if torch may have an objection."""
     signature = operator.signature(arguments, options, cells, numbers)
     if (plan := _plans.get(signature)) is None:
-        if len(_plans) > MOST_PLANS:
-            _older.update({key: x for key, x in _plans.items() if x})
-            _plans.clear()
-        plan = _older.get(signature) or predictions.predict(signature, numbers)
-        plan = _plans[signature] = plan or new_plan(signature, numbers)
-        if plan is None:
+        if (plan := _in_use.get(signature) or _made(signature, numbers)) is None:
             return None
     if plan.usual:
         low, high = plan.usual
         for place in plan.scalars:
             if not low <= numbers[place].real <= high:
                 return plan if _is_accepted(plan, numbers) else None
+    return plan
+
+
+def _made(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
+    """Most sizes never come again. Their plans would only burden the collector, so they are not kept."""
+    if (plan := predictions.predict(signature, numbers)) and hash(signature) not in _predicted:
+        if len(_predicted) > MOST_PLANS:
+            _predicted.clear()
+        _predicted.add(hash(signature))
+        _in_use[signature] = plan
+    elif plan := plan or new_plan(signature, numbers):
+        if len(_plans) > MOST_PLANS:
+            _in_use.update(_plans)
+            _plans.clear()
+        _plans[signature] = plan
     return plan
 
 

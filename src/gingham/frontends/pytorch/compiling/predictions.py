@@ -59,19 +59,19 @@ class Prediction:
                 return False
         return True
 
-    def plan(
-        self, signature: Signature, sizes: tuple[int, ...], numbers: Sequence[Any]
-    ) -> Plan | None:
+    def guessed(self, signature: Signature, sizes: tuple[int, ...]) -> Plan | None:
         """`sizes` are those of the signature."""
         pattern = self._pattern
         if self._box and self._is_in_box(symbols := pattern.solve(sizes)):
-            whole = pattern.values_at(symbols)
-            return self._at(signature, symbols, whole) if whole[: self._count] == sizes else None
-        if any(x != n for x, n in zip(pattern.sizes, sizes, strict=False) if type(x) is int):
-            return None
-        found = rehearse(signature, numbers, on_cpu=False)
-        if found and found.form is self._example.form and (matched := pattern.match(found.sizes)):
-            return self._at(signature, matched, found.sizes)
+            if (whole := pattern.values_at(symbols))[: self._count] == sizes:
+                return self._at(signature, symbols, whole)
+        return None
+
+    def completed(self, rehearsed: Plan) -> Plan | None:
+        if rehearsed.form is self._example.form and (
+            symbols := self._pattern.match(rehearsed.sizes)
+        ):
+            return self._at(rehearsed.signature, symbols, rehearsed.sizes)
         return None
 
     def _is_in_box(self, symbols: Symbols) -> bool:
@@ -111,8 +111,13 @@ def predict(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
     if not _known:
         return None
     skeleton, sizes = parted(signature)
-    plans = (x.plan(signature, sizes, numbers) for x in reversed(_known.get(skeleton, {}).values()))
-    return next(filter(None, plans), None)
+    known = [*reversed(_known.get(skeleton, {}).values())]
+    for prediction in known:
+        if plan := prediction.guessed(signature, sizes):
+            return plan
+    if known and (rehearsed := rehearse(signature, numbers, on_cpu=False)):
+        return next(filter(None, (x.completed(rehearsed) for x in known)), None)
+    return None
 
 
 def forget(plan: Plan) -> None:

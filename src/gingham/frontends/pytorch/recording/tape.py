@@ -6,8 +6,8 @@ only weakly. Those that the script has dropped are never stored, which is what l
 An operation that fails is struck out, with whatever depends on it. A new tensor among those is **lost**, and
 an older one keeps the value that it had. All the rest still runs, as it would have in eager torch.
 
-Whatever small objects a tape keeps bring on Python's next full collection, which walks all of torch and can take
-most of a second. So its steps lie in flat lists, and it lets go of its references to dead cells.
+Whatever small objects a tape keeps bring on Python's next full collection, which walks all of torch and can
+take most of a second. So its steps lie in flat lists, and it lets go of its references to dead cells.
 """
 
 import itertools
