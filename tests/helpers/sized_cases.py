@@ -43,7 +43,7 @@ def gathered(x):
 
 CASES = {
     "pointwise": lambda x: (x * x[:, :1] + x[:1, :, :1]).tanh(),
-    "sums": lambda x: (x.sum(1), x.mean((0, 2)), x.amax(2), x.square().mean(), x.var(1)),
+    "sums": lambda x: (x.sum(1), x.mean((0, 2)), x.amax(2), x.square().mean(), x.var((0, 1))),
     "softmax": lambda x: (x.softmax(1), x.log_softmax(2), x.logsumexp((1, 2))),
     "norms": lambda x: (F.layer_norm(x, [8]), F.group_norm(image(x), 2), F.rms_norm(x, [8])),
     "batch norm": lambda x: F.batch_norm(image(x), None, None, training=True),

@@ -31,8 +31,12 @@ class History:
     """Its results have held an infinity or a NaN that was the model's own."""
     audited_sizes: Sequence[int] = ()
     """For a general program: each symbol's largest value in an audit."""
+    has_audited_one: bool = False
+    """At a size of 1, which only a real call can show that it serves."""
 
     def has_outgrown_audit(self, sizes: Sequence[int]) -> bool:
+        if 1 in sizes and not self.has_audited_one:
+            return True
         return any(n > 2 * most for n, most in zip(sizes, self.audited_sizes, strict=False))
 
     def put_on_probation(self, call: int) -> None:

@@ -110,6 +110,7 @@ class Inspector:
         audit = self._recovery.audit_of(call)
         execution = self._recovery.finished(call, audit.run_for_sizes)
         audit.history.audited_sizes = list(map(max, audit.history.audited_sizes, call.sizes))
+        audit.history.has_audited_one |= 1 in call.sizes
         return self._audit(call) if audit.repaired else execution
 
     def _remember_passed(self, call: Call) -> None:

@@ -28,8 +28,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-SMALLEST = 2
-"""Empty axes, and those that broadcast, get programs of their own."""
+SMALLEST, FEW = 2, 64
+"""A symbol's range starts at the first, or at 1 if it is typically no more than the second."""
 GROWTH, ALWAYS_SERVED = 16, 4096
 """A symbol's range ends at so many times its typical value, or at this size."""
 HEADROOM = 8
@@ -129,8 +129,8 @@ SIZES = int, Symbolic
 
 def symbol(number: int, typical: int) -> int:
     """Its name holds all that a program may know of it."""
-    high = max(GROWTH * typical, ALWAYS_SERVED)
-    return _alone(Factor(f"s{number}{MARK}{typical}", SMALLEST, high, typical))
+    low, high = 1 if typical <= FEW else SMALLEST, max(GROWTH * typical, ALWAYS_SERVED)
+    return _alone(Factor(f"s{number}{MARK}{typical}", low, high, typical))
 
 
 def number_of(factor: Factor) -> int:

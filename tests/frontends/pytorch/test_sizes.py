@@ -40,7 +40,7 @@ def test_each_kind_of_operation_serves_new_sizes(name, limits):
     chance = random.Random(name)
     torch.manual_seed(0)
     with using_torch(limits, host="never") as engine:
-        edges = [chance.sample(EDGES, 2) for _ in range(3)]
+        edges = [*(chance.sample(EDGES, 2) for _ in range(3)), (1, 12), (13, 1)]
         counts = check(engine, CASES[name], [*TEACHING, (19, 22), (29, 16), (23, 12), *edges])
     assert not any(counts[len(TEACHING) : -len(edges)])
 
@@ -87,6 +87,26 @@ def test_random_chains_are_right_at_awkward_sizes(limits, seed):
         check(engine, lambda x: functools.reduce(lambda y, f: f(y), links, x), sizes)
 
 
+@pytest.mark.parametrize("name", ["products", *map(slow, ["linear", "softmax", "attention"])])
+def test_a_size_of_one_needs_no_program_of_its_own(name):
+    torch.manual_seed(0)
+    with using_torch("gpu", host="never") as engine:
+        counts = check(engine, CASES[name], [*TEACHING[:2], (1, 12), (13, 1), (1, 1), (1, 7)])
+    assert not any(counts[2:])
+
+
+def test_one_row_is_assigned_by_the_program_for_several():
+    def assigned(x, rows):
+        x[rows] = x[rows - 1] * 2
+        return x.cpu()
+
+    with using_torch(host="never") as engine:
+        for count in (3, 5, 1, 4, 1):
+            x, rows = torch.randn(9, 4), torch.randperm(9)[:count]
+            torch.testing.assert_close(assigned(x.cuda(), rows.cuda()), assigned(x, rows))
+    assert len(engine.loaded) == 2
+
+
 def test_a_size_past_the_range_gets_another_program():
     with using_torch("cpu", host="never") as engine:
         for n in (5, 7, 2, ALWAYS_SERVED, ALWAYS_SERVED + 1):
@@ -104,11 +124,11 @@ def wrong_cosine(condition):
 
 
 @pytest.mark.parametrize(
-    "condition", ["% 16 == 0", *map(slow, ["% 16 == 15", "% 4 == 2", "< 8"]), "> 200"]
+    "condition", ["% 16 == 0", *map(slow, ["% 16 == 15", "% 4 == 2", "< 8"]), "> 200", "== 1"]
 )
 def test_a_kernel_that_is_wrong_only_at_some_sizes_is_repaired(condition, tmp_path):
     with using_torch("cpu", wrong_cosine(condition), cache_dir=tmp_path, host="never") as engine:
-        for n in (37, 45, 51, 53, 41, 48, 47, 128, 50, 5, 301):
+        for n in (37, 45, 51, 53, 41, 48, 47, 128, 50, 5, 1, 301):
             x = torch.randn(n)
             torch.testing.assert_close(x.cuda().cos().cpu(), x.cos())
     assert [(x.blame, x.repair) for x in engine.report.findings] == [("device", "own cos")]

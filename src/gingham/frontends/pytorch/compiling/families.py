@@ -12,7 +12,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Sequence
 
-from gingham.frontends.pytorch.compiling import predictions
+from gingham.frontends.pytorch.compiling import predictions, unit_axes
 from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.size_patterns import SizePattern, Symbols
 from gingham.frontends.pytorch.compiling.traces import Trace, Work
@@ -36,6 +36,7 @@ class GeneralTrace:
         self._leaders = [firsts.setdefault(x, n) for n, x in enumerate(zip(*samples, strict=True))]
         """For each step, the first that has had the same plans."""
         self.distinct = list(firsts.values())
+        self._sample = [trace.plans[x] for x in self.distinct]
         self.pattern = SizePattern(list(map(self._sizes, samples)), old)
         unused, general = iter(self.pattern.sizes), {}
         for step in self.distinct:
@@ -47,18 +48,23 @@ class GeneralTrace:
     def _sizes(self, plans: Sequence[Plan]) -> tuple[int, ...]:
         return tuple(itertools.chain.from_iterable([plans[x].sizes for x in self.distinct]))
 
-    def match(self, plans: tuple[Plan, ...]) -> Symbols | None:
+    def match(self, plans: tuple[Plan, ...], is_kin: bool = False) -> Symbols | None:
+        """The plans of its kin have other forms."""
         if tuple(map(plans.__getitem__, self._leaders)) != plans:
             return None
+        if is_kin:
+            distinct = [plans[x] for x in self.distinct]
+            return unit_axes.symbols_for(self.pattern, self._sample, distinct)
         return self.pattern.match(self._sizes(plans))
 
 
 class TraceFamily:
-    def __init__(self, first: Trace) -> None:
+    def __init__(self, first: Trace, has_general_kin: bool) -> None:
         self.first, self._samples = first, [first.plans]
         self.rigid: set[int] = set()
         """Steps whose sizes move, and whose rules need to know them."""
-        self._latest, self._streak, self.broken_streaks = first.plans, STREAK, 0
+        self._latest, self._streak = first.plans, 0 if has_general_kin else STREAK
+        self.broken_streaks = self._served_by_kin = 0
         self._wanted_streak = STREAK
         self._pattern: SizePattern | None = None
 
@@ -78,8 +84,14 @@ class TraceFamily:
     def changes_often(self) -> bool:
         return self.broken_streaks > MOST_BROKEN_STREAKS
 
-    def generalised(self, work: Work) -> GeneralTrace | None:
-        """To fit this and the earlier samples. None if it has rigid steps."""
+    def samples_for_kin(self, work: Work) -> bool:
+        """For each call that its kin serve. It learns to plan from ever fewer, and says whether from this."""
+        self._served_by_kin += 1
+        if is_sample := self._served_by_kin.bit_count() == 1:
+            self._learn(work)
+        return is_sample
+
+    def _learn(self, work: Work) -> None:
         plans, numbers = work.trace.plans, work.numbers_by_step()
         self._samples = [*(x for x in self._samples[-MOST_SAMPLES:] if x != plans), plans]
         is_flexible: dict[tuple[Plan, ...], bool] = {}
@@ -88,6 +100,10 @@ class TraceFamily:
                 is_flexible[own] = len(set(own)) == 1 or predictions.learn(own, numbers[step])
             if not is_flexible[own]:
                 self.rigid.add(step)
+
+    def generalised(self, work: Work) -> GeneralTrace | None:
+        """To fit this and the earlier samples. None if it has rigid steps."""
+        self._learn(work)
         if self.rigid or len(self._samples) == 1:
             return None
         general = GeneralTrace(work.trace, self._samples, self._pattern)

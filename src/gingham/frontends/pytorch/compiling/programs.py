@@ -21,7 +21,7 @@ from gingham.frontends.pytorch.compiling.importer import Interface, import_trace
 from gingham.frontends.pytorch.compiling.locations import Place, relocated
 from gingham.frontends.pytorch.compiling.scalars import ScalarPattern
 from gingham.frontends.pytorch.compiling.size_patterns import Symbols
-from gingham.frontends.pytorch.compiling.traces import Trace, Work
+from gingham.frontends.pytorch.compiling.traces import Work
 from gingham.graph.nodes import Graph
 from gingham.graph.sizes import (
     assuming,
@@ -84,10 +84,10 @@ class CompiledTrace:
     def _serves(self, sizes: Symbols) -> bool:
         return self._program.serves(sizes) and all(x.at(sizes) for x in self._interface.tabulations)
 
-    def sizes_for(self, trace: Trace) -> Symbols | None:
-        """None if it is general and does not serve them."""
-        sizes = self.general and self.general.match(trace.plans)
-        return sizes if sizes and self._serves(sizes) else None
+    def sizes_for(self, work: Work, is_kin: bool = False) -> Symbols | None:
+        """None unless it is general, and serves that work."""
+        sizes = self.general and self.general.match(work.trace.plans, is_kin)
+        return sizes if sizes and self._serves(sizes) and self.pattern.fits(work.numbers) else None
 
     def executable_for(self, places: tuple[Place, ...], intermediates: Sequence[int]) -> Executable:
         """Each run of lines that calls it has its own, so that a finding names the right ones."""

@@ -19,6 +19,7 @@ from gingham.graph.sizes import (
     SMALLEST,
     evaluator,
     highest,
+    lowest,
     number_of,
     symbol,
     symbols_in,
@@ -45,7 +46,7 @@ class SizePattern:
         self.columns = sorted(explainer.symbols, key=lambda x: _number(explainer.symbols[x]))
         self.symbols = [explainer.symbols[x] for x in self.columns]
         self.values_at = evaluator(self.sizes)
-        self._highest = list(map(highest, self.symbols))
+        self._ranges = [range(lowest(x), highest(x) + 1) for x in self.symbols]
         self._sources = list(map(self._source, self.symbols))
 
     def _symbols_for(self, columns: Sequence[Column]) -> dict[Column, int]:
@@ -74,7 +75,7 @@ class SizePattern:
         return tuple([(sizes[place] - plus) // times for place, times, plus in self._sources])
 
     def covers(self, symbols: Symbols) -> bool:
-        return min(symbols) >= SMALLEST and all(map(operator.le, symbols, self._highest))
+        return all(map(operator.contains, self._ranges, symbols))
 
     def match(self, sizes: tuple[int, ...]) -> Symbols | None:
         symbols = self.solve(sizes)

@@ -18,7 +18,7 @@ from gingham.graph.lowering import complex as complexes
 from gingham.graph.lowering import numerics
 from gingham.graph.lowering.complex import Complex, from_stored, is_complex, part_type, to_stored
 from gingham.graph.nodes import Gather, Node, Update
-from gingham.graph.sizes import are_equal, assume_at_most, is_symbolic
+from gingham.graph.sizes import are_equal, assume_at_most, example, is_symbolic
 from gingham.graph.tensor import Tensor, coordinates, full
 
 
@@ -87,8 +87,7 @@ def written(flat: Tensor, layout: Layout, offset: Number, value: complexes.Numbe
 def flattened(layout: Layout, value: complexes.Number) -> Tensor:
     """The storage of a tensor that `is_whole`."""
     stored = to_stored(_with_signs(value, layout))
-    long = (axis for axis, extent in enumerate(layout.shape) if extent != 1)
-    order = sorted(long, key=lambda axis: -layout.strides[axis])
+    order = _inner_to_outer(layout)[::-1]
     return stored.transpose(*order, *stored.other_axes(*order)).reshape(flat_type(layout)[1])
 
 
@@ -97,11 +96,16 @@ def _with_signs(x: complexes.Number, layout: Layout) -> complexes.Number:
     return -x if layout.negative else x
 
 
+def _inner_to_outer(layout: Layout) -> list[int]:
+    """Its long axes, in the call at hand. `_may_overlap` assumes what it takes to keep that order."""
+    long = (axis for axis, extent in enumerate(layout.shape) if extent != 1)
+    return sorted(long, key=lambda x: (example(layout.strides[x]), example(layout.shape[x])))
+
+
 def _may_overlap(layout: Layout) -> bool:
     span = 0
-    for step, extent in sorted(
-        x for x in zip(layout.strides, layout.shape, strict=True) if x[1] != 1
-    ):
+    for axis in _inner_to_outer(layout):
+        step, extent = layout.strides[axis], layout.shape[axis]
         if step <= span and 0 not in layout.shape:
             return True
         span += step * (extent - 1)

@@ -25,6 +25,7 @@ from gingham.frontends.pytorch.compiling.laps import Laps
 from gingham.frontends.pytorch.compiling.programs import CompiledTrace, StepError
 from gingham.frontends.pytorch.compiling.size_patterns import Symbols
 from gingham.frontends.pytorch.compiling.traces import Trace, Work
+from gingham.frontends.pytorch.compiling.unit_axes import kin_key
 from gingham.frontends.pytorch.recording.signals import interruptible
 from gingham.runtime.memory import Allocation
 
@@ -38,6 +39,8 @@ class Runner:
             MOST_PROGRAMS
         )
         """Each with its general programs, the latest first."""
+        self._kin: LRUCache[Hashable, list[CompiledTrace]] = LRUCache(MOST_PROGRAMS)
+        """Those programs again, for the families that have an axis of 1 where these have more."""
         self._laps = Laps()
         self._compared = weakref.WeakSet[CompiledTrace]()
         self._misfused = weakref.WeakSet[CompiledTrace]()
@@ -76,8 +79,9 @@ class Runner:
         arguments = compiled.arguments(inputs, numbers, sizes)
         if compiled in self._compared and not local.engine().observer.wants_comparison(executable):
             return dict(zip(trace.outputs, compiled.call(executable, arguments), strict=False))
+        key = f"{compiled.key} {[n == 1 for n in sizes]}"
         return self._call_and_compare(
-            compiled, TraceComparison(work, inputs, executable, arguments, compiled.key)
+            compiled, TraceComparison(work, inputs, executable, arguments, key)
         )
 
     def _program_for(
@@ -90,14 +94,16 @@ class Runner:
         if (key := family_key(trace)) not in self._families:
             if runs := self._laps.cut(work):
                 return runs
-            self._families[key] = TraceFamily(trace), []
+            self._families[key] = TraceFamily(trace, kin_key(trace) in self._kin), []
         family, generals = self._families[key]
         has_settled = family.has_settled(trace)
         if family.changes_often:  # Its buffers would stay idle.
             self._compiled.pop(family.first, None)
         for compiled in () if has_settled else generals:
-            if (sizes := compiled.sizes_for(trace)) and compiled.pattern.fits(work.numbers):
+            if sizes := compiled.sizes_for(work):
                 return compiled, sizes
+        if not has_settled and (found := self._from_kin(work, family, generals)):
+            return found
         old = next(iter(generals), self._compiled.get(family.first))
         if runs := comparison.around_doubts(trace):
             if len(runs) > 1 or trace.plans[0] in comparison.convicted:
@@ -105,10 +111,22 @@ class Runner:
         elif not has_settled:
             if new := not family.rigid and _general(family, work, old, intermediates):
                 generals[:] = new[0], *generals[: MOST_IN_A_FAMILY - 1]
+                kin = self._kin.setdefault(kin_key(trace), [])
+                kin[:] = new[0], *kin[: MOST_IN_A_FAMILY - 1]
                 return new
             if family.rigid and len(trace.plans) > 1:
                 return pieces.runs_of([n not in family.rigid for n in range(len(trace.plans))])
         return self._fixed(work, old)
+
+    def _from_kin(
+        self, work: Work, family: TraceFamily, own: list[CompiledTrace]
+    ) -> tuple[CompiledTrace, Symbols] | None:
+        for compiled in self._kin.get(kin_key(work.trace), ()):
+            if compiled not in own and (sizes := compiled.sizes_for(work, is_kin=True)):
+                if family.samples_for_kin(work):
+                    self._compared.discard(compiled)
+                return compiled, sizes
+        return None
 
     def _fixed(self, work: Work, old: CompiledTrace | None) -> tuple[CompiledTrace, Symbols]:
         compiled = self._compiled[work.trace] = CompiledTrace(work, old)
@@ -128,6 +146,7 @@ class Runner:
             del self._compiled[doubted]
         if compiled.general:
             self._families.pop(family_key(trace), None)
+            self._kin.pop(kin_key(trace), None)
         return self._call(work, inputs)
 
     def _in_pieces(
@@ -159,7 +178,7 @@ def _general(
         if general := family.generalised(work):
             compiled = CompiledTrace(work, old, general)
             compiled.executable_for(work.places, intermediates)
-            return compiled, compiled.sizes_for(work.trace) or ()
+            return compiled, compiled.sizes_for(work) or ()
     except Exception as error:
         if not is_a_bug(error) or isinstance(error, MemoryError):
             raise
