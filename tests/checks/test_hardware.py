@@ -18,6 +18,7 @@ from gingham.checks import scrubber, twins
 from gingham.checks.budget import Budget
 from gingham.checks.policy import FIRST_TWIN
 from gingham.checks.reliability import OTHER_MEMORY, RUN_TWICE
+from gingham.checks.transfers import MOST_ALIKE
 from gingham.devices import waiting
 from gingham.devices.driver import BuildError
 from gingham.devices.opencl_errors import cl
@@ -267,6 +268,21 @@ def test_a_stuck_bit_is_not_blamed_on_a_copy_or_a_kernel(start, met_by):
     stuck.buffer = next_buffer(engine, START.nbytes)
     assert np.array_equal(jax.jit(jnp.transpose)(x), START.T)
     assert repairs_of(engine) == {OTHER_MEMORY}
+
+
+def test_ever_new_sizes_of_copy_are_checked_by_their_kind(start):
+    def fault(driver):
+        def write(buffer, data, *rest):
+            healthy(buffer, data ^ bool(data.size == 3 << 12 and hits and hits.pop()), *rest)
+
+        healthy, driver.write = driver.write, write
+
+    hits, engine = [True], start(fault)
+    for size in range((2 << 12) + 1, 3 << 12, 2):
+        engine.upload(np.zeros(size, np.uint8))
+    assert engine.report.counts["copies checked"] == MOST_ALIKE
+    zeros = np.zeros(3 << 12, np.uint8)
+    assert not engine.fetch(engine.upload(zeros), zeros.dtype, zeros.size).any() and not hits
 
 
 def test_a_copy_that_is_damaged_once_is_made_again(start):

@@ -5,9 +5,14 @@ mapping it, and drivers that damage one way seldom damage the others alike. So a
 other ways disagree with it, and the repair is to use one of those from then on. But if the copy is
 right when it is made again, or the damage stays with one word of the device's memory, the fault is the
 hardware's, and is not remembered.
+
+Drivers choose their way of copying by a size's magnitude and alignment. Where sizes change at every step, only
+the first few that are alike in those two count as new.
 """
 
+import math
 import threading
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -27,7 +32,7 @@ from gingham.runtime.device import Copier
 from gingham.runtime.repairs import COPY_REPAIRS, CopyMethod, Repairs
 from gingham.runtime.report import finding
 
-MOST_SIZES, LANDING = 4096, 32 << 20
+MOST_SIZES, MOST_ALIKE, PAGE, LANDING = 4096, 16, 4096, 32 << 20
 
 
 class CheckedCopier(Copier):
@@ -41,6 +46,7 @@ class CheckedCopier(Copier):
         self._budget, self._landing = Budget(), np.empty(0, U8)
         self._unchecked: dict[tuple[str, int], int] = {}
         """For each direction and size, how many copies have gone by since the last check."""
+        self._alike = Counter[tuple[str, int, int]]()
         self._doubted: tuple[str, int] | None = None
         self._takes_snapshots = False
         """Another thread may be writing to the caller's array, so only a snapshot of it can convict."""
@@ -72,9 +78,10 @@ class CheckedCopier(Copier):
     ) -> None:
         kind = (direction, values.nbytes)
         with self._lock:
-            due = self.strict or kind not in self._unchecked or kind == self._doubted
+            is_new = kind not in self._unchecked and self._alike[_class_of(*kind)] < MOST_ALIKE
+            due = self.strict or is_new or kind == self._doubted
             if not (checked := due or self._budget.seconds > 0):
-                self._unchecked[kind] += not self.reliability.twice
+                self._unchecked[kind] = self._unchecked.get(kind, 0) + (not self.reliability.twice)
         if is_snapshot := checked and direction == "to" and self._takes_snapshots:
             values = values.copy()
         self.copy(move, buffer, values, self.method)
@@ -143,6 +150,7 @@ class CheckedCopier(Copier):
                 raise
             return None
         self.report.counts["copies checked"] += 1
+        self._alike[_class_of(*kind)] += kind not in self._unchecked
         unchecked, self._unchecked[kind] = self._unchecked.get(kind, 0), 0
         self._doubted = None if kind == self._doubted else self._doubted
         if damage and kind[0] == "to" and not is_snapshot:
@@ -190,6 +198,7 @@ class CheckedCopier(Copier):
 
     def _change_method(self, move: Callable[..., None], buffer: Buffer, values: Array) -> str:
         self._unchecked.clear()
+        self._alike.clear()
         for method in CopyMethod:
             if method > self.repairs.copies:
                 self.method = method
@@ -199,6 +208,10 @@ class CheckedCopier(Copier):
                     self.repairs.save()
                     return COPY_REPAIRS[method]
         return "none"
+
+
+def _class_of(direction: str, size: int) -> tuple[str, int, int]:
+    return direction, size.bit_length(), math.gcd(size, PAGE)
 
 
 def same_bytes(a: Array, b: Array) -> bool:
