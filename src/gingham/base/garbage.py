@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """For work that makes millions of small objects, and no large one."""
+    """For work that makes millions of small objects, and leaves no large one in a cycle."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

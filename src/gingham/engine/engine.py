@@ -15,6 +15,7 @@ import numpy as np
 from gingham.base.dtypes import Array, DType
 from gingham.base.errors import DeviceError, GinghamError, OutOfMemoryError
 from gingham.base.forks import claim_drivers, is_forked
+from gingham.base.garbage import uncollected
 from gingham.base.messages import say
 from gingham.base.settings import Settings
 from gingham.checks.containment import contained
@@ -120,6 +121,7 @@ class Engine:
             self.device.kernel_cache.workers.muster()
 
     @_exclusive
+    @uncollected()
     def load(
         self, program: Program, intermediates: Sequence[int] = (), reads_early: bool = False
     ) -> Executable:

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 
 from cachetools import LRUCache
 
+from gingham.base.garbage import uncollected
 from gingham.base.messages import say_once
 from gingham.checks.containment import is_a_bug
 from gingham.engine import local
@@ -132,6 +133,7 @@ class Runner:
         compiled = self._compiled[work.trace] = CompiledTrace(work, old)
         return compiled, ()
 
+    @uncollected()
     def _call_and_compare(self, compiled: CompiledTrace, cpu: TraceComparison) -> BySlot:
         work, inputs, trace = cpu.work, cpu.inputs, cpu.work.trace
         unfused = functools.partial(self._in_pieces, work, inputs, pieces.one_by_one(trace), True)
@@ -170,6 +172,7 @@ class Runner:
         return values
 
 
+@uncollected()
 def _general(
     family: TraceFamily, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
 ) -> tuple[CompiledTrace, Symbols] | None:
