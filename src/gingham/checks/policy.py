@@ -7,7 +7,7 @@ Most faults are in a kernel, and show at once. So a program is doubted most whil
     calls 17 and 18      a memory test and a twin, whose buffers and kernels then stall no later step
 
 From then on it gets patrols as the budget allows, and twins and memory tests by the count of calls. A general
-program's first audit also tries other sizes, and it gets a short one whenever a size has doubled, or is first 1.
+program's first audit also tries other sizes, and it gets a short one when a size has doubled or is first 1.
 
 Deciding all this for each call would slow eager code by a fifth. So a program that is past its early checks
 is **routine**: its calls need no decision, until a check falls due or anything unusual happens.
