@@ -7,6 +7,7 @@ rehearsed again.
 
 import bisect
 import dataclasses
+import itertools
 import math
 import weakref
 from collections.abc import Mapping, Sequence
@@ -24,14 +25,13 @@ from gingham.frontends.pytorch.compiling.signatures import Operator, Signature
 from gingham.frontends.pytorch.forms import Form
 from gingham.frontends.pytorch.storage import Cell
 
-MOST_PLANS = 16_384
+MOST_PLANS, USES_TO_KEEP = 16_384, 31
 MAGNITUDES = sorted(
     [0, *(2**bits + n for bits in (7, 8, 15, 16, 31, 32, 63, 64) for n in (-1, 0))]
     + [torch.finfo(x).max for x in (torch.float16, torch.bfloat16, torch.float32, torch.float64)]
 )
 _plans: dict[Signature, Plan] = {}
-_predicted: set[int] = set()
-"""The hashes of signatures."""
+_uses = itertools.count()
 _in_use = weakref.WeakValueDictionary[Signature, Plan]()
 """Programs are found by the identity of their plans, so those that are still in use must come back."""
 _accepted = weakref.WeakKeyDictionary[Form, set[object]]()
@@ -47,9 +47,8 @@ def plan_for(
 ) -> Plan | None:
     """Adds to `cells` and `numbers`. None if torch may have an objection."""
     signature = operator.signature(arguments, options, cells, numbers)
-    if (plan := _plans.get(signature)) is None:
-        if (plan := _in_use.get(signature) or _made(signature, numbers)) is None:
-            return None
+    if (plan := _plans.get(signature) or _unkept(signature, numbers)) is None:
+        return None
     if plan.usual:
         low, high = plan.usual
         for place in plan.scalars:
@@ -58,14 +57,16 @@ def plan_for(
     return plan
 
 
-def _made(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
-    """Most sizes never come again. Their plans would only burden the collector, so they are not kept."""
-    if (plan := predictions.predict(signature, numbers)) and hash(signature) not in _predicted:
-        if len(_predicted) > MOST_PLANS:
-            _predicted.clear()
-        _predicted.add(hash(signature))
+def _unkept(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
+    """Most sizes never come again, and their plans would only burden the collector. So one that is quick to
+    make is kept at only one use in many, which soon reaches those that are used often."""
+    if (plan := _in_use.get(signature)) is None and (
+        plan := predictions.predict(signature, numbers)
+    ):
         _in_use[signature] = plan
-    elif plan := plan or new_plan(signature, numbers):
+    if plan and next(_uses) % USES_TO_KEEP:
+        return plan
+    if plan := plan or new_plan(signature, numbers):
         if len(_plans) > MOST_PLANS:
             _in_use.update(_plans)
             _plans.clear()
