@@ -29,7 +29,8 @@ _buffer_of = operator.attrgetter("buffer")
 HostResults = dict[tuple[int, bytes], Sequence[Array]]
 
 
-MOST_NEIGHBOURHOODS = 32
+MOST_NEIGHBOURHOODS, SMALL_WORK = 32, 1 << 22
+"""A launch of so little work hardly notices its spare groups."""
 Ranges = tuple[tuple[int, int], ...]
 
 
@@ -105,9 +106,14 @@ class Executable:
         known = self._bindings
         if not known or (sizes and not known[0].serves(sizes)):
             found = next((x for x in known if x.serves(sizes)), None)
-            found = found or Bindings(tuple((n * 2 // 3, n * 5 // 4) for n in sizes))
+            found = found or Bindings(self._neighbourhood(sizes))
             self._bindings = [found, *(x for x in known if x is not found)][:MOST_NEIGHBOURHOODS]
         return self._bindings[0]
+
+    def _neighbourhood(self, sizes: Sequence[int]) -> Ranges:
+        cost = self.program.needs_at(sizes)[2] if sizes else self.program.cost
+        is_small = cost.work <= cost.launches * SMALL_WORK
+        return tuple((n // 4, n * 3 // 2) if is_small else (n * 2 // 3, n * 5 // 4) for n in sizes)
 
     def bind(
         self,
