@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils import rnn
 
+from gingham.frontends.pytorch.compiling import planner, predictions
 from gingham.graph.sizes import ALWAYS_SERVED
 from tests.helpers.faulty_driver import editing_source
 from tests.helpers.harness import assert_no_alarm, slow
@@ -105,6 +106,28 @@ def test_one_row_is_assigned_by_the_program_for_several():
             x, rows = torch.randn(9, 4), torch.randperm(9)[:count]
             torch.testing.assert_close(assigned(x.cuda(), rows.cuda()), assigned(x, rows))
     assert len(engine.loaded) == 2
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize(
+    ("window", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (5, 3, 2), (2, 7, 1)]
+)
+def test_a_stride_is_planned_at_new_sizes_without_a_rehearsal(
+    window, stride, padding, ceil_mode, monkeypatch
+):
+    def assert_shapes(sizes):
+        for size in sizes:
+            x = torch.ones(1, 2, *size)
+            got, want = (F.avg_pool2d(y, window, stride, padding, ceil_mode) for y in (x.cuda(), x))
+            assert got.shape == want.shape
+            yield got
+
+    with using_torch(check="off"):
+        for y in assert_shapes([(61, 90), (83, 131), (100, 75), (127, 58)]):
+            y.cpu()
+        for module in () if ceil_mode else (planner, predictions):  # Its rule asks for remainders.
+            monkeypatch.setattr(module, "rehearse", None)
+        list(assert_shapes((n, 300 - 2 * n) for n in range(62, 100)))
 
 
 def test_a_size_past_the_range_gets_another_program():

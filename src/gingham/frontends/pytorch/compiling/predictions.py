@@ -1,13 +1,13 @@
 """Plans an operation at new sizes without a rehearsal, which takes a hundred times as long as recording it.
 
 Where one step of a trace has had several sizes, they are explained by symbols, and its rule is tried on those.
-That says for which sizes it applies. If the operands' sizes decide the results', that guess is put to torch's
-meta device at the corners of a wide box, and is trusted within it. Otherwise, as for a strided convolution, the
-meta device is still asked each time.
+That says for which sizes it applies. The guess is put to torch's meta device at the corners of a wide box, and
+is trusted within it. A symbol that only the results have must there prove to be a quotient of another, as after
+a stride. Otherwise the meta device is still asked each time.
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from cachetools import LRUCache
@@ -16,13 +16,15 @@ from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch.compiling.importer import try_rule
 from gingham.frontends.pytorch.compiling.plans import Plan, rehearse
 from gingham.frontends.pytorch.compiling.signatures import Signature
-from gingham.frontends.pytorch.compiling.size_patterns import SizePattern, Symbols
+from gingham.frontends.pytorch.compiling.size_patterns import Column, SizePattern, Symbols
 from gingham.frontends.pytorch.forms import builder, parted
 from gingham.graph.sizes import SMALLEST, assuming, evaluator, symbols_in
 
 MOST_SKELETONS, MOST_FOR_ONE = 4096, 64
-MOST_PROBED_SYMBOLS, WIDENING = 4, 16
+MOST_PROBED, WIDENING, LONGEST_STRIDE = 4, 16, 8
 Box = list[tuple[int, int]]
+Quotient = tuple[int, int, int]
+"""A symbol's number, what is added to it, and the divisor."""
 _known: LRUCache[Hashable, dict[tuple[int, ...], "Prediction"]] = LRUCache(MOST_SKELETONS)
 
 
@@ -38,34 +40,60 @@ class Prediction:
         self._margins = evaluator([0, *margins])
         self._parts_at = builder((general.operands, general.results, general.limits))
         self._shared = plan.sizeless | {"writes": general.writes, "guards": general.guards}
+        self._given = pattern.given_by_first(self._count)
+        """The numbers of the symbols that its signature decides."""
+        self._quotients: dict[int, Quotient] = {}
+        """The others."""
         self._box = next((x for x in self._boxes() if self._holds_in(x, at_start)), None)
 
     def _boxes(self) -> list[Box]:
-        """The widest first."""
-        columns = self._pattern.columns
-        if len(columns) > MOST_PROBED_SYMBOLS or not self._pattern.follows_from_first(self._count):
+        """For the given symbols, the widest first."""
+        if not 0 < len(columns := [self._pattern.columns[n] for n in self._given]) <= MOST_PROBED:
             return []
         return [
             [(max(min(x) // down, SMALLEST), max(x) * up + (up > 1)) for x in columns]
-            for down, up in ((WIDENING, WIDENING), (1, WIDENING), (1, 1))
+            for down, up in ((WIDENING, WIDENING), (2, WIDENING), (1, WIDENING), (1, 1))
         ]
 
     def _holds_in(self, box: Box, numbers: Sequence[Any]) -> bool:
-        middle = tuple((low + high) // 2 for low, high in box)
-        for symbols in (*itertools.product(*box), middle):
-            guess = self._example.with_sizes(self._pattern.values_at(symbols))
-            found = rehearse(guess.signature, numbers, on_cpu=False)
-            if not (found and found.results == guess.results):
+        derived = [n for n in range(len(self._pattern.symbols)) if n not in self._given]
+        steps = range(LONGEST_STRIDE if derived else 1)
+        diagonal = ([(low + high) // 2 + n for low, high in box] for n in steps)
+        probes = []
+        for point in (*itertools.product(*box), *diagonal):
+            if (symbols := self._probed(point, numbers)) is None:
                 return False
-        return True
+            probes.append(symbols)
+        columns = list(zip(*probes, strict=True))
+        given = {n: columns[n] for n in self._given}
+        self._quotients = {n: x for n in derived if (x := _quotient_for(columns[n], given))}
+        return len(self._quotients) == len(derived)
+
+    def _probed(self, point: Sequence[int], numbers: Sequence[Any]) -> Symbols | None:
+        """All the symbols, if torch's results there fit the pattern."""
+        pattern, example = self._pattern, self._example
+        symbols = dict(enumerate(pattern.solve(example.sizes))) | dict(
+            zip(self._given, point, strict=True)
+        )
+        guess = example.with_sizes(pattern.values_at(list(symbols.values())))
+        found = rehearse(guess.signature, numbers, on_cpu=False)
+        if not (found and found.form is example.form):
+            return None
+        whole = pattern.solve(found.sizes)
+        return whole if pattern.values_at(whole) == found.sizes else None
 
     def guessed(self, signature: Signature, sizes: tuple[int, ...]) -> Plan | None:
         """`sizes` are those of the signature."""
-        pattern = self._pattern
-        if self._box and self._is_in_box(symbols := pattern.solve(sizes)):
-            if (whole := pattern.values_at(symbols))[: self._count] == sizes:
-                return self._at(signature, symbols, whole)
-        return None
+        if not self._box:
+            return None
+        symbols = list(self._pattern.solve(sizes + self._example.sizes[self._count :]))
+        for n, (low, high) in zip(self._given, self._box, strict=True):
+            if not low <= symbols[n] <= high:
+                return None
+        for n, (source, plus, divisor) in self._quotients.items():
+            symbols[n] = (symbols[source] + plus) // divisor
+        whole = self._pattern.values_at(symbols)
+        return self._at(signature, tuple(symbols), whole) if whole[: self._count] == sizes else None
 
     def completed(self, rehearsed: Plan) -> Plan | None:
         if rehearsed.form is self._example.form and (
@@ -73,10 +101,6 @@ class Prediction:
         ):
             return self._at(rehearsed.signature, symbols, rehearsed.sizes)
         return None
-
-    def _is_in_box(self, symbols: Symbols) -> bool:
-        assert self._box
-        return all(low <= n <= high for n, (low, high) in zip(symbols, self._box, strict=True))
 
     def _at(self, signature: Signature, symbols: Symbols, sizes: tuple[int, ...]) -> Plan | None:
         if min(self._margins(symbols)) < 0 or not self._pattern.covers(symbols):
@@ -86,6 +110,16 @@ class Prediction:
         own = {"operands": operands, "results": results, "limits": limits, "sizes": sizes}
         vars(plan).update(self._shared, signature=signature, **own)
         return plan
+
+
+def _quotient_for(column: Column, given: Mapping[int, Column]) -> Quotient | None:
+    for (source, dividends), divisor in itertools.product(
+        given.items(), range(1, LONGEST_STRIDE + 1)
+    ):
+        plus = max(divisor * n - x for n, x in zip(column, dividends, strict=True))
+        if tuple((x + plus) // divisor for x in dividends) == column:
+            return source, plus, divisor
+    return None
 
 
 def learn(samples: Sequence[Plan], numbers: Sequence[Any]) -> bool:

@@ -67,9 +67,9 @@ class SizePattern:
         found = ((n, x[own], x.get((), 0)) for n, x in terms if x.keys() - {()} == {own})
         return next(found)
 
-    def follows_from_first(self, count: int) -> bool:
-        """So many sizes decide all the others."""
-        return all(place < count for place, _, _ in self._sources)
+    def given_by_first(self, count: int) -> list[int]:
+        """The numbers of the symbols that so many sizes decide."""
+        return [n for n, (place, _, _) in enumerate(self._sources) if place < count]
 
     def solve(self, sizes: Sequence[int]) -> Symbols:
         return tuple([(sizes[place] - plus) // times for place, times, plus in self._sources])
