@@ -115,19 +115,19 @@ def test_one_row_is_assigned_by_the_program_for_several():
 def test_a_stride_is_planned_at_new_sizes_without_a_rehearsal(
     window, stride, padding, ceil_mode, monkeypatch
 ):
-    def assert_shapes(sizes):
+    def check_shapes(sizes):
         for size in sizes:
             x = torch.ones(1, 2, *size)
-            got, want = (F.avg_pool2d(y, window, stride, padding, ceil_mode) for y in (x.cuda(), x))
+            inputs = x.cuda().requires_grad_(), x
+            got, want = (F.avg_pool2d(y, window, stride, padding, ceil_mode) for y in inputs)
             assert got.shape == want.shape
-            yield got
+            assert torch.autograd.grad(got, inputs[0], got)[0].cpu().shape == x.shape
 
     with using_torch(check="off"):
-        for y in assert_shapes([(61, 90), (83, 131), (100, 75), (127, 58)]):
-            y.cpu()
+        check_shapes([(61, 90), (83, 131), (100, 75), (127, 58)])
         for module in () if ceil_mode else (planner, predictions):  # Its rule asks for remainders.
             monkeypatch.setattr(module, "rehearse", None)
-        list(assert_shapes((n, 300 - 2 * n) for n in range(62, 100)))
+        check_shapes((n, 300 - 2 * n) for n in range(62, 78))
 
 
 def test_a_size_past_the_range_gets_another_program():

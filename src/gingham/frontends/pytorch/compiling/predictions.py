@@ -26,6 +26,8 @@ Box = list[tuple[int, int]]
 Quotient = tuple[int, int, int]
 """A symbol's number, what is added to it, and the divisor."""
 _known: LRUCache[Hashable, dict[tuple[int, ...], "Prediction"]] = LRUCache(MOST_SKELETONS)
+_strides: LRUCache[Column, tuple[Column, int, int]] = LRUCache(MOST_SKELETONS)
+"""The quotients that have been found, by their samples."""
 
 
 class Prediction:
@@ -40,10 +42,9 @@ class Prediction:
         self._margins = evaluator([0, *margins])
         self._parts_at = builder((general.operands, general.results, general.limits))
         self._shared = plan.sizeless | {"writes": general.writes, "guards": general.guards}
-        self._given = pattern.given_by_first(self._count)
-        """The numbers of the symbols that its signature decides."""
-        self._quotients: dict[int, Quotient] = {}
-        """The others."""
+        self._quotients = _found_before(pattern.columns)
+        self._given = [n for n in pattern.given_by_first(self._count) if n not in self._quotients]
+        """The numbers of the symbols that decide the others."""
         self._box = next((x for x in self._boxes() if self._holds_in(x, at_start)), None)
 
     def _boxes(self) -> list[Box]:
@@ -66,16 +67,25 @@ class Prediction:
             probes.append(symbols)
         columns = list(zip(*probes, strict=True))
         given = {n: columns[n] for n in self._given}
-        self._quotients = {n: x for n in derived if (x := _quotient_for(columns[n], given))}
-        return len(self._quotients) == len(derived)
+        quotients = {n: x for n in derived if (x := _quotient_for(columns[n], given))}
+        if len(quotients) < len(derived):
+            return False
+        self._quotients, samples = quotients, self._pattern.columns
+        _strides.update({samples[n]: (samples[x], a, b) for n, (x, a, b) in quotients.items()})
+        return True
+
+    def _with_quotients(self, symbols: list[int]) -> Symbols:
+        for n, (source, plus, divisor) in self._quotients.items():
+            symbols[n] = (symbols[source] + plus) // divisor
+        return tuple(symbols)
 
     def _probed(self, point: Sequence[int], numbers: Sequence[Any]) -> Symbols | None:
         """All the symbols, if torch's results there fit the pattern."""
         pattern, example = self._pattern, self._example
-        symbols = dict(enumerate(pattern.solve(example.sizes))) | dict(
-            zip(self._given, point, strict=True)
-        )
-        guess = example.with_sizes(pattern.values_at(list(symbols.values())))
+        symbols = list(pattern.solve(example.sizes))
+        for n, value in zip(self._given, point, strict=True):
+            symbols[n] = value
+        guess = example.with_sizes(pattern.values_at(self._with_quotients(symbols)))
         found = rehearse(guess.signature, numbers, on_cpu=False)
         if not (found and found.form is example.form):
             return None
@@ -90,10 +100,8 @@ class Prediction:
         for n, (low, high) in zip(self._given, self._box, strict=True):
             if not low <= symbols[n] <= high:
                 return None
-        for n, (source, plus, divisor) in self._quotients.items():
-            symbols[n] = (symbols[source] + plus) // divisor
-        whole = self._pattern.values_at(symbols)
-        return self._at(signature, tuple(symbols), whole) if whole[: self._count] == sizes else None
+        whole = self._pattern.values_at(found := self._with_quotients(symbols))
+        return self._at(signature, found, whole) if whole[: self._count] == sizes else None
 
     def completed(self, rehearsed: Plan) -> Plan | None:
         if rehearsed.form is self._example.form and (
@@ -110,6 +118,12 @@ class Prediction:
         own = {"operands": operands, "results": results, "limits": limits, "sizes": sizes}
         vars(plan).update(self._shared, signature=signature, **own)
         return plan
+
+
+def _found_before(columns: list[Column]) -> dict[int, Quotient]:
+    """A gradient takes both ends of a stride, and torch refuses to probe either alone."""
+    known = {n: _strides[x] for n, x in enumerate(columns) if x in _strides}
+    return {n: (columns.index(x), plus, by) for n, (x, plus, by) in known.items() if x in columns}
 
 
 def _quotient_for(column: Column, given: Mapping[int, Column]) -> Quotient | None:
