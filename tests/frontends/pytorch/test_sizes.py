@@ -130,6 +130,16 @@ def test_a_stride_is_planned_at_new_sizes_without_a_rehearsal(
         check_shapes((n, 300 - 2 * n) for n in range(62, 78))
 
 
+@pytest.mark.parametrize("stride", [9, 16, 32])
+def test_a_long_stride_is_not_taken_for_a_shorter_one(stride):
+    edge = 4 * stride
+    with using_torch(check="off"):
+        for n in (edge - 1, edge + 6, *range(edge, edge + 6)):
+            x = torch.randn(1, 1, 3, n)
+            got, want = (F.avg_pool2d(y, (1, stride)) for y in (x.cuda(), x))
+            torch.testing.assert_close(got.cpu(), want)
+
+
 def test_a_size_past_the_range_gets_another_program():
     with using_torch("cpu", host="never") as engine:
         for n in (5, 7, 2, ALWAYS_SERVED, ALWAYS_SERVED + 1):

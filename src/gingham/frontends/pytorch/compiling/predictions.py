@@ -58,7 +58,8 @@ class Prediction:
 
     def _holds_in(self, box: Box, numbers: Sequence[Any]) -> bool:
         derived = [n for n in range(len(self._pattern.symbols)) if n not in self._given]
-        steps = range(LONGEST_STRIDE if derived else 1)
+        # So many in a row hold a run that is too long, if the true stride is longer still.
+        steps = range(2 * LONGEST_STRIDE + 1 if derived else 1)
         diagonal = ([(low + high) // 2 + n for low, high in box] for n in steps)
         probes = []
         for point in (*itertools.product(*box), *diagonal):
