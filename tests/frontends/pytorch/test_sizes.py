@@ -143,8 +143,8 @@ def test_a_long_stride_is_not_taken_for_a_shorter_one(stride):
 def test_a_size_past_the_range_gets_another_program():
     with using_torch("cpu", host="never") as engine:
         for n in (5, 7, 2, ALWAYS_SERVED, ALWAYS_SERVED + 1):
-            x, before = torch.randn(n), len(engine.loaded)
-            torch.testing.assert_close(x.cuda().square().sum().cpu(), x.square().sum())
+            x, before = torch.randint(1, 10, [n]).float(), len(engine.loaded)
+            assert x.cuda().square().sum().item() == x.square().sum().item()
             assert (len(engine.loaded) > before) == (n not in (2, ALWAYS_SERVED))
 
 
