@@ -24,7 +24,7 @@ from gingham.runtime.device import Device
 from gingham.runtime.memory import Allocation, capacity_for, rounded_up
 from gingham.runtime.program import Cost, Launch, Program, Slot, Swaps
 
-_buffer_of = operator.attrgetter("buffer")
+_buffer_of, _capacity_of = map(operator.attrgetter, ("buffer", "capacity"))
 
 HostResults = dict[tuple[int, bytes], Sequence[Array]]
 
@@ -76,6 +76,7 @@ class Executable:
         self.bytes_needed = program.bytes_needed
         self.scratch: list[Allocation] = []
         self._largest_scratch = [0] * len(program.scratch)
+        self._largest_fresh = [0] * len(program.fresh)
         self._constants = {slot: device.upload(x) for slot, x in program.constants.items()}
         self._first_resident = len(program.parameters) + len(program.fresh)
         fresh = range(len(program.parameters), self._first_resident)
@@ -197,6 +198,15 @@ class Executable:
             self.scratch = pool.borrow([rounded_up(x + x // 16) for x in self._largest_scratch])
         self.scratch = self.scratch or pool.borrow(scratch)
 
+    def _take_changing(self, capacities: Sequence[int]) -> list[Allocation]:
+        pool, fresh = self.device.pool, []
+        for n, typical, most in zip(
+            capacities, self.program.fresh, self._largest_fresh, strict=True
+        ):
+            fresh.append(pool.take(n) if n == typical else pool.take_changing(n, most))
+        self._largest_fresh = list(map(max, self._largest_fresh, map(_capacity_of, fresh)))
+        return fresh
+
     def table_for(self, moving: Sequence[Allocation]) -> list[Buffer]:
         """Their buffers, followed by its constants and its scratch."""
         if self._resident is None:
@@ -210,14 +220,13 @@ class Executable:
 
     def prepare(self, arguments: Sequence[Allocation]) -> Call:
         program, count = self.program, self._first_resident
-        capacities, cost, sizes = program.fresh, program.cost, tuple[int, ...]()
+        cost, sizes = program.cost, tuple[int, ...]()
         if program.is_general:
-            exact, _, cost = program.needs_at(sizes := arguments[-1].sizes)
-            capacities = [
-                x if x == y else rounded_up(x) for x, y in zip(exact, capacities, strict=True)
-            ]
+            capacities, _, cost = program.needs_at(sizes := arguments[-1].sizes)
             self._make_room(sizes)
-        fresh = list(map(self.device.pool.take, capacities))
+            fresh = self._take_changing(capacities)
+        else:
+            fresh = list(map(self.device.pool.take, program.fresh))
         moving = [*arguments, *fresh]
         results = (
             fresh[:]

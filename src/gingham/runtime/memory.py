@@ -1,14 +1,14 @@
 """Device memory: a pool that recycles buffers, and scratch space that all programs share.
 
 Asking a driver for a buffer may take longer than a kernel, and a training step wants the same sizes
-every time. So a buffer whose last reference dies goes on a shelf for its exact capacity. The shelves
-are emptied only when they hold too much, or when memory runs short.
+every time. So a buffer whose last reference dies goes on a shelf for its exact capacity. While the shelves
+hold too much, each new buffer displaces those that were wanted longest ago. When memory runs short, all go.
 """
 
 import bisect
 import contextlib
 import enum
-import functools
+import itertools
 import threading
 import weakref
 from collections import defaultdict
@@ -21,7 +21,7 @@ from gingham.devices.driver import Buffer, Driver
 
 GUARD = 64
 """Every buffer has at least so many spare bytes, in which an audit looks for stray writes."""
-IDLE_ALLOWANCE = 256 << 20
+IDLE_ALLOWANCE, MOST_OVERSIZE = 256 << 20, 4
 
 
 def capacity_for(size: int) -> int:
@@ -62,14 +62,25 @@ class _Lease(weakref.ref[Allocation]):
     buffer: Buffer
 
 
+class _Shelf(list[_Lease]):
+    """The idle buffers of one capacity."""
+
+    def __init__(self) -> None:
+        self.shelve = self.append
+        """Shared, since each object that outlives a few steps hastens Python's next full collection."""
+        self.buffers = self.last_wanted = 0
+        """Idle or not, and the number of the latest request for one."""
+
+
 class Pool:
     """Whoever queues work keeps its allocations alive until it is done, so idle means unused."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.target = driver, driver.info.target
-        self._shelves = shelves = defaultdict[int, list[_Lease]](list)
-        self._shelver = functools.cache(lambda capacity: shelves[capacity].append)
-        """Shared, since each object that outlives a few steps hastens Python's next full collection."""
+        self._shelves: dict[int, _Shelf] = {}
+        self._capacities: list[int] = []
+        """Those of the shelves, in order."""
+        self._requests = itertools.count()
         self._scratch: dict[Lane, weakref.WeakSet[Allocation]] = defaultdict(weakref.WeakSet)
         self._retired: dict[int, Buffer] = {}
         """Bad buffers stay allocated, or the driver would hand their memory out again."""
@@ -94,12 +105,12 @@ class Pool:
 
     def take(self, capacity: int) -> Allocation:
         try:
-            buffer = self._shelves[capacity].pop().buffer
-        except IndexError:
+            buffer = (shelf := self._shelves[capacity]).pop().buffer
+        except LookupError:
             with self._lock:
-                buffer = self._allocate(capacity)
-        allocation = Allocation(buffer, capacity)
-        lease = _Lease(allocation, self._shelver(capacity))
+                buffer, shelf = self._allocate(capacity), self._shelves[capacity]
+        allocation, shelf.last_wanted = Allocation(buffer, capacity), next(self._requests)
+        lease = _Lease(allocation, shelf.shelve)
         lease.buffer = buffer
         self._leases[id(buffer)] = lease
         return allocation
@@ -107,9 +118,15 @@ class Pool:
     def take_at_least(self, capacity: int) -> Allocation:
         """A slightly larger one, if that is idle. Batches of ever new sizes then reuse a few buffers."""
         if not self._shelves.get(capacity):
-            idle = (n for n, shelf in list(self._shelves.items()) if shelf and n > capacity)
-            capacity = min((n for n in idle if n <= 1.25 * capacity), default=capacity)
+            start, stop = (bisect.bisect(self._capacities, capacity * x) for x in (1, 1.25))
+            capacity = next(filter(self._shelves.get, self._capacities[start:stop]), capacity)
         return self.take(capacity)
+
+    def take_changing(self, capacity: int, largest: int) -> Allocation:
+        """For an array whose size changes from call to call. What it took at its largest may be idle."""
+        if capacity <= largest <= MOST_OVERSIZE * capacity and self._shelves.get(largest):
+            return self.take(largest)
+        return self.take_at_least(rounded_up(capacity))
 
     def take_idle(self) -> list[Allocation]:
         return [self.take(size) for size, shelf in list(self._shelves.items()) for _ in shelf[:]]
@@ -127,19 +144,17 @@ class Pool:
         """Gives it another buffer if its own is retired. Its contents are lost."""
         if id(allocation.buffer) in self._retired:
             donor = self.take(allocation.capacity)
-            lease = _Lease(allocation, self._shelver(allocation.capacity))
+            lease = _Lease(allocation, self._shelves[allocation.capacity].shelve)
             lease.buffer = donor.buffer
             self._leases[id(lease.buffer)], allocation.buffer = lease, lease.buffer
 
     def _allocate(self, capacity: int) -> Buffer:
         if not self.fits(capacity):
             raise self.too_large(capacity, "An array")
-        idle = self.idle
-        if (
-            idle > max(IDLE_ALLOWANCE, self.reserved // 2)
-            or self.reserved + capacity > self.target.memory_bytes
-        ):
+        if self.reserved + capacity > self.target.memory_bytes:
             self.release_idle()
+        elif self.idle > max(IDLE_ALLOWANCE, self.reserved // 2):
+            self.release_idle(down_to=self.reserved - capacity)
         if self.reserved + capacity > self.target.memory_bytes:
             raise DeviceFullError
         try:
@@ -147,17 +162,24 @@ class Pool:
         except DeviceFullError:
             self.ceiling = min(self.ceiling, self.reserved + capacity // 2)
             raise
+        if capacity not in self._shelves:
+            self._shelves[capacity] = _Shelf()
+            bisect.insort(self._capacities, capacity)
+        self._shelves[capacity].buffers += 1
         self.reserved += capacity
         self.peak, self.ceiling = max(self.peak, self.reserved), max(self.ceiling, self.reserved)
         return buffer
 
-    def release_idle(self) -> None:
+    def release_idle(self, down_to: int = 0) -> None:
         with self._lock:
-            for capacity, shelf in list(self._shelves.items()):
+            for capacity, shelf in sorted(self._shelves.items(), key=lambda x: x[1].last_wanted):
                 with contextlib.suppress(IndexError):  # Another thread may take the last one.
-                    while True:
+                    while self.reserved > down_to:
                         del self._leases[id(shelf.pop().buffer)]
-                        self.reserved -= capacity
+                        self.reserved, shelf.buffers = self.reserved - capacity, shelf.buffers - 1
+                if not shelf.buffers:
+                    del self._shelves[capacity]
+            self._capacities = sorted(self._shelves)
 
     def borrow(self, capacities: Sequence[int], lane: Lane = Lane.PROGRAM) -> list[Allocation]:
         """Distinct scratch buffers. Calls never overlap, so others in the lane may hold the same ones."""
@@ -166,7 +188,9 @@ class Pool:
         found = {}
         for number in sorted(range(len(capacities)), key=capacities.__getitem__, reverse=True):
             place = bisect.bisect_left(spare, capacities[number], key=lambda x: x.capacity)
-            fits = place < len(spare) and spare[place].capacity <= 4 * capacities[number]
+            fits = (
+                place < len(spare) and spare[place].capacity <= MOST_OVERSIZE * capacities[number]
+            )
             found[number] = spare.pop(place) if fits else self.take_at_least(capacities[number])
         self._scratch[lane].update(found.values())
         return [found[number] for number in range(len(capacities))]

@@ -1,5 +1,6 @@
 """Runs recorded operations with torch's own CPU kernels."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ from gingham.base.dtypes import U8, Array
 from gingham.engine.comparison import RefusedError
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.compiling import views
-from gingham.frontends.pytorch.compiling.plans import Plan, call_with, undisturbed
+from gingham.frontends.pytorch.compiling.plans import Plan, call_with
 from gingham.frontends.pytorch.compiling.traces import Trace
+from gingham.frontends.pytorch.host import on_one_thread, undisturbed
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.storage import Layout, bytes_of
+
+LARGEST_ON_ONE_THREAD = 1 << 20
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> Any:
@@ -95,7 +99,8 @@ class CpuReplay:
 
     def __call__(self, *inputs: Array) -> list[Array]:
         trace, numbers, kept = self.trace, iter(self.numbers), set(self.trace.outputs)
-        with undisturbed():
+        is_small = all(x.size <= LARGEST_ON_ONE_THREAD for x in trace.plans)
+        with undisturbed(), on_one_thread() if is_small else contextlib.nullcontext():
             storages = {
                 slot: torch.from_numpy(x.view(U8).copy())
                 for slot, x in zip(trace.inputs, inputs, strict=True)

@@ -23,9 +23,10 @@ from gingham.frontends.pytorch.comparing.replay import CpuReplay
 from gingham.frontends.pytorch.compiling import miniatures, views
 from gingham.frontends.pytorch.compiling.importer import import_trace
 from gingham.frontends.pytorch.compiling.planner import new_plan
-from gingham.frontends.pytorch.compiling.plans import Plan, undisturbed
+from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.scalars import ScalarPattern
 from gingham.frontends.pytorch.compiling.traces import Trace
+from gingham.frontends.pytorch.host import undisturbed
 from gingham.runtime.report import Report
 
 _passed: set[str] = set()

@@ -7,11 +7,9 @@ plan, and the operation runs on the CPU with its real values, where torch raises
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +22,7 @@ from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.compiling.signatures import Mark, Operator, Signature
 from gingham.frontends.pytorch.compiling.views import is_whole
 from gingham.frontends.pytorch.forms import Form, form_for, mapped, parted
+from gingham.frontends.pytorch.host import on_one_thread, undisturbed, unseen
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.rules.table import Limit
 from gingham.frontends.pytorch.storage import Layout
@@ -211,21 +210,9 @@ def rehearse(signature: Signature, numbers: Sequence[Any], on_cpu: bool = True) 
         sizes += (Layout.fitting(*x[:3]).nbytes // x.dtype.itemsize for x in operands)
         sizes += (math.prod(x.shape) for x in operands)
         if max(sizes, default=0) <= LARGEST_ON_CPU:
-            found = attempt("cpu", 0) or attempt("cpu", 1)
+            with on_one_thread():
+                found = attempt("cpu", 0) or attempt("cpu", 1)
     return _plan(signature, found[0], operands, scalars) if found else None
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    with private.without_any_autocast(), private.without_modes():
-        yield
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Not for every step, since it has Python show the script's own warnings again."""
-    with unseen(), warnings.catch_warnings(action="ignore"):
-        yield
 
 
 def _plan(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gingham.frontends.pytorch.host import on_one_thread
 from gingham.frontends.pytorch.operators import transfers
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.storage import is_ours
@@ -18,8 +19,13 @@ MOST_COLUMNS = 8
 """Each takes a sort."""
 
 
+def _ones_in(mask: Tensor) -> Tensor:
+    with on_one_thread():
+        return mask.nonzero()
+
+
 def nonzero(x: Tensor) -> Tensor:
-    return transfers.to_device(transfers.to_host(x if x.dtype == torch.bool else x != 0).nonzero())
+    return transfers.to_device(_ones_in(transfers.to_host(x if x.dtype == torch.bool else x != 0)))
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -40,7 +46,7 @@ def _as_positions(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | 
                 f"The shape of the mask {list(index.shape)} does not match the shape of the indexed "
                 f"tensor {list(x.shape)} at index {len(positions)}"
             )
-        positions += [y.to(x.device) for y in index.cpu().nonzero().unbind(1)]
+        positions += [y.to(x.device) for y in _ones_in(index.cpu()).unbind(1)]
     return positions
 
 

@@ -23,6 +23,8 @@ aten = torch.ops.aten
 SEED_MASK = 0x5EED_0D3C
 """What falls back to the CPU must not repeat the CPU's own stream."""
 CUDA_STATE_BYTES = 16
+LONGEST_SHUFFLED = 1 << 18
+"""The host shuffles so many in a few milliseconds. A sort on the device would take some forty kernels."""
 PICKLED_DEVICE = torch.device("cpu", 103)
 """Stands for the device in a pickled generator, which plain torch can then open too."""
 
@@ -172,9 +174,10 @@ def random_(x: Tensor, *bounds: int | None, generator: Any = None) -> Any:
 
 def randperm(count: int, *, generator: Any = None, **options: Any) -> Tensor:
     like = torch.empty(count, dtype=options.get("dtype") or torch.int64, device=private.NAME)
-    return like.copy_(
-        operators.random_bits(like, new_key(generator), [count], torch.int64).argsort()
-    )
+    key = new_key(generator)
+    if count > LONGEST_SHUFFLED:
+        return like.copy_(operators.random_bits(like, key, [count], torch.int64).argsort())
+    return like.copy_(torch.from_numpy(np.random.default_rng(key).permutation(count)))
 
 
 def multinomial(x: Tensor, count: int, replaces: bool = False, *, generator: Any = None) -> Any:

@@ -17,7 +17,8 @@ import torch
 from gingham.base.dtypes import Array
 from gingham.engine.comparison import RefusedError
 from gingham.frontends.pytorch.comparing.replay import run_step
-from gingham.frontends.pytorch.compiling.plans import Plan, unseen
+from gingham.frontends.pytorch.compiling.plans import Plan
+from gingham.frontends.pytorch.host import unseen
 from gingham.frontends.pytorch.storage import DTYPES, Cell, Mirror, bytes_of
 
 LARGEST_INDICES, LARGEST_OTHER = 64 << 20, 64 << 10

@@ -1,13 +1,15 @@
 """Operators that map each axis of an image linearly: resizing, adaptive averages, and padding from edges.
 
-Along one axis such an operator is a sparse matrix. Torch's CPU is asked for it, by running the operator on
-an identity matrix, so every convention about corners and scales is torch's own. Each result is then a
-weighted sum of a few taps, and the gradient uses the transposed matrix.
+Along one axis such an operator is a sparse matrix. Torch's CPU is asked for it, so every convention about
+corners and scales is torch's own. The image of a ramp says about where each result reads. Images of combs,
+whose teeth are too far apart to reach one result, give the weights. Each result is then a weighted sum of a few
+taps, and the gradient uses the transposed matrix.
 
 Where sizes are symbolic, the taps and their weights are arguments of the program, which the host makes anew.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +27,9 @@ from gingham.graph.lowering.reductions import reduce_with
 from gingham.graph.nodes import Constant
 from gingham.graph.tensor import Shape, Tensor, where
 
-LARGEST_MATRIX, LONGEST_COPIED = 1 << 25, 1 << 24
+LARGEST_PROBE, LONGEST_WEIGHTED, LONGEST_COPIED = 1 << 25, 1 << 20, 1 << 24
+WIDEST_FILTER = 6
+"""In strides: a bicubic filter has 4, and one that is cut off at an edge leans inwards."""
 AlongOne = Callable[[int, Shape, Sequence[Any]], tuple[Any, ...]]
 """From an axis, a size that is 2 along all others, and the arguments after the size, to all arguments."""
 
@@ -53,16 +57,30 @@ class _Axis(NamedTuple):
         line = (slice(None) if a == self.axis else 0 for a in range(len(shape)))
         return np.from_dlpack(images[(slice(None), *line)])
 
+    @property
+    def _period(self) -> int:
+        """Pixels that are so far apart never reach one result."""
+        scales = [1 / x for x in self.arguments if isinstance(x, float) and x > 0]
+        stride = max([self.before[self.axis] / self.arguments[0][self.axis], *scales])
+        return WIDEST_FILTER * math.ceil(stride) + 3
+
     def matrix(self) -> sparse.csr_array:
         """With a row for each result."""
-        extent, options = self.before[self.axis], {"dtype": self.dtype, "device": "cpu"}
-        if self.only_copies:
-            (sources,) = self._image_of(torch.arange(extent, **options)[None])
-            places = np.arange(len(sources)), sources.astype(I32)
-            matrix = sparse.csr_array((np.ones_like(sources), places), (len(sources), extent))
-        else:
-            matrix = sparse.csr_array(self._image_of(torch.eye(extent, **options)).T)
-        return matrix.T.tocsr() if self.is_transposed else matrix
+        pixels = np.arange(extent := self.before[self.axis])
+        lines = pixels[None]
+        if not self.only_copies:
+            period = min(self._period, extent)
+            lines = np.r_[lines, pixels % period == np.arange(period)[:, None]]
+        centres, *combs = self._image_of(torch.from_numpy(lines).to(self.dtype))
+        weights = np.array(combs or [np.ones_like(centres)])
+        residues, results = weights.nonzero()
+        period = len(weights)
+        laps = np.rint((centres[results] - residues) / period).astype(I32) * (period < extent)
+        places = results, residues + period * laps
+        return sparse.csr_array(
+            (weights[residues, results], places[:: -1 if self.is_transposed else 1]),
+            (len(centres), extent)[:: -1 if self.is_transposed else 1],
+        )
 
 
 def _taps(axis: _Axis) -> list[Array]:
@@ -77,7 +95,9 @@ def _taps(axis: _Axis) -> list[Array]:
 
 def _resampled(op: AtenOp, x: Tensor, own: _Axis, count: int) -> Tensor:
     axis, extent = own.axis + 1, own.before[own.axis]
-    if extent > LONGEST_COPIED if own.only_copies else extent * max(extent, count) > LARGEST_MATRIX:
+    if extent > (LONGEST_COPIED if own.only_copies else LONGEST_WEIGHTED) or (
+        not own.only_copies and WIDEST_FILTER * extent * extent > LARGEST_PROBE * count
+    ):
         raise NotOnDeviceError("one of its axes is very long")
     if not (is_float(x.dtype) or own.only_copies):
         raise NotOnDeviceError("it interpolates integers")

@@ -11,8 +11,8 @@ import numpy as np
 
 from gingham.base.dtypes import Array
 from gingham.base.target import power_of_two_above
-from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.forms import mapped, parted
+from gingham.frontends.pytorch.host import on_one_thread, unseen
 from gingham.graph.sizes import example, is_symbolic, value_of
 
 Tabulate = Callable[[Any], list[Array]]
@@ -46,5 +46,5 @@ class Tabulation:
 
 @functools.lru_cache(1024)
 def _made(function: Tabulate, given: Any) -> list[Array]:
-    with private.without_any_autocast(), private.without_modes():
+    with unseen(), on_one_thread():
         return function(given)
