@@ -50,7 +50,7 @@ def engine(monkeypatch):
         "trial.Staging.carve",
         "blame.explain",
         "nan_search.model_finding",
-        "recovery.same_bytes",
+        "recovery.in_shares",
         "transfers.same_bytes",
     ],
 )

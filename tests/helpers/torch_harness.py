@@ -23,9 +23,9 @@ def using_torch(limits=HOST, *faults, **settings):
     with using_engine(limits, *faults, **settings) as engine, pytest.MonkeyPatch.context() as patch:
         patch.setattr(recorder, "_runner", Runner())
         engine.loaded = []
-        load = engine.load
+        load = engine.begin_loading
         patch.setattr(
-            engine, "load", lambda x, *a, **k: engine.loaded.append(x) or load(x, *a, **k)
+            engine, "begin_loading", lambda x, *a, **k: engine.loaded.append(x) or load(x, *a, **k)
         )
         yield engine
         recorder.synchronize()

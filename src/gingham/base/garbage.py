@@ -1,8 +1,18 @@
 """Python's collector of cycles, which walks all of torch and its libraries whenever many objects are new."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
+
+MORE_OBJECTS = 10
+
+
+@functools.cache
+def collect_as_seldom_as_torch() -> None:
+    """It goes by the count of new objects, and recording a step makes many where CUDA makes one."""
+    youngest, *older = gc.get_threshold()
+    gc.set_threshold(min(youngest * MORE_OBJECTS, 2**31 - 1), *older)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from gingham.base.messages import say
+from gingham.base.messages import say_once
 
 PATIENCE = 2.0
 WORTH_A_LINE = 100
@@ -37,7 +37,7 @@ def showing(what: str) -> Iterator[Callable[[int, int], None]]:
                 shown = True
                 progress.start()
             elif shown := total >= WORTH_A_LINE:
-                say(f"{what}, which takes a while the first time.")
+                say_once(f"{what}, which takes a while the first time.")
 
     try:
         yield update

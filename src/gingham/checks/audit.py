@@ -8,7 +8,7 @@ of the later ones, evenly spread, as an allowance of downloads covers.
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from gingham.base.target import ceil_div
 from gingham.checks import sampling
@@ -140,16 +140,29 @@ class Audit:
                 execution.queue(span)
 
     def run_for_sizes(self, execution: Execution) -> None:
-        """Tries the first launch of each kernel that reads the table of sizes."""
+        """Tries the first launch of each kernel that reads the table of sizes, unless it has had these.
+
+        The caller must `follow_up` any suspects.
+        """
         table, self._lenient = self.program.parameters[-1], True
-        due = {x.kernel.watched: x for x in self.program.launches if table in x.inputs}
-        with self.staged_for(list(due.values())):
+        firsts = {x.kernel.watched: x for x in self.program.launches[::-1] if table in x.inputs}
+        names = {x.number: self._with_sizes(x) for x in firsts.values()}
+        due = {n for n, name in names.items() if name not in self.passed.at_sizes}
+        with self.staged_for([self.program.launches[n] for n in due], self.program.is_straight):
             for span in execution.spans(sampled=True):
                 for launch in execution.one_by_one(span):
-                    if due.pop(launch.kernel.watched, None):
+                    if launch.number in due:
+                        due.remove(launch.number)
                         self.examine(execution, launch)
                     else:
                         execution.launch(launch)
+            self.suspects = self._screening.finish() if self._screening else {}
+        if not (self.suspects or self.repaired):
+            self.passed.at_sizes.update({x: None for n, x in names.items() if n not in due})
+
+    def _with_sizes(self, launch: Launch) -> Hashable:
+        kernel = self.executable.kernels[launch.number]
+        return kernel and kernel.source, *(x.size for x in (*launch.inputs, *launch.outputs))
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""
@@ -202,7 +215,10 @@ class Audit:
         suspect = self.suspects.get(launch.number)
         familiar = self._lenient and self._has_passed(kernel) and not suspect
         allowed = FAMILIAR_WORK if familiar else self.allowed if notable else LEAST_WORK_PER_KERNEL
-        execution.synchronise()
+        if execution.device.status.is_counted:
+            execution.device.driver.finish()
+        else:
+            execution.synchronise()
         oracle = suspect.oracle if suspect else Oracle(self.program.fragment(launch), allowed)
         screening = self._screening if is_screenable(launch) else None
         staging = screening or self._staging

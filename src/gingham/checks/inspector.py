@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from gingham.base.errors import BadMemoryError, DeviceFullError
 from gingham.checks import probes
+from gingham.checks.audit import Audit
 from gingham.checks.containment import contained
 from gingham.checks.edges import calls_at_edges
 from gingham.checks.history import History
@@ -101,17 +102,21 @@ class Inspector:
     def _audit_edges(self, call: Call, history: History) -> Execution:
         history.audited_sizes, repaired = call.sizes, 0
         for other in calls_at_edges(call):
-            audit = self._recovery.audit_of(other)
-            self._recovery.finished(other, audit.run_for_sizes)
-            repaired += audit.repaired
+            repaired += self._at_its_sizes(other)[0].repaired
         return self._audit(call) if repaired else self._recovery.finished(call)
 
     def _audit_new_sizes(self, call: Call) -> Execution:
-        audit = self._recovery.audit_of(call)
-        execution = self._recovery.finished(call, audit.run_for_sizes)
+        audit, execution = self._at_its_sizes(call)
         audit.history.audited_sizes = list(map(max, audit.history.audited_sizes, call.sizes))
         audit.history.has_audited_one |= 1 in call.sizes
         return self._audit(call) if audit.repaired else execution
+
+    def _at_its_sizes(self, call: Call) -> tuple[Audit, Execution]:
+        audit = self._recovery.audit_of(call)
+        execution = self._recovery.finished(call, audit.run_for_sizes)
+        return audit, self._recovery.finished(
+            call, audit.follow_up
+        ) if audit.suspects else execution
 
     def _remember_passed(self, call: Call) -> None:
         if not (self._records.reliability.faults or self._counts[FAILED_CHECKS]):

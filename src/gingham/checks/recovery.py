@@ -10,19 +10,21 @@ A launch that was lost is a race, and waiting mends it. Two runs that differ hav
 Only the last two are the driver's, and get repairs. Every method needs the queue to itself.
 """
 
-import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 
-from gingham.base.dtypes import U8, Array
+import numpy as np
+
+from gingham.base.dtypes import U8
 from gingham.base.errors import BadMemoryError, DeviceError
 from gingham.base.messages import amount
+from gingham.base.threads import in_shares
 from gingham.checks.audit import Audit
 from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.memory_test import find_bad_word
 from gingham.checks.records import Records
 from gingham.checks.repairer import Repairer
-from gingham.checks.transfers import same_bytes
 from gingham.checks.twins import Twin, Twins
 from gingham.graph.location import Location
 from gingham.kernels.ir import DIFFERENCE
@@ -149,8 +151,8 @@ class Recovery:
     # Until two runs agree
 
     def agree(self, call: Call) -> Execution:
-        ours: list[bytes] = []
-        theirs: list[bytes] = []
+        ours: list[tuple[int, ...]] = []
+        theirs: list[tuple[int, ...]] = []
         for turn in range(1, MOST_ROUNDS + 1):
             execution = self.finished(call, lambda x: self.twins.run(x, Execution.run))
             if execution.peak < DIFFERENCE or not (twin := self.twins.of(call)):
@@ -198,8 +200,8 @@ class Recovery:
             self.lost_launch(call)
             self.finished(call)
         while True:
-            expected, execution = list(_results(call)), self._run_afresh(call, Execution.run)
-            if all(map(same_bytes, expected, _results(call))):
+            expected, execution = _digest(call), self._run_afresh(call, Execution.run)
+            if _digest(call) == expected:
                 call.ran_twice = True
                 return execution
             if not (self._test_memory(call, _written(call)) or self._mend_race(call)):
@@ -246,14 +248,14 @@ def _written(call: Call) -> list[Allocation]:
     return [*call.fresh, *call.executable.scratch]
 
 
-def _results(call: Call) -> Iterator[Array]:
-    for array in dict.fromkeys(call.program.results):
-        yield call.executable.device.download(call.table[array.slot], U8, array.nbytes)
-
-
-def _digest(call: Call) -> bytes:
-    """For comparing many runs, whose results would not all fit on the host."""
-    return b"".join(hashlib.sha256(x.data).digest() for x in _results(call))
+def _digest(call: Call) -> tuple[int, ...]:
+    """The results would not all fit on the host, and fresh pages for each would cost more than its copy."""
+    results, sums = dict.fromkeys(call.program.results), list[int]()
+    landing = np.empty(max((x.nbytes for x in results), default=0), U8)
+    for array in results:
+        call.executable.device.copier.read(call.table[array.slot], landing[: array.nbytes])
+        sums += in_shares(lambda share: zlib.crc32(landing[share].data), array.nbytes)
+    return tuple(sums)
 
 
 def _locations(call: Call) -> list[Location]:

@@ -120,12 +120,17 @@ class Engine:
         if self.device.kernel_cache:
             self.device.kernel_cache.workers.muster()
 
+    def load(self, program: Program, intermediates: Sequence[int] = ()) -> Executable:
+        """One program serves every device that has the target which it was compiled for."""
+        self.admit(executable := self.begin_loading(program, intermediates))
+        return executable
+
     @_exclusive
     @uncollected()
-    def load(
+    def begin_loading(
         self, program: Program, intermediates: Sequence[int] = (), reads_early: bool = False
     ) -> Executable:
-        """One program serves every device that has the target which it was compiled for."""
+        """Its kernels are built meanwhile. It must be admitted before its first call."""
         constants = sum(values.nbytes for values in program.constants.values())
         make = functools.partial(Executable, program, self.device, intermediates, reads_early)
         try:
@@ -137,11 +142,17 @@ class Engine:
             raise self._with_advice(error, program, arguments) from None
         self._executables.add(executable)
         self._repairer.avoid_crashes(program)
+        self.loader.order(program)
+        return executable
+
+    @_exclusive
+    @uncollected()
+    def admit(self, executable: Executable) -> None:
         equip = functools.partial(self._repairer.equip, executable)
         self._with_room(executable.bytes_needed, self.dispatcher.admit, executable, equip)
         if self._tuner.seconds > 0:
             self._untuned.add(executable)
-        return executable
+        executable.is_admitted = True
 
     def _tune(self, call: Call) -> None:
         self._untuned.remove(call.executable)

@@ -65,6 +65,8 @@ class Executable:
         """None where the host does the work."""
         self.revision, self.is_whole = -1, False
         """That of the repairs when it last got its kernels, and whether each launch has one."""
+        self.is_admitted = False
+        """It has had its kernels, and the checks know of it."""
         self.generation = 0
         """Changes with its kernels and its scratch."""
         self.unaudited: set[int] = set()

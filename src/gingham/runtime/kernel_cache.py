@@ -1,13 +1,12 @@
-"""From fragments to loaded kernels: generated once each, built in batches, and cached on disk.
+"""From fragments to loaded kernels: generated once each, built in batches, and kept in the `kernel_store`.
 
-The cache has three kinds of entry. A fragment's key and variant lead to a kernel's source, that
-source leads to the batch in which it was built, and the batch to the driver's binary. So a warm start
-needs no fragment, and a kernel whose source has not changed survives an update of gingham.
+With enough workers, a program's new kernels are **ordered** from them, and the caller is free until it needs
+them. Whatever they do not deliver is generated here, and only built there.
 """
 
 import contextlib
+import itertools
 import math
-import pickle
 import time
 import uuid
 import weakref
@@ -17,28 +16,30 @@ from typing import Any, NamedTuple
 
 from gingham.base.dtypes import I32, U32
 from gingham.base.errors import GinghamError
-from gingham.base.files import Cache, Quota, digest, source_digest
+from gingham.base.files import Quota
 from gingham.base.interruptions import is_quitting
 from gingham.base.messages import say_once
 from gingham.base.progress import showing
 from gingham.base.settings import Settings
+from gingham.base.target import ceil_div
 from gingham.devices.driver import BuildError, KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.graph.index import ZERO, Var
 from gingham.kernels import ir
 from gingham.kernels.builder import Builder
 from gingham.kernels.variant import Variant, Workaround
-from gingham.runtime.building import Entry, Order, build
-from gingham.runtime.compiled_kernel import CompiledKernel
+from gingham.runtime.building import Entry, build
+from gingham.runtime.compiled_kernel import CompiledKernel, order_for
 from gingham.runtime.kernel_files import KernelFiles
-from gingham.runtime.rendering import generated
+from gingham.runtime.kernel_store import KernelStore
+from gingham.runtime.rendering import generate_and_build, generated
 from gingham.runtime.worker_pool import WorkerPool
 
-VERSION = 2
-"""Of the binaries' keys. Under version 1, an entry may hold another batch's binary."""
-BATCH_BYTES, MANY_KERNELS = 60_000, 24
+BATCH_BYTES, BATCH_KERNELS, MANY_KERNELS = 60_000, 8, 24
 SLOW_BUILD = 40
 """Seconds."""
+Name = tuple[str, Variant]
+Progress = Callable[[int, int], None]
 
 
 class Request(NamedTuple):
@@ -49,14 +50,17 @@ class Request(NamedTuple):
     """Called only if the kernel must be generated."""
 
 
+class _Ordered(NamedTuple):
+    batch: Sequence[Request]
+    delivery: "AsyncResult[Any]"
+
+
 class KernelCache:
     def __init__(self, driver: KernelDriver, settings: Settings, quota: Quota) -> None:
         self.driver = driver
-        self._cache = Cache(settings.cache_dir / "binaries" / digest(driver.info.identity), quota)
         self._checked = settings.check != "off"
-        self._kernels: weakref.WeakValueDictionary[tuple[str, Variant], CompiledKernel] = (
-            weakref.WeakValueDictionary()
-        )
+        self._store = KernelStore(settings.cache_dir, quota, driver.info, self._checked)
+        self._kernels = weakref.WeakValueDictionary[Name, CompiledKernel]()
         self._generic: dict[str, Any] = {}
         """Loaded programs by the name of a generic kernel, which outlives any one size."""
         self._own: dict[str, CompiledKernel] = {}
@@ -71,8 +75,13 @@ class KernelCache:
 
     def build(self, wanted: Sequence[Request]) -> list[CompiledKernel]:
         """Of a batch that fails, only the first culprit is found: its repair may mend the others."""
-        with showing("compiling kernels") as progress:
-            return self._build(wanted, progress)
+        try:
+            self.order(wanted)
+            with showing("compiling kernels") as progress:
+                return self._build(wanted, progress)
+        except BaseException:
+            self.workers.close()
+            raise
 
     def own(self, name: str, write: Callable[[], ir.Kernel]) -> CompiledKernel:
         """A kernel of gingham's own, which belongs to no fragment. Raises BuildError."""
@@ -105,59 +114,88 @@ class KernelCache:
             kernel.failure = None
         return not kernel.failure
 
-    def _build(
-        self, wanted: Sequence[Request], progress: Callable[[int, int], None]
-    ) -> list[CompiledKernel]:
-        began_at_exit = is_quitting()
-        kernels: list[CompiledKernel] = []
-        seen: set[CompiledKernel] = set()
-        programs: dict[bytes, Any] = {}
-        batches: list[tuple[list[CompiledKernel], AsyncResult[bytes]]] = []
-        waiting: dict[bool, list[CompiledKernel]] = {False: [], True: []}
-        share = len(wanted) / self.workers.size if self.workers.is_mustered else math.inf
-        try:
-            for kernel in self._unbuilt(wanted):
-                kernels.append(kernel)
-                kernel.program = kernel.program or self._generic.get(kernel.entry.name)
-                if (
-                    kernel in seen
-                    or kernel.program
-                    or kernel.failure
-                    or self._load_cached(kernel, programs)
-                ):
-                    continue
-                seen.add(kernel)
-                progress(0, len(seen))
-                batch = waiting[_optimised(kernel)]
-                batch.append(kernel)
-                if len(batch) >= share or sum(len(x.source) for x in batch) > BATCH_BYTES:
-                    batches.append((batch, self.workers.start(build, _order(batch))))
-                    waiting[_optimised(kernel)] = []
-            batches += [(x, self.workers.start(build, _order(x))) for x in waiting.values() if x]
-            failed = []
-            for batch, binary in batches:
-                overdue = time.monotonic() + SLOW_BUILD
-                while not binary.ready():
-                    # JAX compiles on a thread that hears no Ctrl-C.
-                    if is_quitting() and not began_at_exit:
-                        raise GinghamError("The program ended during a build.")
-                    if time.monotonic() > overdue:
-                        overdue = math.inf
-                        self._mention_delay(wanted[kernels.index(batch[0])], len(batch) - 1)
-                    progress(sum(len(x) for x, result in batches if result.ready()), len(seen))
-                    binary.wait(0.2)
-                try:
-                    self._install(batch, binary.get())
-                except BuildError as error:
-                    failed.append((batch, error))
-        except BaseException:
-            self.workers.close()
-            raise
-        for batch, reason in failed:
-            if self._find_culprit(batch, reason):
-                break
-        self._generic |= {x.entry.name: x.program for x in kernels if x.entry.constants}
+    def order(self, wanted: Sequence[Request]) -> None:
+        """Returns at once."""
+        plain = (x for x in wanted if not (x.variant.generic or self.files.in_use))
+        missing = {x[:2]: x for x in plain if x[:2] not in self.workers.orders and not self._has(x)}
+        if len(missing) >= MANY_KERNELS:
+            self.workers.muster()
+        if not self.workers.is_mustered:
+            return
+        optimised = [x for x in missing.values() if Workaround.NO_OPTIMISATION not in x.variant]
+        count = max(self.workers.size, ceil_div(len(optimised), BATCH_KERNELS))
+        for batch in filter(None, (optimised[n::count] for n in range(count))):
+            job = [(x.key, x.variant, self._fragment(x)) for x in batch]
+            delivery = self.workers.start(generate_and_build, job, self._checked, self._store)
+            self.workers.orders |= dict.fromkeys([x[:2] for x in batch], _Ordered(batch, delivery))
+
+    def _has(self, request: Request) -> bool:
+        return request[:2] in self._kernels or self._store.has_source(*request[:2])
+
+    def _delivered(
+        self, wanted: Sequence[Request], progress: Progress
+    ) -> dict[Name, CompiledKernel]:
+        orders = [
+            *{id(x): x for y in wanted if (x := self.workers.orders.pop(y[:2], None))}.values()
+        ]
+        kernels: dict[Name, CompiledKernel] = {}
+        for batch, delivery in self._in_turn(orders, progress):
+            with contextlib.suppress(BuildError):  # It will fail again, and then show why.
+                made, built, binary = delivery.get()
+                if built:
+                    self._install(built, binary, keeps=False)
+                kernels.update(zip([x[:2] for x in batch], made, strict=True))
         return kernels
+
+    def _build(self, wanted: Sequence[Request], progress: Progress) -> list[CompiledKernel]:
+        kernels = self._delivered(wanted, progress)
+        programs: dict[str, Any] = {}
+        orders: list[_Ordered] = []
+        waiting: dict[bool, list[Request]] = {False: [], True: []}
+
+        def built(batch: Sequence[Request]) -> list[CompiledKernel]:
+            return [kernels[x[:2]] for x in batch]
+
+        def start(batch: list[Request]) -> None:
+            orders.append(_Ordered(batch, self.workers.start(build, order_for(built(batch)))))
+
+        for name, request in {x[:2]: x for x in wanted}.items():
+            kernel = kernels.get(name) or self._stored(request) or self._generated(request)
+            kernels[name] = self._kernels[name] = kernel
+            kernel.program = kernel.program or self._generic.get(kernel.entry.name)
+            if not (kernel.program or kernel.failure or self._load_cached(kernel, programs)):
+                progress(0, len(kernels))
+                (batch := waiting[kernel.is_optimised]).append(request)
+                if sum(len(x.source) for x in built(batch)) > BATCH_BYTES:
+                    start(batch)
+                    waiting[kernel.is_optimised] = []
+        for batch in filter(None, waiting.values()):
+            start(batch)
+        failed = []
+        for order in self._in_turn(orders, progress):
+            try:
+                self._install(built(order.batch), order.delivery.get())
+            except BuildError as error:
+                failed.append((built(order.batch), error))
+        any(itertools.starmap(self._find_culprit, failed))
+        self._generic |= {x.entry.name: x.program for x in kernels.values() if x.entry.constants}
+        return built(wanted)
+
+    def _in_turn(self, orders: Sequence[_Ordered], progress: Progress) -> Iterator[_Ordered]:
+        """Each once it is ready."""
+        began_at_exit, total = is_quitting(), sum(len(x.batch) for x in orders)
+        for order in orders:
+            overdue = time.monotonic() + SLOW_BUILD
+            while not order.delivery.ready():
+                # JAX compiles on a thread that hears no Ctrl-C.
+                if is_quitting() and not began_at_exit:
+                    raise GinghamError("The program ended during a build.")
+                if time.monotonic() > overdue:
+                    overdue = math.inf
+                    self._mention_delay(order.batch[0], len(order.batch) - 1)
+                progress(sum(len(x.batch) for x in orders if x.delivery.ready()), total)
+                order.delivery.wait(0.2)
+            yield order
 
     def _mention_delay(self, request: Request, others: int) -> None:
         company = f" and {others} more" * bool(others)
@@ -178,95 +216,46 @@ class KernelCache:
                 return True
         return False
 
-    def _unbuilt(self, wanted: Sequence[Request]) -> Iterator[CompiledKernel]:
-        """Each as soon as it has its source, so that builds can begin."""
-        known = {x[:2]: self._stored(x) for x in wanted}
-        missing = {x[:2]: x for x in wanted if not known[x[:2]]}
-        if len(missing) >= MANY_KERNELS:
-            self.workers.muster()
-        shares = self.workers.is_mustered and len(missing) > 1 and not self.files.in_use
-        started = {
-            name: self.workers.start(generated, self._fragment(x), x.variant, self._checked)
-            for name, x in missing.items()
-            if shares
-        }
-        for request in wanted:
-            name = request[:2]
-            kernel = known[name] or self._generated(request, started.get(name))
-            known[name] = self._kernels[name] = kernel
-            yield kernel
-
     def _fragment(self, request: Request) -> Fragment:
         return request.fragment() if self._checked else request.fragment().unwatched
-
-    def _source_key(self, request: Request) -> str:
-        target = self.driver.info.target
-        return digest(source_digest(), target.key, self._checked, *request[:2]) + ".source"
 
     def _stored(self, request: Request) -> CompiledKernel | None:
         if (kernel := self._kernels.get(request[:2])) or self.files.in_use:
             return kernel
-        stored = self._cache.get(self._source_key(request))
-        return CompiledKernel(request.variant, *pickle.loads(stored)) if stored else None
+        return self._store.source(*request[:2])
 
-    def _generated(
-        self, request: Request, started: "AsyncResult[CompiledKernel] | None"
-    ) -> CompiledKernel:
-        kernel = None
-        with contextlib.suppress(BuildError):  # If it fails here too, the error says why.
-            kernel = started.get() if started else None
-        if kernel is None:
-            fragment = self._fragment(request)
-            kernel = generated(self.driver, fragment, request.variant, self._checked)
-            self.files.load_or_dump(fragment, kernel)
+    def _generated(self, request: Request) -> CompiledKernel:
+        fragment = self._fragment(request)
+        kernel = generated(self.driver, fragment, request.variant, self._checked)
+        self.files.load_or_dump(fragment, kernel)
         if not self.files.in_use:
-            parts = kernel.entry, kernel.groups, kernel.source, kernel.has_barriers
-            self._cache.put(self._source_key(request), pickle.dumps(parts))
+            self._store.add_source(request.key, kernel)
         return kernel
 
-    def _load_cached(self, kernel: CompiledKernel, programs: dict[bytes, Any]) -> bool:
-        """A kernel's entry in the cache names the batch whose binary holds it."""
-        if (batch := self._cache.get(_cache_key([kernel]) + ".kernel")) is None:
+    def _load_cached(self, kernel: CompiledKernel, programs: dict[str, Any]) -> bool:
+        if (batch := self._store.batch_of(kernel)) is None:
             return False
         if batch not in programs:
-            binary = self._cache.get(batch.decode())
+            binary = self._store.binary(batch)
             try:
-                programs[batch] = binary and self.driver.load(binary, _optimised(kernel))
+                programs[batch] = binary and self.driver.load(binary, kernel.is_optimised)
             except BuildError:
                 programs[batch] = None
         kernel.program = programs[batch] or None
         return kernel.program is not None
 
     def _build_alone(self, kernel: CompiledKernel) -> None:
-        self._install([kernel], self.workers.run(build, _order([kernel])))
+        self._install([kernel], self.workers.run(build, order_for([kernel])))
 
-    def _install(self, batch: Sequence[CompiledKernel], binary: bytes) -> None:
-        optimise = _optimised(batch[0])
+    def _install(self, batch: Sequence[CompiledKernel], binary: bytes, keeps: bool = True) -> None:
+        order = order_for(batch)
         try:
-            program = self.driver.load(binary, optimise)
+            program = self.driver.load(binary, order.optimise)
         except BuildError:
             # Not every driver takes its own binaries back. The source is now known to be safe.
-            program = self.driver.compile(_sources(batch), optimise)
+            program = self.driver.compile(order.sources, order.optimise)
         else:
-            self._cache.put(key := _cache_key(batch), binary)
-            for kernel in batch:
-                self._cache.put(_cache_key([kernel]) + ".kernel", key.encode())
+            if keeps:
+                self._store.add_binary(batch, binary)
         for kernel in batch:
             kernel.program = program
-
-
-def _optimised(kernel: CompiledKernel) -> bool:
-    return Workaround.NO_OPTIMISATION not in kernel.variant
-
-
-def _sources(batch: Sequence[CompiledKernel]) -> list[str]:
-    """Several generic kernels may be one and the same."""
-    return list(dict.fromkeys(kernel.source for kernel in batch))
-
-
-def _order(batch: Sequence[CompiledKernel]) -> Order:
-    return Order(_sources(batch), _optimised(batch[0]), [kernel.entry for kernel in batch])
-
-
-def _cache_key(batch: Sequence[CompiledKernel]) -> str:
-    return digest(VERSION, "\n".join(_sources(batch)), _optimised(batch[0]))

@@ -41,14 +41,24 @@ class Loader:
         keys = (key.watched, key.unwatched)
         return set().union(*(record.get(x, ()) for record in records for x in keys))
 
+    def order(self, program: Program) -> None:
+        """Has the workers begin on its kernels."""
+        if cache := self.device.kernel_cache:
+            cache.order([self._request(program, x) for x in self._on_device(program)])
+
+    def _on_device(self, program: Program) -> list[Launch]:
+        """The first launch of each kernel."""
+        distinct = {x.kernel: x for x in reversed(program.launches)}
+        return [x for x in reversed(distinct.values()) if self._runs_on_device(program, x)]
+
     def equip(
         self, executable: Executable, on_failure: Callable[[Fragment, CompiledKernel], None]
     ) -> None:
         """`on_failure` gets a kernel that does not build. It must put a repair on record, or raise."""
         program, cache = executable.program, self.device.kernel_cache
-        distinct = {x.kernel: x for x in reversed(program.launches)}
+        distinct = {x.kernel for x in program.launches}
         while True:
-            launches = [x for x in reversed(distinct.values()) if self._runs_on_device(program, x)]
+            launches = self._on_device(program)
             built = cache.build([self._request(program, x) for x in launches]) if cache else []
             broken = [pair for pair in zip(launches, built, strict=True) if pair[1].failure]
             if not broken:

@@ -1,5 +1,8 @@
 """From a fragment to its kernel's source, in this process or in a worker."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from gingham.base.files import digest
 from gingham.base.garbage import uncollected
 from gingham.devices.driver import KernelDriver
@@ -8,8 +11,33 @@ from gingham.graph.sizes import typical
 from gingham.kernels import ir
 from gingham.kernels.generate import generate
 from gingham.kernels.variant import Variant
-from gingham.runtime.building import Entry
-from gingham.runtime.compiled_kernel import CompiledKernel
+from gingham.runtime.building import Entry, build
+from gingham.runtime.compiled_kernel import CompiledKernel, order_for
+from gingham.runtime.kernel_store import KernelStore
+
+
+class Delivery(NamedTuple):
+    kernels: list[CompiledKernel]
+    built: list[CompiledKernel]
+    """Those that were not in the store already."""
+    binary: bytes
+
+
+def generate_and_build(
+    driver: KernelDriver,
+    wanted: Sequence[tuple[str, Variant, Fragment]],
+    checked: bool,
+    store: KernelStore,
+) -> Delivery:
+    """All of a batch's way, in a worker."""
+    kernels = []
+    for key, variant, fragment in wanted:
+        kernels.append(kernel := generated(driver, fragment, variant, checked))
+        store.add_source(key, kernel)
+    if not (new := [x for x in kernels if not store.batch_of(x)]):
+        return Delivery(kernels, [], b"")
+    store.add_binary(new, binary := build(driver, order_for(new)))
+    return Delivery(kernels, new, binary)
 
 
 @uncollected()

@@ -55,7 +55,7 @@ class Status:
     def reset(self) -> None:
         self.driver.finish()
         self.driver.write(self.buffer, np.zeros(8, U8))
-        self.expected = 0
+        self.expected = self._counted = 0
         self.trail.clear()
 
     def request(self) -> PendingReading:
@@ -68,4 +68,10 @@ class Status:
         reading = self.request().get()
         if reading.lost or reading.peak:
             self.reset()
+        self._counted = self.expected
         return reading
+
+    @property
+    def is_counted(self) -> bool:
+        """Nothing has been launched since the last time."""
+        return self._counted == self.expected

@@ -17,6 +17,10 @@ from gingham.base.processes import own_module
 from gingham.devices.driver import BuildError, DeviceInfo
 from gingham.graph.location import PicklerWithoutLocations
 
+PIPE_BYTES = 1 << 20
+KEEPING_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+"""Or glibc would give each large array fresh pages, which costs more than the reference's work on it."""
+
 
 class CrashError(BuildError):
     """The build process died."""
@@ -34,7 +38,8 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=variables,
+            env=KEEPING_PAGES | variables,
+            pipesize=PIPE_BYTES,
         )
         self._ready = False
         self._send(info)

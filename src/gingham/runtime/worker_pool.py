@@ -14,7 +14,7 @@ import pkgutil
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ from gingham.devices.driver import DeviceInfo
 from gingham.runtime.worker import CrashError, NoDeviceError, Worker
 
 T = TypeVar("T")
-MOST_WORKERS, FEWEST_MUSTERED = 8, 3
+MOST_WORKERS, FEWEST_MUSTERED = 16, 3
 IDLE_SECONDS = 15
 MUSTERED_MODULES = "gingham.runtime.rendering", "gingham.checks.screening"
 MEMORY_PER_WORKER = 1 << 30
@@ -50,6 +50,8 @@ class WorkerPool:
         self._dismissal: threading.Thread | None = None
         self._last_used, self.is_mustered = 0.0, False
         self._kept: dict[str, Any] = {}
+        self.orders: dict[Hashable, Any] = {}
+        """Work whose results are wanted later. They are forgotten if it is given up."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -137,6 +139,6 @@ class WorkerPool:
         if threads := self.__dict__.pop("_threads", None):
             threads.terminate()
         self._idle, self.is_mustered, self._kept = queue.SimpleQueue(), False, {}
-        workers, self._workers = self._workers, []
+        workers, self._workers, self.orders = self._workers, [], {}
         for worker in workers:
             worker.process.kill()

@@ -18,6 +18,7 @@ import torch
 
 from gingham.base.dtypes import F32, Array
 from gingham.base.files import source_digest
+from gingham.base.garbage import uncollected
 from gingham.base.messages import say
 from gingham.checks.agreement import Agreement
 from gingham.checks.audit_cache import AuditCache
@@ -26,7 +27,7 @@ from gingham.checks.containment import contained
 from gingham.engine import comparison, local
 from gingham.frontends import notices
 from gingham.frontends.pytorch.comparing import samples
-from gingham.frontends.pytorch.comparing.judging import judge, precision_of
+from gingham.frontends.pytorch.comparing.judging import Judge, precision_of
 from gingham.frontends.pytorch.comparing.replay import CpuReplay
 from gingham.frontends.pytorch.compiling import pieces, planner, views
 from gingham.frontends.pytorch.compiling.plans import Plan
@@ -77,6 +78,9 @@ class TraceComparison(comparison.Comparison):
         self.work, self.inputs, self._plans = work, inputs, work.trace.plans
         self._passed, self._key = AuditCache(executable.device), key
         self._is_whole = self.is_asked or (executable.device.checked and self._fits_the_cpu())
+        is_strict = executable.device.settings.check == "strict"
+        self._is_routine = not (self.is_asked or self._plans[0] in _suspects or is_strict)
+        self._has_passed = self._is_whole and self._is_routine and key in self._passed
 
     def _fits_the_cpu(self) -> bool:
         """Torch's CPU stores every result, where the program has fused them away."""
@@ -89,34 +93,42 @@ class TraceComparison(comparison.Comparison):
         seconds = self.program.work * HALF_SLOWDOWN**has_halves / comparison.CPU_FLOPS
         return self.is_affordable(len(plans) * SECONDS_FOR_AN_OPERATION + seconds)
 
-    def judge(self, results: Sequence[Allocation]) -> Agreement | None:
-        trace, numbers = self.work.trace, self.work.numbers
-        replay, made = CpuReplay(trace, numbers), dict(zip(trace.outputs, results, strict=False))
-        given, got = _fetch(replay, self.inputs, trace.inputs), _fetch(replay, made, trace.outputs)
-        return judge(trace, numbers, given, got, self.work.places)
+    @uncollected()
+    def begin(self) -> None:
+        """Does the CPU's part, while the kernels are still being built.
 
-    def passes_samples(self) -> bool:
-        """If it is large. This comes before the call, where a wrong operation's NaN would be the model's."""
-        if self._is_whole or not self.executable.device.checked:
-            return True
-        self._compare_each()
-        return _suspects.isdisjoint(self._plans)
+        A large program's samples must come before its call, where a wrong operation's NaN would be the model's.
+        """
+        if not self._is_whole:
+            if self.executable.device.checked:
+                self._compare_each()
+        elif not self._has_passed:
+            contained(lambda: self._judge, self.report)
+
+    @property
+    def has_suspects(self) -> bool:
+        return not (self._is_whole or _suspects.isdisjoint(self._plans))
+
+    @functools.cached_property
+    def _judge(self) -> Judge:
+        trace, numbers = self.work.trace, self.work.numbers
+        given = _fetch(CpuReplay(trace, numbers), self.inputs, trace.inputs)
+        return Judge(trace, numbers, given, self.work.places)
+
+    def judge(self, results: Sequence[Allocation]) -> Agreement | None:
+        made = dict(zip(outputs := self.work.trace.outputs, results, strict=False))
+        return self._judge(_fetch(self._judge.replay, made, outputs))
 
     def is_misfused(self, results: Sequence[Allocation], unfused: Callable[[], BySlot]) -> bool:
         """Also convicts each operation that is wrong by itself. `unfused` compares each alone."""
         plans, report, self.results = self._plans, self.report, results
         if not self._is_whole:
             return False
-        is_routine = not (
-            self.is_asked
-            or plans[0] in _suspects
-            or self.executable.device.settings.check == "strict"
-        )
-        if is_routine and self._key in self._passed:
+        if self._has_passed:
             self.record(Agreement(), PROGRAMS_COMPARED)
             return False
         found = self.outcome(results)
-        if is_routine and found and not found.divergence:
+        if self._is_routine and found and not found.divergence:
             self._passed.add(self._key)
         if len(plans) == 1 and plans[0] in _suspects:
             _suspects.remove(plans[0])

@@ -18,7 +18,7 @@ from gingham.devices.host import HostDriver
 from gingham.engine import local
 from gingham.engine.comparison import RefusedError
 from gingham.engine.engine import Engine
-from gingham.frontends.pytorch.comparing.judging import judge
+from gingham.frontends.pytorch.comparing.judging import Judge
 from gingham.frontends.pytorch.comparing.replay import CpuReplay
 from gingham.frontends.pytorch.compiling import miniatures, views
 from gingham.frontends.pytorch.compiling.importer import import_trace
@@ -63,7 +63,7 @@ def _on_sample(plan: Plan, numbers: Sequence[Any]) -> Agreement | None:
             break
     if usable is None:
         return None
-    return judge(trace, numbers, usable, _by_reference(trace, numbers, usable), None)
+    return Judge(trace, numbers, usable, None)(_by_reference(trace, numbers, usable))
 
 
 def _made_up(plan: Plan) -> Iterator[list[Array]]:

@@ -90,14 +90,17 @@ class CompiledTrace:
         return sizes if sizes and self._serves(sizes) and self.pattern.fits(work.numbers) else None
 
     def executable_for(self, places: tuple[Place, ...], intermediates: Sequence[int]) -> Executable:
-        """Each run of lines that calls it has its own, so that a finding names the right ones."""
+        """Each run of lines that calls it has its own, so that a finding names the right ones.
+
+        A new one has yet to be admitted.
+        """
         if executable := self._loaded.get(places):
             return executable
         engine, ending = local.engine(), next((f" up to {x}" for x in places[::-1] if x.source), "")
         side = self._program.side.relocated(functools.partial(relocated, places=places))
         program = dataclasses.replace(self._program, name=f"the work{ending}", side=side)
         hidden = [n for n, slot in enumerate(self._trace.outputs) if slot in intermediates]
-        executable = self._loaded[places] = engine.load(program, hidden, reads_early=True)
+        executable = self._loaded[places] = engine.begin_loading(program, hidden, reads_early=True)
         if engine.observer.wants_graphs:
             engine.observer.compiled(executable, Graph((), ()), None, ())
         return executable

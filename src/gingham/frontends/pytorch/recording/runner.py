@@ -6,14 +6,15 @@ its family. A trace is cut into pieces if it holds a loop of varying length, if 
 or around operations that the comparison has cast doubt on, or whose rules serve only one size.
 """
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from cachetools import LRUCache
 
-from gingham.base.garbage import uncollected
+from gingham.base.garbage import collect_as_seldom_as_torch, uncollected
 from gingham.base.messages import say_once
 from gingham.checks.containment import is_a_bug
 from gingham.engine import local
@@ -28,6 +29,7 @@ from gingham.frontends.pytorch.compiling.size_patterns import Symbols
 from gingham.frontends.pytorch.compiling.traces import Trace, Work
 from gingham.frontends.pytorch.compiling.unit_axes import kin_key
 from gingham.frontends.pytorch.recording.signals import interruptible
+from gingham.runtime.executable import Executable
 from gingham.runtime.memory import Allocation
 
 MOST_PROGRAMS, MOST_IN_A_FAMILY = 512, 8
@@ -67,7 +69,7 @@ class Runner:
         trace, numbers = work.trace, work.numbers
         compiled, sizes = self._compiled.get(trace), tuple[int, ...]()
         if compiled is None or not compiled.pattern.fits(numbers):
-            if isinstance(found := self._program_for(work, compiled, intermediates), list):
+            if isinstance(found := self._program_for(work, compiled), list):
                 if len(found) == 1:
                     return comparison.on_cpu(trace, numbers, inputs)
                 return self._in_pieces(work, inputs, found)
@@ -78,17 +80,22 @@ class Runner:
             return self._in_pieces(work, inputs, pieces.one_by_one(trace))
         executable = compiled.executable_for(work.places, intermediates)
         arguments = compiled.arguments(inputs, numbers, sizes)
-        if compiled in self._compared and not local.engine().observer.wants_comparison(executable):
-            return dict(zip(trace.outputs, compiled.call(executable, arguments), strict=False))
-        key = f"{compiled.key} {[n == 1 for n in sizes]}"
-        return self._call_and_compare(
-            compiled, TraceComparison(work, inputs, executable, arguments, key)
-        )
+        cpu = None
+        if compiled not in self._compared or local.engine().observer.wants_comparison(executable):
+            key = f"{compiled.key} {[n == 1 for n in sizes]}"
+            (cpu := TraceComparison(work, inputs, executable, arguments, key)).begin()
+        if not (executable.is_admitted or _admits(executable)):
+            self._fixed(work, compiled)
+            return self._call(work, inputs, intermediates)
+        if cpu:
+            return self._call_and_compare(compiled, cpu)
+        return dict(zip(trace.outputs, compiled.call(executable, arguments), strict=False))
 
     def _program_for(
-        self, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
+        self, work: Work, old: CompiledTrace | None
     ) -> tuple[CompiledTrace, Symbols] | list[slice]:
         """With its sizes, or else the steps of each piece. A single piece is for torch's CPU."""
+        collect_as_seldom_as_torch()
         trace = work.trace
         if old:
             return self._fixed(work, old)
@@ -110,7 +117,7 @@ class Runner:
             if len(runs) > 1 or trace.plans[0] in comparison.convicted:
                 return runs
         elif not has_settled:
-            if new := not family.rigid and _general(family, work, old, intermediates):
+            if new := not family.rigid and _general(family, work, old):
                 generals[:] = new[0], *generals[: MOST_IN_A_FAMILY - 1]
                 kin = self._kin.setdefault(kin_key(trace), [])
                 kin[:] = new[0], *kin[: MOST_IN_A_FAMILY - 1]
@@ -137,7 +144,7 @@ class Runner:
     def _call_and_compare(self, compiled: CompiledTrace, cpu: TraceComparison) -> BySlot:
         work, inputs, trace = cpu.work, cpu.inputs, cpu.work.trace
         unfused = functools.partial(self._in_pieces, work, inputs, pieces.one_by_one(trace), True)
-        if cpu.passes_samples():
+        if not cpu.has_suspects:
             if cpu.is_misfused(compiled.call(cpu.executable, cpu.arguments), unfused):
                 self._misfused.add(compiled)
             self._compared.add(compiled)
@@ -172,18 +179,30 @@ class Runner:
         return values
 
 
-@uncollected()
-def _general(
-    family: TraceFamily, work: Work, old: CompiledTrace | None, intermediates: Sequence[int]
-) -> tuple[CompiledTrace, Symbols] | None:
-    """A new program, if there can be one. A bug here costs only speed."""
+@contextlib.contextmanager
+def _generalising() -> Iterator[None]:
+    """A bug in here costs only speed."""
     try:
-        if general := family.generalised(work):
-            compiled = CompiledTrace(work, old, general)
-            compiled.executable_for(work.places, intermediates)
-            return compiled, compiled.sizes_for(work) or ()
+        yield
     except Exception as error:
         if not is_a_bug(error) or isinstance(error, MemoryError):
             raise
         say_once(f"some work is compiled again for each new shape: {gingham_failed(error)}.")
+
+
+@uncollected()
+def _general(
+    family: TraceFamily, work: Work, old: CompiledTrace | None
+) -> tuple[CompiledTrace, Symbols] | None:
+    """A new program, if there can be one."""
+    with _generalising():
+        if general := family.generalised(work):
+            compiled = CompiledTrace(work, old, general)
+            return compiled, compiled.sizes_for(work) or ()
     return None
+
+
+def _admits(executable: Executable) -> bool:
+    with _generalising() if executable.program.is_general else contextlib.nullcontext():
+        local.engine().admit(executable)
+    return executable.is_admitted
