@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 from gingham.checks.budget import MOST_SAVED, Budget
+from gingham.devices.host import HostDriver
 from gingham.frontends.pjrt.handles import handles
 from gingham.frontends.stablehlo import mlir
+from gingham.runtime.memory import Pool
 from tests.helpers.cases import CASES
 from tests.helpers.harness import (
     PROGRAMS,
@@ -188,3 +190,17 @@ def test_threads_exceptions_signals_and_forks(tmp_path, api):
     outcome = run_python(tmp_path, PROGRAMS / "turbulence.py", GINGHAM_DEVICE=api)
     assert outcome.status == 0, outcome.stderr
     assert outcome.findings == []
+
+
+def test_changing_sizes_settle_on_a_few_buffers(monkeypatch):
+    monkeypatch.setattr("gingham.runtime.memory.IDLE_ALLOWANCE", 0)
+    driver, sizes = HostDriver(), np.random.default_rng(0).integers(3 << 20, 9 << 20, 200)
+    pool, largest, allocated, allocate = Pool(driver), 0, [], driver.allocate
+    monkeypatch.setattr(driver, "allocate", lambda n: allocated.append(n) or allocate(n))
+    for step, size in enumerate(sizes.tolist()):
+        pool.take(256 * (step + 1))  # A new size, while all the large buffers are idle.
+        held = [pool.take_changing(size, largest) for _ in range(8)]
+        assert min(x.capacity for x in held) >= size
+        largest = max(largest, *(x.capacity for x in held))
+        del held
+    assert sum(n > 1 << 20 for n in allocated) < 300 and pool.peak < 3 * 8 * largest

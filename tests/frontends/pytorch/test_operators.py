@@ -1,5 +1,6 @@
 """Torch's operators and layers on the device, against torch's CPU."""
 
+import functools
 import math
 import random
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from scipy import special, stats
 from torch import nn
 
+from gingham.frontends.pytorch.rules import resampling
 from tests.helpers.harness import slow
 from tests.helpers.torch_harness import (
     HOST,
@@ -257,3 +259,29 @@ def test_a_late_error_names_its_line_even_if_its_result_is_dropped(engine):
     nn.Sequential(nn.Embedding(4, 2)).cuda()(index("cuda", 1.0, 3.0).square().long())
     with pytest.raises(IndexError, match=r'index 9 .* size 4 .* layer "0" at .*test_operators'):
         torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_heads_share_keys_without_a_copy_where_no_gradient_is_wanted(groups):
+    torch.manual_seed(0)
+    given = [torch.randn(2, heads, 5, 4) for heads in (6, groups, groups)]
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    with using_torch(host="never"):
+        torch.testing.assert_close(attend(*(x.cuda() for x in given)).cpu(), attend(*given))
+
+
+@pytest.mark.parametrize(
+    "name",
+    "upsample_bilinear2d upsample_bicubic2d _upsample_bicubic2d_aa _adaptive_avg_pool2d".split(),
+)
+def test_combs_find_the_matrix_that_an_identity_does(name):
+    draw = random.Random(0)
+    for _ in range(100):
+        extent, count = (draw.randint(1, draw.choice([9, 300])) for _ in "ab")
+        scale = draw.choice([None, (count + draw.random()) / extent, draw.uniform(0.05, 5)])
+        arguments = (count, 2), *(() if "avg" in name else (draw.random() < 0.5, scale, None))
+        image = torch.eye(extent)[None, :, :, None].expand(-1, -1, -1, 2)
+        want = getattr(torch.ops.aten, name)(image, *arguments)[0, :, :, 0]
+        got = resampling._Axis(name, arguments, (extent, 2), 0, torch.float32, True).matrix()
+        sound = want.isfinite().all(0)  # An absurd scale can leave a result no weights.
+        torch.testing.assert_close(torch.from_numpy(got.toarray())[:, sound], want[:, sound])

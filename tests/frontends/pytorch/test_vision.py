@@ -1,9 +1,12 @@
 """Torchvision's operators, against their definitions."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.operators import vision
 from tests.helpers.torch_harness import using_torch
 
@@ -29,15 +32,54 @@ def test_suppression_is_greedy(count, monkeypatch):
         assert vision.nms(boxes.cuda(), scores.cuda(), 0.3).tolist() == greedy(boxes, scores, 0.3)
 
 
-def test_a_region_is_the_mean_of_bilinear_samples():
+def pooled(x, regions, scale, height, width, samples, is_aligned):
+    def one(owner, left, top, right, bottom):
+        def places(start, end, cells, extent):
+            length = (end - start) * scale if is_aligned else max((end - start) * scale, 1)
+            count = cells * (samples if samples > 0 else math.ceil(length / cells))
+            found = start * scale - is_aligned / 2 + (torch.arange(count) + 0.5) * length / count
+            return (found * 2 / (extent - 1) - 1).where((found >= -1) & (found <= extent), math.nan)
+
+        axes = places(left, right, width, x.shape[3]), places(top, bottom, height, x.shape[2])
+        grid = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1)[None].to(x.dtype)
+        values = F.grid_sample(x[None, int(owner)], grid.nan_to_num(), "bilinear", "border", True)
+        return F.adaptive_avg_pool2d(values * ~grid.isnan().any(-1), (height, width))
+
+    return torch.cat([one(*region) for region in regions.tolist()])
+
+
+def spread(g, regions, scale, height, width, *rest):
+    with private.with_autograd(), torch.enable_grad():
+        x = g.new_zeros(rest[:4], requires_grad=True)
+        return torch.autograd.grad(pooled(x, regions, scale, height, width, *rest[4:]), x, g)[0]
+
+
+@pytest.fixture(scope="module")
+def torchvision():
+    """Its two operators, from their definitions."""
+    library, cells = torch.library.Library("torchvision", "FRAGMENT"), "int h, int w"
+    for name, sizes, kernel in (
+        ("roi_align", cells, pooled),
+        ("_roi_align_backward", f"{cells}, int n, int c, int y, int x", spread),
+    ):
+        library.define(f"{name}(Tensor a, Tensor b, float s, {sizes}, int k, bool d) -> Tensor")
+        library.impl(name, kernel, "CPU")
+    yield torch.ops.torchvision
+
+
+@pytest.mark.parametrize("sampling", [(2, True), (0, False)])
+def test_a_region_is_the_mean_of_bilinear_samples(torchvision, sampling):
     torch.manual_seed(0)
-    x, g = torch.randn(2, 3, 12, 10, requires_grad=True), torch.randn(1, 3, 3, 3)
-    region, steps = torch.tensor([[1, 2.0, 4.6, 15.2, 19.0]]), (torch.arange(6) + 0.5) / 6
-    left, top, right, bottom = region[0, 1:] / 2
-    xs, ys = (left + steps * (right - left)) / 5 - 1, (top + steps * (bottom - top)) / 6 - 1
-    grid = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)[None]
-    (want := F.avg_pool2d(F.grid_sample(x[1:], grid, align_corners=False), 2)).backward(g)
     with using_torch(check="off", host="never"):
-        got = vision.roi_align(x.cuda(), region.cuda(), 0.5, 3, 3, 2, True)
-        back = vision.roi_align_backward(g.cuda(), region.cuda(), 0.5, 3, 3, *x.shape, 2, True)
-        torch.testing.assert_close([got.cpu(), back.cpu()], [want, x.grad])
+        for count, width in (3, 10), (5, 13), (4, 7):
+            x, g = torch.randn(2, 3, 12, width), torch.randn(count, 3, 3, 2)
+            corners = torch.rand(count, 2) * 20 - 4
+            owners, sides = torch.randint(2, (count, 1)), torch.rand(count, 2) * 15 + 0.1
+            regions = torch.cat([owners, corners, corners + sides], 1)
+            for operator, first, sizes in (
+                (torchvision.roi_align, x, ()),
+                (torchvision._roi_align_backward, g, x.shape),
+            ):
+                got = operator(first.cuda(), regions.cuda(), 0.5, 3, 2, *sizes, *sampling).cpu()
+                want = operator(first, regions, 0.5, 3, 2, *sizes, *sampling)
+                torch.testing.assert_close(got, want)

@@ -41,6 +41,7 @@ set_conjugate, set_negative = _C._set_conj, _C._set_neg
 tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
 DeviceContext = torch.utils._device.DeviceContext
 TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_autocast_dtype
+from_capsule = _C._from_dlpack
 require = torch._assert_async
 indices_of, values_of = Tensor._indices, Tensor._values
 

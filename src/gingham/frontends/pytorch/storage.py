@@ -15,7 +15,7 @@ import torch
 
 from gingham.base.dtypes import BF16, U8, Array, DType
 from gingham.base.errors import UnsupportedError
-from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch import dlpack, private
 from gingham.frontends.pytorch.private import Tensor
 
 if TYPE_CHECKING:
@@ -146,7 +146,12 @@ def all_bytes(cell: Cell) -> Tensor:
 
 def new_tensor(layout: Layout, cell: Cell | None = None) -> Tensor:
     shape, strides, dtype, nbytes, _, _ = layout
-    return private.tensor_over(storage_over(cell or Cell(nbytes)), dtype, 0, shape, strides)
+    cell = cell or Cell(nbytes)
+    if not (nbytes and dtype in dlpack.TYPES and len(shape) <= dlpack.MOST_AXES):
+        return private.tensor_over(storage_over(cell), dtype, 0, shape, strides)
+    tensor = dlpack.tensor_at(next(_addresses), dtype, shape, strides)
+    tensor.untyped_storage().cell = cell
+    return tensor
 
 
 def is_ours(x: object) -> bool:

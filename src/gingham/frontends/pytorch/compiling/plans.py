@@ -54,7 +54,7 @@ class Plan:
     obstacle: str = ""
     """Why it cannot be recorded."""
 
-    @property
+    @functools.cached_property
     def operator(self) -> Operator:
         return self.signature[0]
 
@@ -89,7 +89,7 @@ class Plan:
     @property
     def sizeless(self) -> dict[str, Any]:
         """Those of its attributes that all plans of its form share."""
-        names = ["scalars", "pack", "obstacle", "form", "usual"]
+        names = ["operator", "scalars", "pack", "obstacle", "form", "usual"]
         names += ["ignores_first"] * (self.operator.name not in OVERWRITING)
         names += ["is_mirrored"] * _any_inexact(self._made_and_read()[0])
         return {name: getattr(self, name) for name in names}

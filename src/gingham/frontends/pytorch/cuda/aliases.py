@@ -45,6 +45,8 @@ def _with_device(original: Callable[..., Any], *arguments: Any, **options: Any) 
 
 
 def _to(original: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    if not options and len(arguments) == 1 and type(arguments[0]) is torch.dtype:
+        return original(x, *arguments)
     first = map(resolved, arguments[:1])
     if x.layout in COMPRESSED and DEVICE in map(resolved, (*arguments[:1], options.get("device"))):
         notices.stays_on_cpu(

@@ -1,6 +1,5 @@
 """`scaled_dot_product_attention` as one operation, which saves no scores for its gradient."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +41,15 @@ def _result_like(q: Tensor, v: Tensor) -> Tensor:
     return torch.empty_permuted(shape, [*order, q.dim() - 1], dtype=q.dtype, device=q.device)
 
 
+def _for_each_head(q: Tensor, *shared: Tensor) -> list[Tensor]:
+    counts = (
+        q.shape[-3] // max(x.shape[-3], 1) if min(q.dim(), x.dim()) > 2 else 1 for x in shared
+    )
+    return [
+        x if n == 1 else x.repeat_interleave(n, -3) for x, n in zip(shared, counts, strict=True)
+    ]
+
+
 def _plainly(
     q: Tensor,
     k: Tensor,
@@ -58,7 +66,7 @@ def _plainly(
 
 @define(f"({OPERANDS}) -> Tensor", lambda q, k, v, *_: _result_like(q, v))
 def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return _result_like(q, v).copy_(_plainly(q, k, v, *rest))
+    return _result_like(q, v).copy_(_plainly(q, *_for_each_head(q, k, v), *rest))
 
 
 def _gradients_like(g: Tensor, result: Tensor, *operands: Any) -> tuple[Tensor, ...]:
@@ -112,20 +120,22 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    plainly = functools.partial(
-        private.composite_kernel(torch.ops.aten.scaled_dot_product_attention.default),
-        *(q, k, v, mask, dropout, is_causal),
-        scale=scale,
-        enable_gqa=enable_gqa,
-    )
-    if enable_gqa and min(x.dim() for x in (q, k, v)) > 2:
-        k, v = (x.repeat_interleave(q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
-    if not (_is_usual(q, k, v, mask) and 0 <= dropout < 1) or (is_causal and mask is not None):
-        return plainly()
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    # A script may edit in place whatever torch's own kernels would not have saved.
-    is_saved = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    given = q, k, v, mask, dropout, is_causal
+    is_saved = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     is_fused = _has_fused_kernel(q, k, v, mask)
+    # Without a gradient, the operation itself lets heads share keys.
+    is_grouped = enable_gqa and is_fused and not is_saved and _are_groups(q, k)
+    if enable_gqa and not is_grouped:
+        k, v = _for_each_head(q, k, v)
+    is_usual = _is_usual(q, k, v, mask, is_grouped) and 0 <= dropout < 1
+    if not is_usual or (is_causal and mask is not None):
+        plainly = private.composite_kernel(torch.ops.aten.scaled_dot_product_attention.default)
+        return plainly(*given, scale=scale, enable_gqa=enable_gqa)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if is_fused and not is_saved:
+        rest = _with_dropout(q, k, random.new_key() if dropout else 0, dropout, is_causal, scale)
+        return operators.attention.default(q, k, v, mask, *rest)
+    # A script may edit in place whatever torch's own kernels would not have saved.
     if mask is not None and is_saved and (mask.dtype == torch.bool or not is_fused):
         mask = mask[tuple(slice(None if step else 1) for step in mask.stride())].clone()
     if is_fused:
@@ -136,11 +146,16 @@ def scaled_dot_product_attention(
 
 def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """In torch, where the result then lies as the queries do. Otherwise it is contiguous."""
-    is_packed = all(x.stride(-1) == 1 for x in (q, k, v)) and q.shape[-1] == v.shape[-1]
-    return bool(q.dim() == 4 and is_packed and (mask is None or mask.dim() in (2, 4)))
+    if not (q.dim() == k.dim() == v.dim() == 4 and (mask is None or mask.dim() in (2, 4))):
+        return False
+    return bool(q.stride(3) == k.stride(3) == v.stride(3) == 1 and q.shape[3] == v.shape[3])
 
 
-def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+def _are_groups(q: Tensor, k: Tensor) -> bool:
+    return bool(k.shape[1] and not q.shape[1] % k.shape[1] and q.shape[0] == k.shape[0])
+
+
+def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_grouped: bool) -> bool:
     """Otherwise torch's own steps serve, or name the mistake."""
     switches = torch.backends.cuda
     if (
@@ -156,7 +171,6 @@ def _is_usual(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         is_typed = mask.dtype in (torch.bool, torch.float32, q.dtype)
         if not (fits and is_typed and mask.dim() <= q.dim()) or mask.requires_grad:
             return False
-    matches = (
-        q.shape[:-2] == k.shape[:-2] and k.shape[:-1] == v.shape[:-1] and q.shape[-1] == k.shape[-1]
-    )
-    return bool(matches and q.is_floating_point())
+    queries, keys = q.shape, k.shape
+    matches = keys[:-1] == v.shape[:-1] and queries[-1] == keys[-1]
+    return bool(matches and (is_grouped or queries[:-2] == keys[:-2]) and q.is_floating_point())

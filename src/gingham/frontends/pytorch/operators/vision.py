@@ -1,23 +1,24 @@
-"""Torchvision's operators for detection, in torch's own. Any mistake is left to the CPU, which names it.
+"""Torchvision's operators for detection. Any mistake is left to the CPU, which names it.
 
 Suppression is greedy, and looks serial. But its result is the only set in which a box is kept exactly if no
 kept box of a higher score overlaps it. Applying that rule to all boxes at once, again and again, arrives there
 in a few rounds (Zheng et al., 2020, "Cluster-NMS").
-
-A region's cell is the mean of a grid of bilinear samples. That is a weighted sum of pixels, and so a gather.
-Its gradient is a scatter with the same weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.operators.own import define, operators
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recording.recorder import recorder
 from gingham.frontends.pytorch.storage import is_ours
 
 BOXES_AT_ONCE, ROUNDS_AT_ONCE = 1 << 14, 8
+SAMPLING = "float scale, int height, int width, int samples, bool is_aligned, int most"
+ROI_BACKWARD, ROUNDING = "torchvision::_roi_align_backward", 1e-4
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -51,75 +52,71 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Any:
     boxes, kept = _wide(boxes.detach())[order], torch.empty(0, dtype=torch.int64, device="cpu")
     for start in range(0, len(boxes), BOXES_AT_ONCE):
         block = boxes[start : start + BOXES_AT_ONCE]
-        is_free = ~_overlaps(block, boxes[kept], threshold).any(1)
+        is_free = block.new_ones(len(block), dtype=torch.bool)
+        if start:
+            is_free = ~_overlaps(block, boxes[kept], threshold).any(1)
         kept = torch.cat([kept, _survivors(block, is_free, threshold).nonzero()[:, 0] + start])
     return order[kept]
 
 
-def _along(
-    ends: Tensor, cells: int, extent: int, samples: int, is_aligned: bool
-) -> tuple[Tensor, Tensor]:
-    """The pixels and their weights along one axis, as [region, cell, tap]."""
-    start, end = ends[..., None, None].unbind(1)
-    step = ((end - start) if is_aligned else (end - start).clamp_min(1)) / cells
-    count = step.ceil() if samples <= 0 else torch.full_like(step, samples)
-    most = samples if samples > 0 else max(int(count.max()), 1)
-    cell, nth = (torch.arange(n, device=ends.device) for n in (cells, most))
-    place = start + cell[:, None] * step + (nth + 0.5) * step / count.clamp_min(1)
-    share = ((place >= -1) & (place <= extent) & (nth < count)) / count.clamp_min(1)
-    place = place.nan_to_num().clamp(0, extent - 1)
-    beyond = place - (low := place.floor())
-    pixels = torch.cat([low, (low + 1).clamp_max(extent - 1)], -1).int()
-    return pixels, torch.cat([share * (1 - beyond), share * beyond], -1)
+def _harmless(regions: Tensor, scale: float, batch: int) -> Tensor:
+    """Torchvision takes their numbers on trust. One that is not finite goes off the image."""
+    regions = _wide(regions).where(regions.isfinite().all(1, True), -4 / scale)
+    return torch.cat([regions[:, :1].clamp(0, batch - 1), regions[:, 1:]], 1)
 
 
-def _taps(
-    regions: Tensor, scale: float, cells: tuple[int, int], image: tuple[int, int], *sampling: Any
-) -> tuple[Tensor, Tensor]:
-    """The rows of an image with its channels last, and their weights, as [region, *cells, tap]."""
-    regions = _wide(regions.detach())
-    corners = regions[:, 1:] * scale - 0.5 * sampling[1]
-    (ys, down), (xs, across) = (
-        _along(corners[:, 1 - n :: 2], cells[n], image[n], *sampling) for n in (0, 1)
-    )
-    lines = regions[:, :1, None].int() * image[0] + ys
-    rows = lines[:, :, None, :, None] * image[1] + xs[:, None, :, None]
-    return rows.flatten(3), (down[:, :, None, :, None] * across[:, None, :, None]).flatten(3)
+@define(
+    f"(Tensor x, Tensor regions, {SAMPLING}) -> Tensor",
+    lambda x, regions, _, *cells: x.new_empty(len(regions), x.shape[1], *cells[:2]),
+)
+def roi_align(x: Tensor, regions: Tensor, scale: float, *rest: Any) -> Tensor:
+    regions = _harmless(regions, scale, len(x)).to(_wide(x).dtype)
+    return torch.ops.torchvision.roi_align(_wide(x), regions, scale, *rest[:-1]).to(x.dtype)
 
 
-def roi_align(
-    x: Tensor, regions: Tensor, scale: float, height: int, width: int, *sampling: Any
-) -> Any:
-    if not (
-        x.dim() == 4 and regions.shape[1:] == (5,) and is_ours(x) and is_ours(regions) and x.numel()
-    ):
+@define(
+    f"(Tensor g, Tensor regions, int[] image, {SAMPLING}) -> Tensor",
+    lambda g, _, image, *rest: g.new_empty(image),
+)
+def roi_align_backward(
+    g: Tensor, regions: Tensor, image: Sequence[int], scale: float, *rest: Any
+) -> Tensor:
+    if g.shape != (len(regions), image[1], *rest[:2]):
+        raise RuntimeError("The gradient has another shape than the regions' cells.")
+    regions = _harmless(regions, scale, image[0]).to(_wide(g).dtype)
+    theirs = private.overload_named(ROI_BACKWARD)
+    return theirs(_wide(g), regions, scale, *rest[:2], *image, *rest[2:-1]).to(g.dtype)
+
+
+def _most_samples(regions: Tensor, scale: float, height: int, width: int, samples: int) -> int:
+    if samples > 0:
+        return samples
+    sides = (_wide(regions[:, 3:]) - _wide(regions[:, 1:3])).nan_to_num(0, 0, 0).amax(0).tolist()
+    return 1 + int(max(sides[0] / width, sides[1] / height, 0) * scale * (1 + ROUNDING))
+
+
+def _aligned(x: Tensor, regions: Tensor, scale: float, *rest: Any) -> Any:
+    is_usual = x.dim() == 4 and regions.shape[1:] == (5,) and x.numel() and scale > 0
+    if not (is_usual and is_ours(x) and is_ours(regions)):
         return NotImplemented
     if not len(regions):
-        return x.new_zeros(0, x.shape[1], height, width)
-    rows, weights = _taps(regions, scale, (height, width), x.shape[2:], *sampling)
-    pixels = x.detach().movedim(1, -1).flatten(0, 2)
-    values = _wide(pixels[rows]).where(weights[..., None] != 0, 0)
-    return (values * weights[..., None]).sum(3).movedim(-1, 1).to(x.dtype).contiguous()
+        return x.new_zeros(0, x.shape[1], *rest[:2])
+    return operators.roi_align(x, regions, scale, *rest, _most_samples(regions, scale, *rest[:3]))
 
 
-def roi_align_backward(*arguments: Any) -> Tensor:
-    result = _scattered(*arguments)
+def _scattered(g: Tensor, regions: Tensor, scale: float, *rest: Any) -> Tensor:
+    image, sampling = rest[2:6], (scale, *rest[:2], *rest[6:])
+    if len(regions):
+        most = _most_samples(regions, scale, rest[0], rest[1], rest[6])
+        result = operators.roi_align_backward(g, regions, image, *sampling, most)
+    else:
+        result = g.new_zeros(image)
     recorder.after_counted_work()
     return result
 
 
-def _scattered(g: Tensor, regions: Tensor, scale: float, *rest: Any) -> Tensor:
-    cells, (batch, channels, *image), sampling = rest[:2], rest[2:6], rest[6:]
-    total = _wide(g.new_zeros(batch * image[0] * image[1], channels))
-    if len(regions):
-        rows, weights = _taps(regions, scale, cells, (image[0], image[1]), *sampling)
-        shares = g.detach().movedim(1, -1)[..., None, :] * weights[..., None]
-        total.index_add_(0, rows.flatten(), shares.reshape(-1, channels))
-    return total.view(batch, *image, channels).movedim(-1, 1).to(g.dtype).contiguous()
-
-
 KERNELS: dict[str, Callable[..., Any]] = {
     "torchvision::nms": nms,
-    "torchvision::roi_align": roi_align,
-    "torchvision::_roi_align_backward": roi_align_backward,
+    "torchvision::roi_align": _aligned,
+    ROI_BACKWARD: _scattered,
 }

@@ -15,5 +15,6 @@ from gingham.frontends.pytorch.rules import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    regions,
     resampling,
 )

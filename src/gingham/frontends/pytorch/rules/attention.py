@@ -17,6 +17,15 @@ def _batched(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
 
 
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """A group of the queries' heads may share one."""
+    if q.rank != 4 or x.shape[1] == q.shape[1]:
+        return x
+    batch, groups, *rest = x.shape
+    spread = x.broadcast((batch, groups, q.shape[1] // groups, *rest), [0, 1, 3, 4])
+    return spread.reshape(*q.shape[:2], *rest)
+
+
 def _scores(a: Tensor, b: Tensor) -> Tensor:
     """Each row of one times each row of the other, not rounded to a narrow type."""
     return contract(_batched(a), _batched(b), widened(a.dtype)).reshape(*a.shape[:-1], b.shape[-2])
@@ -57,6 +66,7 @@ def attention(
     is_causal: bool,
     scale: Value,
 ) -> Tensor:
+    k, v = _for_each_head(k, q), _for_each_head(v, q)
     return _mixed(_dropped(_weights(q, k, mask, is_causal, scale), keep, gain).astype(v.dtype), v)
 
 

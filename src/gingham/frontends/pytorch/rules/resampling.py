@@ -75,7 +75,9 @@ class _Axis(NamedTuple):
         weights = np.array(combs or [np.ones_like(centres)])
         residues, results = weights.nonzero()
         period = len(weights)
-        laps = np.rint((centres[results] - residues) / period).astype(I32) * (period < extent)
+        laps = np.rint(
+            (np.nan_to_num(centres[results], nan=period / 2) - residues) / period
+        ).astype(I32) * (period < extent)
         places = results, residues + period * laps
         return sparse.csr_array(
             (weights[residues, results], places[:: -1 if self.is_transposed else 1]),
