@@ -155,7 +155,7 @@ def test_a_reset_that_shows_in_a_copys_event_is_a_lost_device(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("on_card", "free", "workers"), [(4, 14, 4), (5, 3, 3), (80, 99, 8), (8, 0, 1)]
+    ("on_card", "free", "workers"), [(4, 14, 4), (5, 3, 3), (80, 99, 16), (8, 0, 1)]
 )
 def test_build_processes_are_as_many_as_the_card_and_the_host_hold(
     monkeypatch, on_card, free, workers

@@ -19,6 +19,7 @@ from gingham.checks.oracle import Oracle
 from gingham.checks.repairer import Repairer
 from gingham.checks.screening import Screening, Suspect, is_screenable
 from gingham.checks.trial import Staging, Trial, bytes_for
+from gingham.graph.fragment import Fragment
 from gingham.runtime.compiled_kernel import CompiledKernel
 from gingham.runtime.executable import Call
 from gingham.runtime.executor import Execution, Span
@@ -68,13 +69,13 @@ class Audit:
         self._screened: set[str] = set()
         """The sources of kernels that count as passed, unless a suspect turns out to be wrong."""
         self.suspects: dict[int, Suspect] = {}
+        self._decoded: dict[int, Fragment] = {}
 
     def prepare_for_all(self, lenient: bool) -> None:
         launches = self.program.launches
-        needs = {
-            key: sum(map(sampling.work, self.program.fragment(launch).parts))
-            for key, launch in {x.kernel: x for x in launches}.items()
-        }
+        firsts = {x.kernel: x for x in reversed(launches)}
+        self._decoded = decoded = {x.number: self.program.fragment(x) for x in firsts.values()}
+        needs = {key: sum(map(sampling.work, decoded[x.number].parts)) for key, x in firsts.items()}
         keys = needs if lenient else [x.kernel for x in launches]
         self.allowed, self._lenient = allowance([needs[x] for x in keys], WORK_PER_CALL), lenient
 
@@ -219,7 +220,8 @@ class Audit:
             execution.device.driver.finish()
         else:
             execution.synchronise()
-        oracle = suspect.oracle if suspect else Oracle(self.program.fragment(launch), allowed)
+        fragment = self._decoded.pop(launch.number, None) or self.program.fragment(launch)
+        oracle = suspect.oracle if suspect else Oracle(fragment, allowed)
         screening = self._screening if is_screenable(launch) else None
         staging = screening or self._staging
         trial = Trial(self.executable, launch, execution.table, oracle, staging, familiar, notable)

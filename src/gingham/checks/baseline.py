@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gingham.base.dtypes import F64, Array, DType, float_info, is_float
+from gingham.base.dtypes import F32, F64, Array, DType, float_info, is_float
 from gingham.base.threads import in_pieces
 
 TOLERANCE = 1e-3
@@ -106,6 +106,8 @@ def _perturbed(values: Array, size: float, random: np.random.Generator) -> Array
         return values
     # Whole numbers may be labels, which a cast would turn into others if they shrank.
     lowest = 0 if np.array_equal(values, np.trunc(values.real)) else -2
-    steps = random.integers(lowest, 3, values.shape)
+    factors = 1 + np.arange(lowest, 3) * max(size, least)
+    chosen = random.integers(len(factors), size=values.shape, dtype=np.uint8)
     with np.errstate(all="ignore"):
-        return np.asarray(values * (1 + steps * max(size, least)), values.dtype)
+        spread = factors.astype(F32 if _is_single(values) else F64).take(chosen)
+        return np.asarray(values * spread, values.dtype)

@@ -102,7 +102,7 @@ class CpuReplay:
         is_small = all(x.size <= LARGEST_ON_ONE_THREAD for x in trace.plans)
         with undisturbed(), on_one_thread() if is_small else contextlib.nullcontext():
             storages = {
-                slot: torch.from_numpy(x.view(U8).copy())
+                slot: torch.from_numpy(np.array(x.view(U8), copy=slot in self.last_write))
                 for slot, x in zip(trace.inputs, inputs, strict=True)
             }
             for step, (plan, slots) in enumerate(zip(trace.plans, trace.slots, strict=True)):

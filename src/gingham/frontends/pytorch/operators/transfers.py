@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
+from gingham.base.dtypes import Array
 from gingham.base.errors import OutOfMemoryError
 from gingham.engine import local
 from gingham.frontends.pytorch import private
@@ -17,6 +19,7 @@ from gingham.frontends.pytorch.recording.recorder import recorder
 from gingham.frontends.pytorch.recording.signals import holding, interruptible
 from gingham.frontends.pytorch.storage import (
     DTYPES,
+    Cell,
     Layout,
     all_bytes,
     bytes_of,
@@ -46,6 +49,13 @@ def _with_room(copy: Callable[[], T]) -> T:
         raise torch.OutOfMemoryError(f"gingham is out of memory. {error}") from None
 
 
+def _read(cell: Cell, into: Array) -> None:
+    if (allocation := recorder.value_of(cell)) and cell.nbytes:
+        _with_room(lambda: local.engine().download_early(allocation, into))
+    else:
+        into.fill(0)
+
+
 @holding
 def to_host(x: Tensor) -> Tensor:
     """With the same strides, unless it is a small part of its storage."""
@@ -53,12 +63,7 @@ def to_host(x: Tensor) -> Tensor:
     is_sliver = cell.nbytes > max(LARGEST_READ_WHOLE, 4 * x.nbytes)
     if is_sliver and x.dtype in DTYPES:
         cell = cell_of(x := x.detach().clone())
-    allocation = recorder.value_of(cell)
-    data = torch.empty(cell.nbytes, dtype=torch.uint8, device="cpu")
-    if allocation and cell.nbytes:
-        _with_room(lambda: local.engine().download_early(allocation, bytes_of(data)))
-    else:
-        data.zero_()
+    _read(cell, bytes_of(data := torch.empty(cell.nbytes, dtype=torch.uint8, device="cpu")))
     return layout_in_storage(x).over(data, x.storage_offset())
 
 
@@ -126,6 +131,14 @@ def to_copy(x: Tensor, **options: Any) -> Any:
 
 
 def item(x: Tensor) -> Any:
+    dtype, cell = DTYPES.get(x.dtype), cell_of(x)
+    if (
+        dtype is not None
+        and cell.nbytes == x.nbytes == x.itemsize
+        and not (x.is_conj() or x.is_neg())
+    ):
+        _read(cell, value := np.empty(1, dtype))
+        return value.item()
     if math.prod(x.shape) != 1 and x.numel():
         x = x[(0,) * x.dim()]
     return to_host(x).item()

@@ -75,9 +75,8 @@ class _Axis(NamedTuple):
         weights = np.array(combs or [np.ones_like(centres)])
         residues, results = weights.nonzero()
         period = len(weights)
-        laps = np.rint(
-            (np.nan_to_num(centres[results], nan=period / 2) - residues) / period
-        ).astype(I32) * (period < extent)
+        distances = np.nan_to_num(centres[results] - residues)
+        laps = np.rint(distances / period).astype(I32) * (period < extent)
         places = results, residues + period * laps
         return sparse.csr_array(
             (weights[residues, results], places[:: -1 if self.is_transposed else 1]),
