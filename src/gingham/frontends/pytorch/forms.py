@@ -5,7 +5,7 @@ they decide what is empty and what broadcasts.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -56,7 +56,6 @@ def parted(x: Any) -> tuple[Hashable, tuple[int, ...]]:
 
 
 def _part(x: Any, keep: Callable[[Any], None], take: Callable[[int], None]) -> None:
-    """Every operation at a new size comes through here."""
     for y in x:
         if (kind := type(y)) is int:
             if y > 1:
@@ -75,6 +74,15 @@ def _part(x: Any, keep: Callable[[Any], None], take: Callable[[int], None]) -> N
         keep(y)
 
 
+def paths_in(x: Any) -> Iterator[tuple[int, ...]]:
+    """The subscripts that lead to each of its sizes."""
+    for n, y in enumerate(x):
+        if isinstance(y, NESTED):
+            yield from ((n, *rest) for rest in paths_in(y))
+        elif type(y) is int and abs(y) >= SMALLEST:
+            yield (n,)
+
+
 def builder(x: Any) -> Callable[[Sequence[int]], Any]:
     """From the symbols' values to the same with plain sizes, many times as fast as `mapped`."""
     sizes: list[int] = []
@@ -88,10 +96,13 @@ def builder(x: Any) -> Callable[[Sequence[int]], Any]:
         if type(y) is Symbolic:
             sizes.append(y)
             return f"v[{len(sizes) - 1}]"
-        if not isinstance(y, NESTED):
+        before = len(sizes)
+        parts = "".join(f"{spelled(z)}," for z in y) if isinstance(y, NESTED) else ""
+        if len(sizes) == before:
             return named(y)
-        parts = f"[{','.join(map(spelled, y))}]"
-        return parts if isinstance(y, list) else f"new({named(_kind_of(y))}, {parts})"
+        if isinstance(y, list):
+            return f"[{parts}]"
+        return f"({parts})" if _kind_of(y) is tuple else f"new({named(type(y))}, ({parts}))"
 
     build, values_at = eval(f"lambda v: {spelled(x)}", scope), evaluator(sizes)
     return lambda symbols: build(values_at(symbols))

@@ -6,7 +6,9 @@ is trusted within it. A symbol that only the results have must there prove to be
 a stride. Otherwise the meta device is still asked each time.
 """
 
+import functools
 import itertools
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +17,10 @@ from cachetools import LRUCache
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch.compiling.importer import try_rule
 from gingham.frontends.pytorch.compiling.plans import Plan, rehearse
-from gingham.frontends.pytorch.compiling.signatures import Signature
+from gingham.frontends.pytorch.compiling.signatures import Operator, Signature
 from gingham.frontends.pytorch.compiling.size_patterns import Column, SizePattern, Symbols
-from gingham.frontends.pytorch.forms import builder, parted
-from gingham.graph.sizes import SMALLEST, assuming, evaluator, symbols_in
+from gingham.frontends.pytorch.forms import builder, parted, paths_in
+from gingham.graph.sizes import SMALLEST, assuming, symbols_in
 
 MOST_SKELETONS, MOST_FOR_ONE = 4096, 64
 MOST_PROBED, WIDENING, LONGEST_STRIDE = 4, 16, 8
@@ -33,19 +35,26 @@ _strides: LRUCache[Column, tuple[Column, int, int]] = LRUCache(MOST_SKELETONS)
 class Prediction:
     def __init__(self, pattern: SizePattern, plan: Plan, numbers: Sequence[Any]) -> None:
         self._pattern, self._example = pattern, plan
-        self._count = len(parted(plan.signature)[1])
+        paths = list(paths_in(plan.signature))
         at_start = [x if place in plan.scalars else 0 for place, x in enumerate(numbers)]
         with assuming(pattern.solve(plan.sizes)) as margins:
             general = try_rule(plan.with_sizes(pattern.sizes), at_start)
         self.is_rigid = any(-x in margins and len(symbols_in([x])) == 1 for x in margins)
         """Its rule needs to know a size."""
-        self._margins = evaluator([0, *margins])
-        self._parts_at = builder((general.operands, general.results, general.limits))
+        # A size of 1 would make it another form.
+        bounds = {0, *margins, *(x - SMALLEST for x in pattern.sizes), *pattern.margins}
+        parts = general.operands, general.results, general.limits, tuple(pattern.sizes)
+        self._parts_at = builder((general.signature, tuple(bounds), *parts))
         self._shared = plan.sizeless | {"writes": general.writes, "guards": general.guards}
         self._quotients = _found_before(pattern.columns)
-        self._given = [n for n in pattern.given_by_first(self._count) if n not in self._quotients]
+        self._given = [n for n in pattern.given_by_first(len(paths)) if n not in self._quotients]
         """The numbers of the symbols that decide the others."""
-        self._box = next((x for x in self._boxes() if self._holds_in(x, at_start)), None)
+        box = next((x for x in self._boxes() if self._holds_in(x, at_start)), [])
+        self._readers = [
+            (n, paths[pattern.sources[n][0]], *pattern.sources[n][1:], *ends)
+            for n, ends in zip(self._given, box, strict=False)
+        ]
+        """For each given symbol: where a signature has a multiple of it plus a constant, and its range."""
 
     def _boxes(self) -> list[Box]:
         """For the given symbols, the widest first."""
@@ -93,32 +102,42 @@ class Prediction:
         whole = pattern.solve(found.sizes)
         return whole if pattern.values_at(whole) == found.sizes else None
 
-    def guessed(self, signature: Signature, sizes: tuple[int, ...]) -> Plan | None:
-        """`sizes` are those of the signature."""
-        if not self._box:
-            return None
-        symbols = list(self._pattern.solve(sizes + self._example.sizes[self._count :]))
-        for n, (low, high) in zip(self._given, self._box, strict=True):
-            if not low <= symbols[n] <= high:
+    def guessed(self, signature: Signature) -> Plan | None:
+        """Any signature may be tried. Its symbols are read from a few places, and must give it back whole."""
+        symbols = [0] * len(self._pattern.symbols)
+        for n, path, times, plus, low, high in self._readers:
+            try:
+                size: Any = functools.reduce(operator.getitem, path, signature)  # type: ignore[arg-type]
+            except (IndexError, TypeError):
                 return None
-        whole = self._pattern.values_at(found := self._with_quotients(symbols))
-        return self._at(signature, found, whole) if whole[: self._count] == sizes else None
+            if type(size) is not int or not low <= (value := (abs(size) - plus) // times) <= high:
+                return None
+            symbols[n] = value
+        return self._at(signature, self._with_quotients(symbols)) if self._readers else None
 
     def completed(self, rehearsed: Plan) -> Plan | None:
-        if rehearsed.form is self._example.form and (
-            symbols := self._pattern.match(rehearsed.sizes)
-        ):
-            return self._at(rehearsed.signature, symbols, rehearsed.sizes)
-        return None
+        symbols = rehearsed.form is self._example.form and self._pattern.match(rehearsed.sizes)
+        return self._at(rehearsed.signature, symbols) if symbols else None
 
-    def _at(self, signature: Signature, symbols: Symbols, sizes: tuple[int, ...]) -> Plan | None:
-        if min(self._margins(symbols)) < 0 or not self._pattern.covers(symbols):
+    def _at(self, signature: Signature, symbols: Symbols) -> Plan | None:
+        expected, margins, operands, results, limits, sizes = self._parts_at(symbols)
+        if expected != signature or min(margins) < 0:
             return None
-        operands, results, limits = self._parts_at(symbols)
         plan = object.__new__(Plan)  # Its constructor would take as long as all the rest.
         own = {"operands": operands, "results": results, "limits": limits, "sizes": sizes}
         vars(plan).update(self._shared, signature=signature, **own)
         return plan
+
+
+class _Sequel:
+    """Each step has the same operations, so the prediction that came next last time is tried first."""
+
+    def __init__(self) -> None:
+        self.latest: Prediction | None = None
+        self.after: dict[tuple[Prediction | None, Operator], Prediction] = {}
+
+
+_sequel = _Sequel()
 
 
 def _found_before(columns: list[Column]) -> dict[int, Quotient]:
@@ -153,16 +172,20 @@ def learn(samples: Sequence[Plan], numbers: Sequence[Any]) -> bool:
         known[key] = prediction
         if len(known) > MOST_FOR_ONE:
             del known[next(iter(known))]
+        if len(_sequel.after) > MOST_SKELETONS:
+            _sequel.after.clear()
     return True
 
 
 def predict(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
-    if not _known:
-        return None
-    skeleton, sizes = parted(signature)
-    known = [*reversed(_known.get(skeleton, {}).values())]
+    turn = _sequel.latest, signature[0]
+    if (likely := _sequel.after.get(turn)) and (plan := likely.guessed(signature)):
+        _sequel.latest = likely
+        return plan
+    known = [*reversed(_known.get(parted(signature)[0], {}).values())] if _known else []
     for prediction in known:
-        if plan := prediction.guessed(signature, sizes):
+        if plan := prediction.guessed(signature):
+            _sequel.latest = _sequel.after[turn] = prediction
             return plan
     if known and (rehearsed := rehearse(signature, numbers, on_cpu=False)):
         return next(filter(None, (x.completed(rehearsed) for x in known)), None)
@@ -171,3 +194,4 @@ def predict(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 
 def forget(plan: Plan) -> None:
     _known.pop(parted(plan.signature)[0], None)
+    _sequel.after.clear()

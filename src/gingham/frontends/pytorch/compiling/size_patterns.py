@@ -47,7 +47,7 @@ class SizePattern:
         self.symbols = [explainer.symbols[x] for x in self.columns]
         self.values_at = evaluator(self.sizes)
         self._ranges = [range(lowest(x), highest(x) + 1) for x in self.symbols]
-        self._sources = list(map(self._source, self.symbols))
+        self.sources = list(map(self._source, self.symbols))
 
     def _symbols_for(self, columns: Sequence[Column]) -> dict[Column, int]:
         """Its own, for those that continue its columns. The kernels that use no others then stay the same."""
@@ -67,12 +67,17 @@ class SizePattern:
         found = ((n, x[own], x.get((), 0)) for n, x in terms if x.keys() - {()} == {own})
         return next(found)
 
+    @property
+    def margins(self) -> list[int]:
+        """None is negative while each symbol is within its range."""
+        return [y for x in self.symbols for y in (x - lowest(x), highest(x) - x)]
+
     def given_by_first(self, count: int) -> list[int]:
         """The numbers of the symbols that so many sizes decide."""
-        return [n for n, (place, _, _) in enumerate(self._sources) if place < count]
+        return [n for n, (place, _, _) in enumerate(self.sources) if place < count]
 
     def solve(self, sizes: Sequence[int]) -> Symbols:
-        return tuple([(sizes[place] - plus) // times for place, times, plus in self._sources])
+        return tuple([(sizes[place] - plus) // times for place, times, plus in self.sources])
 
     def covers(self, symbols: Symbols) -> bool:
         return all(map(operator.contains, self._ranges, symbols))
