@@ -25,25 +25,26 @@ from gingham.frontends.pytorch.compiling.importer import import_trace
 from gingham.frontends.pytorch.compiling.planner import new_plan
 from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.scalars import ScalarPattern
+from gingham.frontends.pytorch.compiling.signatures import Signature
 from gingham.frontends.pytorch.compiling.traces import Trace
 from gingham.frontends.pytorch.host import undisturbed
 from gingham.runtime.report import Report
 
-_passed: set[str] = set()
-"""The keys of miniatures. Many operations have the same one."""
+_passed: set[Signature] = set()
+"""Miniatures. Many operations have the same one."""
 
 
 def compare(plan: Plan, numbers: Sequence[Any]) -> Agreement | None:
     """None if the CPU cannot tell."""
     with undisturbed():
         for signature, given in miniatures.of(plan, numbers):
+            if signature in _passed:
+                return Agreement()
             small = plan if signature is plan.signature else new_plan(signature, given)
             if small is None or small.obstacle or small.size > miniatures.LARGEST:
                 continue
-            if small.key in _passed:
-                return Agreement()
             if found := _on_sample(small, given):
-                _passed.update([] if found.divergence else [small.key])
+                _passed.update([] if found.divergence else [signature])
                 return found
     return None
 
