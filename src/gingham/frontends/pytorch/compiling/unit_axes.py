@@ -38,8 +38,9 @@ def symbols_for(
         return None
     unused = iter(values)
     for sample, plan in zip(samples, plans, strict=True):
-        guess = sample.with_sizes(list(itertools.islice(unused, len(sample.sizes))))
-        if _meaning(guess) != _meaning(plan):
+        sizes = tuple(itertools.islice(unused, len(sample.sizes)))
+        is_same = plan.form is sample.form and plan.sizes == sizes
+        if not is_same and _meaning(sample.with_sizes(sizes)) != _meaning(plan):
             return None
     return symbols
 
@@ -60,7 +61,10 @@ def _with_leading_ones(sample: Plan, plan: Plan) -> Plan:
 
 def _sizes_like(sample: Plan, plan: Plan) -> Iterator[int]:
     """What it has in each place where the sample has a size."""
-    yield from _in_places((sample.signature, sample.results), (plan.signature, plan.results))
+    if plan.form is sample.form:
+        yield from plan.sizes[: len(plan.sizes) - len(plan.operands)]
+    else:
+        yield from _in_places((sample.signature, sample.results), (plan.signature, plan.results))
     for _, x in zip(sample.operands, plan.operands, strict=True):
         yield x.nbytes // x.dtype.itemsize
 
