@@ -65,7 +65,7 @@ def test_a_wrong_kernel_is_repaired(screened):
 
 
 @pytest.mark.parametrize("faulty", [slow(False), slow(True)])
-def test_workers_that_crash_change_no_outcome(screened, monkeypatch, faulty):
+def test_workers_that_crash_change_no_kernels_verdict(screened, monkeypatch, faulty):
     def crashing(worker, function, *rest):
         if function.__name__ != "build":
             raise CrashError("on purpose")
@@ -73,7 +73,8 @@ def test_workers_that_crash_change_no_outcome(screened, monkeypatch, faulty):
 
     call = Worker.call
     monkeypatch.setattr(Worker, "call", crashing)
-    assert len(screened(*[once(screened)] * faulty).report.findings) == faulty
+    findings = screened(*[losing_the_last_group] * faulty).report.findings
+    assert {x.repair for x in findings} == ({"a spare group"} if faulty else set())
 
 
 @pytest.mark.slow

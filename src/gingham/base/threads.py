@@ -3,10 +3,11 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 THREADS = min(os.cpu_count() or 1, 8)
 SMALLEST_SHARE, PIECE = 1 << 20, 120 << 10
@@ -37,7 +38,13 @@ def in_shares(function: Callable[[slice], T], size: int) -> list[T]:
         return [function(slice(0, size))]
     step = (-(-size // count) + 63) & ~63
     shares = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-    pending = _pool().map_async(function, shares)
+    return in_threads(function, shares)
+
+
+def in_threads(function: Callable[[S], T], items: Collection[S]) -> list[T]:
+    if len(items) <= 1:
+        return list(map(function, items))
+    pending = _pool().map_async(function, items)
     try:
         return pending.get()
     finally:

@@ -237,7 +237,7 @@ class Audit:
             elif kernel and screening:
                 screening.compare(trial, kernel)
                 self._screened.add(kernel.source)
-            elif suspect and not self.repaired and suspect.was_a_slip(trial):
+            elif suspect and suspect.failure and not self.repaired and suspect.was_a_slip(trial):
                 self.repaired += 1
                 self.repairer.note_slip(trial, suspect.failure, self.history, self.call.number)
             elif kernel and notable and not familiar:

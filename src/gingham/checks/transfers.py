@@ -21,12 +21,12 @@ from gingham.base.dtypes import U8, Array
 from gingham.base.errors import DeviceError, DeviceFullError
 from gingham.base.messages import amount
 from gingham.base.target import power_of_two_above
-from gingham.base.threads import in_pieces
 from gingham.checks.budget import Budget
 from gingham.checks.containment import is_a_bug, note_failed_check
 from gingham.checks.memory_test import convict
 from gingham.checks.reliability import Reliability
 from gingham.devices.driver import Buffer, Driver
+from gingham.devices.native import ffi
 from gingham.graph.location import current_location
 from gingham.runtime.device import Copier
 from gingham.runtime.repairs import COPY_REPAIRS, CopyMethod, Repairs
@@ -215,8 +215,6 @@ def _class_of(direction: str, size: int) -> tuple[str, int, int]:
 
 
 def same_bytes(a: Array, b: Array) -> bool:
-    whole = a.size // 8 * 8
-    x, y = a[:whole].view(np.uint64), b[:whole].view(np.uint64)
-    return all(in_pieces(lambda share: (x[share] == y[share]).all(), x.size)) and bool(
-        (a[whole:] == b[whole:]).all()
-    )
+    """By `memcmp`, which is several times as quick as NumPy's comparison."""
+    x, y = (ffi.buffer(ffi.from_buffer(z.data), z.nbytes) for z in (a, b))
+    return bool(x == y)

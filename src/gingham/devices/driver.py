@@ -162,6 +162,9 @@ class KernelDriver(Driver):
     @abc.abstractmethod
     def load(self, binary: bytes, optimise: bool) -> Any: ...
 
+    def finish_loading(self, program: Any) -> None:
+        """Does now what `load` has left until each kernel's first use. Several threads may call."""
+
     @abc.abstractmethod
     def bind(self, binding: KernelBinding) -> Start: ...
 

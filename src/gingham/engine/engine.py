@@ -200,11 +200,12 @@ class Engine:
     def _make_way(self, growth: int) -> None:
         """For larger scratch. Other programs give up the old, and will share the new."""
         self.dispatcher.settle()
-        if growth > max(MUCH_SCRATCH, self.device.pool.reserved // 16):
+        if growth > max(MUCH_SCRATCH, (pool := self.device.pool).reserved // 16):
             self.dispatcher.conclude()
+            idle = pool.idle
             for executable in self._executables:
                 executable.release_scratch()
-            self.device.pool.release_idle()
+            pool.release_idle(down_to=pool.in_use + idle)
 
     @_exclusive
     def call_under_audit(

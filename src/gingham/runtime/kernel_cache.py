@@ -22,6 +22,7 @@ from gingham.base.messages import say_once
 from gingham.base.progress import showing
 from gingham.base.settings import Settings
 from gingham.base.target import ceil_div
+from gingham.base.threads import in_threads
 from gingham.devices.driver import BuildError, KernelDriver
 from gingham.graph.fragment import Fragment
 from gingham.graph.index import ZERO, Var
@@ -145,6 +146,8 @@ class KernelCache:
                 if built:
                     self._install(built, binary, keeps=False)
                 kernels.update(zip([x[:2] for x in batch], made, strict=True))
+        with contextlib.suppress(BuildError):  # So will this, at the kernel's first use.
+            in_threads(self.driver.finish_loading, {x.program for x in kernels.values()} - {None})
         return kernels
 
     def _build(self, wanted: Sequence[Request], progress: Progress) -> list[CompiledKernel]:

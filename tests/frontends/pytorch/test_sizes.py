@@ -324,3 +324,13 @@ def test_a_size_that_moves_late_leaves_the_other_kernels_as_they_are():
             torch.testing.assert_close([z.cpu() for z in got], [x.cumsum(0).sin(), y @ y])
     _, before, after = ({x.kernel.watched for x in program.launches} for program in engine.loaded)
     assert before & after and before != after
+
+
+def test_larger_scratch_leaves_the_other_idle_buffers_alone(monkeypatch):
+    monkeypatch.setattr("gingham.engine.engine.MUCH_SCRATCH", 0)
+    with using_torch(check="off") as engine:
+        for n in 20, 30, 24, 100:
+            x = torch.ones(n, n).cuda()
+            idle = engine.device.pool.take(12_345 * 16).buffer
+            assert ((x @ x) @ x).sum().item() == n**4
+        assert engine.device.pool.take(12_345 * 16).buffer is idle

@@ -147,8 +147,7 @@ class Vulkan(KernelDriver):
 
     def compile(self, sources: Sequence[str], optimise: bool) -> Pipelines:
         program = Pipelines(self.context, self._layout, map(assemble, sources), optimise, b"")
-        for name in program.shaders:
-            program.get(name)
+        self.finish_loading(program)
         return program
 
     def binary(self, program: Pipelines) -> bytes:
@@ -157,6 +156,10 @@ class Vulkan(KernelDriver):
     def load(self, binary: bytes, optimise: bool) -> Pipelines:
         shaders, cache = pickle.loads(binary)
         return Pipelines(self.context, self._layout, shaders, optimise, cache)
+
+    def finish_loading(self, program: Pipelines) -> None:
+        for name in program.shaders:
+            program.get(name)
 
     # Launching
 
