@@ -73,9 +73,11 @@ def _arithmetic(function: Callable[[int, int], Any], plain: Callable[[Any, Any],
     """Both ways round. With a float, it is `plain` arithmetic on the size of the call at hand."""
 
     def apply(a: Any, b: Any) -> Any:
+        if isinstance(a, SIZES) and isinstance(b, SIZES):
+            return function(a, b)
         if isinstance(a, float) or isinstance(b, float):
             return plain(*(int(x) if type(x) is Symbolic else x for x in (a, b)))
-        return function(a, b) if isinstance(a, SIZES) and isinstance(b, SIZES) else NotImplemented
+        return NotImplemented
 
     return apply, lambda b, a: apply(a, b)
 
