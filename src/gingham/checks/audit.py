@@ -163,7 +163,7 @@ class Audit:
 
     def _with_sizes(self, launch: Launch) -> Hashable:
         kernel = self.executable.kernels[launch.number]
-        return kernel and kernel.source, *(x.size for x in (*launch.inputs, *launch.outputs))
+        return kernel and hash(kernel.source), *(x.size for x in (*launch.inputs, *launch.outputs))
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""
