@@ -105,7 +105,7 @@ class Oracle:
             rows, is_certain = sampling.rows_of_scatter(part, inputs, tolerance)
             table = touched[leader].reshape(-1, leader.op.width)
             table[rows[(rows >= 0) & (rows < len(table))] if is_certain else ...] = True
-            return iter([sampling.sample_runs(part, rows, allowed, random)] * is_certain)
+            return sampling.sample_runs(part, rows, allowed, random) if is_certain else iter(())
         chosen = sampling.sample(part, allowed, random)
         if not sampling.is_whole(part, chosen):
             extra = (sampling.grids_at(part, x, _conspicuous(actual[x.node])) for x in part.outputs)

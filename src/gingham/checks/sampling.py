@@ -14,7 +14,14 @@ from gingham.base.dtypes import Array
 from gingham.graph.fragment import Output, Part, in_place
 from gingham.graph.index import Var, invert, unflatten
 from gingham.graph.nodes import Elementwise, RowWise, Scatter
-from gingham.reference.interpreter import Grid, Interpreter, Tolerance, elements_touched, whole_grid
+from gingham.reference.interpreter import (
+    BLOCK,
+    Grid,
+    Interpreter,
+    Tolerance,
+    elements_touched,
+    whole_grid,
+)
 
 ROW_WISE_WORK = 16
 
@@ -66,9 +73,11 @@ def rows_of_scatter(
     return np.resize(rows.value, firsts.size).astype(np.int64), not np.any(rows.bound)
 
 
-def sample_runs(part: Part, rows: Array, allowed: int, random: np.random.Generator) -> Grid:
+def sample_runs(
+    part: Part, rows: Array, allowed: int, random: np.random.Generator
+) -> Iterator[Grid]:
     """A scatter's result depends on all the updates to a row, so those are taken together: the first
-    run, the last, and others while the work allows."""
+    run, the last, and others while the work allows. They come in blocks that stay in the cache."""
     width = part.axes.row.extent // rows.size
     heads = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
     lengths, most = np.diff(heads, append=rows.size), allowed * rows.size // work(part)
@@ -77,7 +86,10 @@ def sample_runs(part: Part, rows: Array, allowed: int, random: np.random.Generat
     is_chosen = np.zeros(heads.size, bool)
     is_chosen[order[: max(int(np.searchsorted(lengths[order].cumsum(), most)), 2)]] = True
     updates, zero = np.flatnonzero(is_chosen.repeat(lengths)), np.arange(1)
-    return zero, zero, (updates[:, None] * width + np.arange(width)).ravel(), zero
+    starts = np.r_[0, lengths[is_chosen].cumsum()[:-1]]
+    _, firsts = np.unique(starts * width // BLOCK, return_index=True)
+    for block in np.split(updates, starts[firsts[1:]]):
+        yield zero, zero, (block[:, None] * width + np.arange(width)).ravel(), zero
 
 
 def _choose(extent: int, count: int, random: np.random.Generator) -> Array:

@@ -197,7 +197,8 @@ class Index(_Expression):
             earlier = by_variables.get(atom.variables)
             by_variables[atom.variables] = term if earlier is None else earlier + term
         # Small arrays first, so that only the last sums are as large as the whole grid.
-        return sum(sorted(by_variables.values(), key=lambda v: getattr(v, "size", 1)), self.offset)
+        terms = sorted(by_variables.values(), key=lambda v: getattr(v, "size", 1))
+        return sum(terms, self.offset) if self.offset or not terms else sum(terms[1:], terms[0])
 
 
 ZERO = Index({})
