@@ -146,8 +146,9 @@ class KernelCache:
                 if built:
                     self._install(built, binary, keeps=False)
                 kernels.update(zip([x[:2] for x in batch], made, strict=True))
+        programs = {id(x.program): x.program for x in kernels.values() if x.program}
         with contextlib.suppress(BuildError):  # So will this, at the kernel's first use.
-            in_threads(self.driver.finish_loading, {x.program for x in kernels.values()} - {None})
+            in_threads(self.driver.finish_loading, programs.values())
         return kernels
 
     def _build(self, wanted: Sequence[Request], progress: Progress) -> list[CompiledKernel]:
