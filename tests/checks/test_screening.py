@@ -64,8 +64,8 @@ def test_a_wrong_kernel_is_repaired(screened):
     assert {x.repair for x in screened(losing_the_last_group).report.findings} == {"a spare group"}
 
 
-@pytest.mark.parametrize("faulty", [slow(False), slow(True)])
-def test_workers_that_crash_change_no_kernels_verdict(screened, monkeypatch, faulty):
+@pytest.fixture
+def crashing_workers(monkeypatch):
     def crashing(worker, function, *rest):
         if function.__name__ != "build":
             raise CrashError("on purpose")
@@ -73,8 +73,16 @@ def test_workers_that_crash_change_no_kernels_verdict(screened, monkeypatch, fau
 
     call = Worker.call
     monkeypatch.setattr(Worker, "call", crashing)
-    findings = screened(*[losing_the_last_group] * faulty).report.findings
-    assert {x.repair for x in findings} == ({"a spare group"} if faulty else set())
+
+
+@pytest.mark.parametrize("faulty", [slow(False), slow(True)])
+def test_workers_that_crash_change_no_outcome(screened, crashing_workers, faulty):
+    assert len(screened(*[once(screened)] * faulty).report.findings) == faulty
+
+
+@pytest.mark.slow
+def test_workers_that_crash_hide_no_wrong_kernel(screened, crashing_workers):
+    assert {x.repair for x in screened(losing_the_last_group).report.findings} == {"a spare group"}
 
 
 @pytest.mark.slow

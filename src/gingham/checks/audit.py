@@ -8,7 +8,7 @@ of the later ones, evenly spread, as an allowance of downloads covers.
 
 import contextlib
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from gingham.base.target import ceil_div
 from gingham.checks import sampling
@@ -141,29 +141,20 @@ class Audit:
                 execution.queue(span)
 
     def run_for_sizes(self, execution: Execution) -> None:
-        """Tries the first launch of each kernel that reads the table of sizes, unless it has had these.
+        """Tries the first launch of each kernel that reads the table of sizes.
 
         The caller must `follow_up` any suspects.
         """
         table, self._lenient = self.program.parameters[-1], True
-        firsts = {x.kernel.watched: x for x in self.program.launches[::-1] if table in x.inputs}
-        names = {x.number: self._with_sizes(x) for x in firsts.values()}
-        due = {n for n, name in names.items() if name not in self.passed.at_sizes}
-        with self.staged_for([self.program.launches[n] for n in due], self.program.is_straight):
+        due = {x.kernel.watched: x for x in self.program.launches if table in x.inputs}
+        with self.staged_for(list(due.values()), self.program.is_straight):
             for span in execution.spans(sampled=True):
                 for launch in execution.one_by_one(span):
-                    if launch.number in due:
-                        due.remove(launch.number)
+                    if due.pop(launch.kernel.watched, None):
                         self.examine(execution, launch)
                     else:
                         execution.launch(launch)
             self.suspects = self._screening.finish() if self._screening else {}
-        if not (self.suspects or self.repaired):
-            self.passed.at_sizes.update({x: None for n, x in names.items() if n not in due})
-
-    def _with_sizes(self, launch: Launch) -> Hashable:
-        kernel = self.executable.kernels[launch.number]
-        return kernel and hash(kernel.source), *(x.size for x in (*launch.inputs, *launch.outputs))
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""
@@ -237,7 +228,7 @@ class Audit:
             elif kernel and screening:
                 screening.compare(trial, kernel)
                 self._screened.add(kernel.source)
-            elif suspect and suspect.failure and not self.repaired and suspect.was_a_slip(trial):
+            elif suspect and not self.repaired and suspect.was_a_slip(trial):
                 self.repaired += 1
                 self.repairer.note_slip(trial, suspect.failure, self.history, self.call.number)
             elif kernel and notable and not familiar:

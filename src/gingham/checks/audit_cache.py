@@ -1,16 +1,12 @@
 """The built-ins, kernels and programs that have passed a full audit on this device and driver."""
 
 import json
-from collections.abc import Hashable, Sequence
-
-from cachetools import LRUCache
+from collections.abc import Sequence
 
 from gingham import __version__
 from gingham.base.files import Cache, digest
 from gingham.runtime.device import Device
 from gingham.runtime.executable import Executable
-
-MOST_AT_SIZES = 1 << 14
 
 
 class AuditCache:
@@ -19,8 +15,6 @@ class AuditCache:
     def __init__(self, device: Device) -> None:
         self._cache = Cache(device.repairs.folder / "passed", device.quota)
         self._known: set[str] = set()
-        self.at_sizes = LRUCache[Hashable, None](MOST_AT_SIZES)
-        """In this run: general kernels, each with the sizes of its arrays."""
 
     def __contains__(self, text: str) -> bool:
         key = digest(__version__, text)

@@ -10,8 +10,8 @@ A launch that was lost is a race, and waiting mends it. Two runs that differ hav
 Only the last two are the driver's, and get repairs. Every method needs the queue to itself.
 """
 
+import hashlib
 import time
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -151,8 +151,8 @@ class Recovery:
     # Until two runs agree
 
     def agree(self, call: Call) -> Execution:
-        ours: list[tuple[int, ...]] = []
-        theirs: list[tuple[int, ...]] = []
+        ours: list[bytes] = []
+        theirs: list[bytes] = []
         for turn in range(1, MOST_ROUNDS + 1):
             execution = self.finished(call, lambda x: self.twins.run(x, Execution.run))
             if execution.peak < DIFFERENCE or not (twin := self.twins.of(call)):
@@ -248,14 +248,14 @@ def _written(call: Call) -> list[Allocation]:
     return [*call.fresh, *call.executable.scratch]
 
 
-def _digest(call: Call) -> tuple[int, ...]:
+def _digest(call: Call) -> bytes:
     """The results would not all fit on the host, and fresh pages for each would cost more than its copy."""
-    results, sums = dict.fromkeys(call.program.results), list[int]()
+    results, sums = dict.fromkeys(call.program.results), list[bytes]()
     landing = np.empty(max((x.nbytes for x in results), default=0), U8)
     for array in results:
         call.executable.device.copier.read(call.table[array.slot], landing[: array.nbytes])
-        sums += in_shares(lambda share: zlib.crc32(landing[share].data), array.nbytes)
-    return tuple(sums)
+        sums += in_shares(lambda share: hashlib.sha256(landing[share].data).digest(), array.nbytes)
+    return b"".join(sums)
 
 
 def _locations(call: Call) -> list[Location]:

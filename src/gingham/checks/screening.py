@@ -1,15 +1,15 @@
 """Has the workers compare an audit's launches with the reference, while the audit goes on to the next.
 
-The reference takes most of an audit's time, and each comparison stands alone. Until a worker has its arrays,
-they lie in one ring of host memory, which bounds what they take.
+The reference takes most of an audit's time, and each comparison stands alone. Those under way keep their arrays
+in one ring of host memory, which bounds what they take.
 
 A worker convicts nobody. What does not pass is a **suspect**, which the audit then examines in the usual way.
 """
 
 import hashlib
-import threading
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.pool import AsyncResult
 from typing import NamedTuple
 
@@ -33,20 +33,22 @@ def is_screenable(launch: Launch) -> bool:
 
 
 class Suspect(NamedTuple):
+    failure: Failure
     oracle: Oracle
-    copied_by: object
-    failure: Failure | None = None
-    """None if its worker has failed, which says nothing of the kernel."""
-    arrays: bytes = b""
+    arrays: bytes
     """A digest of what it read and wrote."""
+    copied_by: object
 
     def was_a_slip(self, again: Trial) -> bool:
         """Given a trial that has passed. With equal arrays, it was only badly rounded."""
-        is_comparable = self.copied_by == again.device.copier.method
-        return is_comparable and self.arrays != _digest([*again.inputs, *again.outputs])
+        return self.copied_by == again.device.copier.method and self.arrays != _digest(again)
 
 
-Verdict = tuple[Failure, bytes] | None
+class _Pending(NamedTuple):
+    trial: Trial
+    tolerance: Tolerance
+    start: int
+    passes: "AsyncResult[bool]"
 
 
 class Screening(Staging):
@@ -54,60 +56,60 @@ class Screening(Staging):
         self, workers: WorkerPool, ring: Staging, driver: Driver, launches: Sequence[Launch]
     ) -> None:
         ring.reserve(driver, RING_BYTES, sum(map(bytes_for, filter(is_screenable, launches))))
-        self._workers, self._ring = workers, ring.space(RING_BYTES)
-        self._start = self._stop = 0
-        self._unsent = deque[tuple[int, threading.Event]]()
-        """Each with its start in the ring."""
-        self._pending: list[tuple[int, Suspect, AsyncResult[Verdict]]] = []
+        self._workers, self._pending = workers, deque[_Pending]()
+        self._ring, self._start, self._stop = ring.space(RING_BYTES), 0, 0
         self._suspects: dict[int, Suspect] = {}
 
     def space(self, size: int) -> Array:
-        unsent = self._unsent
-        while unsent and unsent[0][1].is_set():
-            unsent.popleft()
-        if not unsent or self._stop + size > RING_BYTES:
-            while unsent and unsent[0][0] >= self._stop:
-                unsent.popleft()[1].wait()
+        pending = self._pending
+        while pending and pending[0].passes.ready():
+            self._collect()
+        if not pending or self._stop + size > RING_BYTES:
+            while pending and pending[0].start >= self._stop:
+                self._collect()
             self._stop = 0
         self._start, self._stop = self._stop, self._stop + size
-        while unsent and self._start <= unsent[0][0] < self._stop:
-            unsent.popleft()[1].wait()
+        while pending and self._start <= pending[0].start < self._stop:
+            self._collect()
         return self._ring[self._start : self._stop]
 
     def compare(self, trial: Trial, kernel: CompiledKernel) -> None:
         """The trial must be the latest to have been given space."""
         tolerance = tolerance_for(trial.device, kernel, worst_case=False)
         inputs, outputs = ([x.view(U8) for x in xs] for xs in (trial.inputs, trial.outputs))
-        verdict, sent = self._workers.lend(_verdict, trial.oracle, inputs, outputs, tolerance)
-        self._unsent.append((self._start, sent))
-        self._pending.append((trial.launch.number, Suspect(trial.oracle, trial.copied_by), verdict))
+        passes = self._workers.start(_passes, trial.oracle, inputs, outputs, tolerance)
+        self._pending.append(_Pending(trial, tolerance, self._start, passes))
+
+    def _collect(self) -> None:
+        trial, tolerance, _, passes = self._pending.popleft()
+        try:
+            if passes.get():
+                return
+        except (BuildError, GinghamError):
+            pass  # The worker has failed, which says nothing of the kernel.
+        if failure := trial.oracle.compare(trial.inputs, trial.outputs, tolerance):
+            self._suspects[trial.launch.number] = Suspect(
+                replace(failure, inputs=()), trial.oracle, _digest(trial), trial.copied_by
+            )
 
     def finish(self) -> dict[int, Suspect]:
         """By the number of the launch."""
         while self._pending:
-            number, suspect, verdict = self._pending.pop()
-            try:
-                if found := verdict.get():
-                    self._suspects[number] = suspect._replace(failure=found[0], arrays=found[1])
-            except (BuildError, GinghamError):
-                self._suspects[number] = suspect
+            self._collect()
         return self._suspects
 
 
-def _verdict(
+def _passes(
     _: object, oracle: Oracle, read: Sequence[Array], made: Sequence[Array], tolerance: Tolerance
-) -> Verdict:
+) -> bool:
     """The arrays come as bytes, which pickle does not copy."""
     work_alone()
     inputs = [x.view(node.dtype) for x, node in zip(read, oracle.fragment.inputs, strict=True)]
     outputs = [x.view(node.dtype) for x, node in zip(made, oracle.fragment.outputs, strict=True)]
-    failure = oracle.compare(inputs, outputs, tolerance)
-    return (
-        (Failure(failure.text, details=failure.details), _digest([*read, *made]))
-        if failure
-        else None
+    return oracle.compare(inputs, outputs, tolerance) is None
+
+
+def _digest(trial: Trial) -> bytes:
+    return b"".join(
+        hashlib.sha256(x.view(U8).data).digest() for x in (*trial.inputs, *trial.outputs)
     )
-
-
-def _digest(arrays: Sequence[Array]) -> bytes:
-    return b"".join(hashlib.sha256(x.view(U8).data).digest() for x in arrays)

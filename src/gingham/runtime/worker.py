@@ -54,13 +54,7 @@ class Worker:
             PicklerWithoutLocations(self.process.stdin, pickle.HIGHEST_PROTOCOL).dump(message)
             self.process.stdin.flush()
 
-    def call(
-        self,
-        function: Callable[..., Any],
-        arguments: Sequence[Any],
-        timeout: float,
-        on_sent: Callable[[], object] = bool,
-    ) -> Any:
+    def call(self, function: Callable[..., Any], arguments: Sequence[Any], timeout: float) -> Any:
         """The function takes the worker's driver first. Any failure is a BuildError."""
         assert self.process.stdout
         expired = threading.Event()
@@ -76,7 +70,6 @@ class Worker:
                 self._ready = pickle.load(self.process.stdout)
             timer.start()
             self._send((function, arguments))
-            on_sent()
             answer = pickle.load(self.process.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self.close()

@@ -76,14 +76,6 @@ class WorkerPool:
         """The function takes the worker's driver first."""
         return self._threads.apply_async(self._call, [function, arguments])
 
-    def lend(
-        self, function: Callable[..., T], *arguments: Any
-    ) -> tuple["AsyncResult[T]", threading.Event]:
-        """As `start`, for arguments that may be overwritten once the event is set. It is not tried again."""
-        sent = threading.Event()
-        job = functools.partial(self._call_once, function, arguments, on_sent=sent.set)
-        return self._threads.apply_async(job, error_callback=lambda _: sent.set()), sent
-
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
             return self.start(function, *arguments).get()
@@ -108,18 +100,14 @@ class WorkerPool:
             raise
 
     def _call_once(
-        self,
-        function: Callable[..., Any],
-        arguments: Sequence[Any],
-        worker: Worker | None = None,
-        on_sent: Callable[[], object] = bool,
+        self, function: Callable[..., Any], arguments: Sequence[Any], worker: Worker | None = None
     ) -> Any:
         try:
             worker = worker or self._idle.get_nowait()
         except queue.Empty:
             self._workers.append(worker := Worker(self._info))
         try:
-            return worker.call(function, arguments, self._timeout, on_sent)
+            return worker.call(function, arguments, self._timeout)
         finally:
             if worker.alive:
                 self._idle.put(worker)
