@@ -274,14 +274,21 @@ def test_heads_share_keys_without_a_copy_where_no_gradient_is_wanted(groups):
     "name",
     "upsample_bilinear2d upsample_bicubic2d _upsample_bicubic2d_aa _adaptive_avg_pool2d".split(),
 )
-def test_combs_find_the_matrix_that_an_identity_does(name):
+def test_combs_find_the_matrix_that_an_identity_does(name, monkeypatch):
+    def followed_by(filler, image, *arguments):
+        """Under a scale too small for the size, torch reads past the image, with a weight of 0."""
+        memory = torch.cat([image.flatten(), torch.full((1 << 14,), filler)])
+        return getattr(torch.ops.aten, name)(memory[: image.numel()].view(image.shape), *arguments)
+
+    monkeypatch.setattr(
+        resampling.private, "overload_named", lambda _: functools.partial(followed_by, math.nan)
+    )
     draw = random.Random(0)
     for _ in range(100):
         extent, count = (draw.randint(1, draw.choice([9, 300])) for _ in "ab")
         scale = draw.choice([None, (count + draw.random()) / extent, draw.uniform(0.05, 5)])
         arguments = (count, 2), *(() if "avg" in name else (draw.random() < 0.5, scale, None))
         image = torch.eye(extent)[None, :, :, None].expand(-1, -1, -1, 2)
-        want = getattr(torch.ops.aten, name)(image, *arguments)[0, :, :, 0]
+        want = followed_by(0.0, image, *arguments)[0, :, :, 0]
         got = resampling._Axis(name, arguments, (extent, 2), 0, torch.float32, True).matrix()
-        sound = want.isfinite().all(0)  # An absurd scale can leave a result no weights.
-        torch.testing.assert_close(torch.from_numpy(got.toarray())[:, sound], want[:, sound])
+        torch.testing.assert_close(torch.from_numpy(got.toarray()), want)

@@ -55,7 +55,8 @@ class _Axis(NamedTuple):
         given = lines.view(1, len(lines), *shape).expand(1, -1, *self.before).contiguous()
         images = private.overload_named(f"aten::{self.name}")(given, *self.arguments)[0]
         line = (slice(None) if a == self.axis else 0 for a in range(len(shape)))
-        return np.from_dlpack(images[(slice(None), *line)])
+        # A result that a scale puts beyond the image is 0 times whatever memory torch finds there.
+        return np.from_dlpack(images[(slice(None), *line)].nan_to_num())
 
     @property
     def _period(self) -> int:
@@ -75,8 +76,7 @@ class _Axis(NamedTuple):
         weights = np.array(combs or [np.ones_like(centres)])
         residues, results = weights.nonzero()
         period = len(weights)
-        distances = np.nan_to_num(centres[results] - residues)
-        laps = np.rint(distances / period).astype(I32) * (period < extent)
+        laps = np.rint((centres[results] - residues) / period).astype(I32) * (period < extent)
         places = results, residues + period * laps
         return sparse.csr_array(
             (weights[residues, results], places[:: -1 if self.is_transposed else 1]),
