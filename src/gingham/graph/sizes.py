@@ -390,6 +390,12 @@ def assume_at_most(a: int, b: int) -> None:
         _open.get().margins[margin] = None
 
 
+def assume_if_at_most(a: int, b: int) -> None:
+    """For an `a` that may be an overestimate."""
+    if not surely_at_most(a, b) and example(b - a) >= 0:
+        assume_at_most(a, b)
+
+
 def assume_equal(a: int, b: int) -> None:
     assume_at_most(a, b)
     assume_at_most(b, a)

@@ -29,7 +29,7 @@ from gingham.base.target import ceil_div
 from gingham.graph import nodes
 from gingham.graph.index import ZERO, Index, Var, flatten, unflatten
 from gingham.graph.nodes import Elementwise, Iota, Node, Piece, View, element
-from gingham.graph.sizes import are_equal, assume_equal, is_symbolic
+from gingham.graph.sizes import are_equal, assume_equal, assume_if_at_most, is_symbolic
 
 Shape = tuple[int, ...]
 Kept = range | slice
@@ -79,7 +79,15 @@ class Tensor:
         """A tensor of `shape`, read from here at `source`, a function of `coordinates(shape)`."""
         if is_empty(shape) or not self.size:
             return full(shape, 0, self.dtype)
-        return Tensor(nodes.view(self.node, flatten(source, self.shape), math.prod(shape)), shape)
+        return Tensor(nodes.view(self.node, self.address_of(source), math.prod(shape)), shape)
+
+    def address_of(self, source: Sequence[Index]) -> Index:
+        """A program serves only the sizes at which it stays inside, such as 16 or more for a top 16."""
+        for coordinate, extent in zip(source, self.shape, strict=True):
+            if is_symbolic(extent) or coordinate.is_symbolic:
+                assume_if_at_most(0, coordinate.low)
+                assume_if_at_most(coordinate.high, extent - 1)
+        return flatten(source, self.shape)
 
     def broadcast(self, shape: Shape, axes: Sequence[int] | None = None) -> Tensor:
         """`axes` says where each present axis goes. By default they go last."""

@@ -334,3 +334,18 @@ def test_larger_scratch_leaves_the_other_idle_buffers_alone(monkeypatch):
             idle = engine.device.pool.take(12_345 * 16).buffer
             assert ((x @ x) @ x).sum().item() == n**4
         assert engine.device.pool.take(12_345 * 16).buffer is idle
+
+
+NEEDING_LENGTH = {
+    "kthvalue": lambda x: x.kthvalue(12, 1)[0],
+    "gather": lambda x: x.gather(1, (torch.arange(12) % 2).to(x.device).view(1, 1, 12, 1)),
+    "topk": lambda x: x.topk(16, 2, largest=False)[0],
+}
+
+
+@pytest.mark.parametrize("name", ["gather", *map(slow, ["kthvalue", "topk"])])
+def test_no_audit_tries_a_size_that_is_too_short_for_an_operation(name):
+    torch.manual_seed(0)
+    with using_torch("gpu", host="never") as engine:
+        check(engine, NEEDING_LENGTH[name], [(41, 58), (54, 83)])
+    assert engine.loaded[-1].is_general and not engine.loaded[-1].serves([6, 6])

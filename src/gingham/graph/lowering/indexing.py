@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gingham.graph.index import ZERO, Index, Var, flatten
+from gingham.graph.index import ZERO, Index, Var
 from gingham.graph.nodes import Gather, Node, Update
 from gingham.graph.sizes import surely_at_most
 from gingham.graph.tensor import Shape, Tensor, coordinates, full
@@ -105,4 +105,4 @@ def _shifted(
             variable = Var(f"start{axis}", room + 1)
             source[axis] += variable.index
             moved[variable] = start.node
-    return flatten(source, operand.shape), moved
+    return operand.address_of(source), moved
