@@ -4,9 +4,8 @@ It is the one way in which torch makes a tensor and its storage in a single call
 """
 
 import ctypes
-import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,6 +27,8 @@ TYPES = {
 """A code, the bits and one lane."""
 HEAD = struct.Struct("QiiiIPP24x")
 """A `DLManagedTensor`: address, device, rank, type, shape, strides, and no offset, owner or deleter."""
+PACKERS = [struct.Struct(f"{HEAD.format}{2 * n}q").pack_into for n in range(MOST_AXES + 1)]
+"""By rank, with the shape and the strides after the head."""
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
@@ -38,11 +39,6 @@ _idle: list[tuple[int, Any]] = []
 """Structures with room for their axes. None is ever freed, since a dying tensor looks there for a deleter."""
 
 
-@functools.cache
-def _packer(rank: int) -> Callable[..., None]:
-    return struct.Struct(f"{HEAD.format}{2 * rank}q").pack_into
-
-
 def _structure() -> tuple[int, Any]:
     start = _allocate(1, size := HEAD.size + 16 * MOST_AXES)
     return start, (ctypes.c_char * size).from_address(start)
@@ -50,14 +46,18 @@ def _structure() -> tuple[int, Any]:
 
 def tensor_at(
     address: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
-) -> private.Tensor:
+) -> private.Tensor | None:
+    """None if DLPack cannot describe it."""
+    if (rank := len(shape)) > MOST_AXES or (code := TYPES.get(dtype)) is None:
+        return None
     try:
         start, room = own = _idle.pop()
     except IndexError:
         start, room = own = _structure()
-    rank, axes = len(shape), start + HEAD.size
-    head = address, EXTENSION_DEVICE, 0, rank, TYPES[dtype], axes, axes + 8 * rank
-    _packer(rank)(room, 0, *head, *shape, *strides)
+    axes = start + HEAD.size
+    PACKERS[rank](
+        room, 0, address, EXTENSION_DEVICE, 0, rank, code, axes, axes + 8 * rank, *shape, *strides
+    )
     tensor = private.from_capsule(_capsule(start, b"dltensor", None))
     _idle.append(own)
     return tensor

@@ -55,12 +55,11 @@ class Cell:
 
     __slots__ = ("__weakref__", "allocation", "loss", "mirror", "nbytes", "ref", "slot", "tape")
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, tape: object = None, slot: int = 0) -> None:
         self.nbytes = nbytes
         self.allocation: Allocation | None = None
         """None if its value has yet to be computed, or if it has never been given one."""
-        self.tape: object = None
-        self.slot = 0
+        self.tape, self.slot = tape, slot
         """Its number on that tape."""
         self.loss: str | None = None
         """Why it has no value, if the operation that was to give it one has failed."""
@@ -147,9 +146,8 @@ def all_bytes(cell: Cell) -> Tensor:
 def new_tensor(layout: Layout, cell: Cell | None = None) -> Tensor:
     shape, strides, dtype, nbytes, _, _ = layout
     cell = cell or Cell(nbytes)
-    if not (nbytes and dtype in dlpack.TYPES and len(shape) <= dlpack.MOST_AXES):
+    if not nbytes or (tensor := dlpack.tensor_at(next(_addresses), dtype, shape, strides)) is None:
         return private.tensor_over(storage_over(cell), dtype, 0, shape, strides)
-    tensor = dlpack.tensor_at(next(_addresses), dtype, shape, strides)
     tensor.untyped_storage().cell = cell
     return tensor
 

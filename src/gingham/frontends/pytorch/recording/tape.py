@@ -11,8 +11,7 @@ take most of a second. So its steps lie in flat lists, and it lets go of its ref
 """
 
 import itertools
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gingham.frontends.pytorch.compiling.plans import Plan
@@ -47,8 +46,8 @@ class Tape:
         self.inputs: dict[int, Allocation] = {}
         self.mark = object()
         """What its cells hold, since they must not keep its inputs alive."""
-        self._cells: list[weakref.ref[Cell]] = []
-        """By slot."""
+        self._cells: list[Callable[[], Any]] = []
+        """Weak references, by slot."""
         self._written: dict[int, None] = {}
         self._scaled: set[int] = set()
 
@@ -63,11 +62,8 @@ class Tape:
         return list(map(TapeStep, *columns, by_step(columns[0], self._numbers)))
 
     def _admit(self, cell: Cell) -> int:
-        refs = self._cells
-        cell.join(self.mark, slot := len(refs))
-        refs.append(cell.ref)
-        if not slot % SWEEP:
-            refs[-SWEEP:] = [x if x() else _DEAD for x in refs[-SWEEP:]]
+        cell.join(self.mark, slot := len(self._cells))
+        self._cells.append(cell.ref)
         if cell.allocation:
             self.inputs[slot] = cell.allocation
         return slot
@@ -88,26 +84,30 @@ class Tape:
         is_scaled: bool,
     ) -> list[Any]:
         """Returns the new tensors."""
-        mark = self.mark
-        slots = [x.slot if x.tape is mark else self._admit(x) for x in cells]
+        mark, refs, slots = self.mark, self._cells, []
         results: list[Any] = []
-        changed = [cells[x] for x in plan.writes] if plan.writes else []
+        for cell in cells:
+            slots.append(cell.slot if cell.tape is mark else self._admit(cell))
         for layout in plan.results:
             if layout is None:
                 results.append(None)
                 continue
-            changed.append(cell := Cell(layout.nbytes))
+            cell = Cell(layout.nbytes, mark, slot := len(refs))
             results.append(new_tensor(layout, cell))
-            slots.append(self._admit(cell))
+            slots.append(slot)
+            refs.append(cell.ref)
+            self._written[slot] = None
+            if not slot % SWEEP:
+                refs[-SWEEP:] = [x if x() else _DEAD for x in refs[-SWEEP:]]
         self._fields += plan, tuple(slots), site, is_guarded, by
         self._numbers += numbers
         self.site = site
-        derived = mirrors.derive(plan, cells, slots, numbers) if plan.is_mirrored else None
-        for cell in changed:
-            self._written[cell.slot] = None
-            cell.expect(derived.pop(0) if derived else None)
-        if is_scaled:
-            self._scaled.update([x.slot for x in changed])
+        if plan.writes or plan.is_mirrored or is_scaled:
+            derived = mirrors.derive(plan, cells, slots, numbers) if plan.is_mirrored else None
+            for slot in (written := plan.written(slots)):
+                self._written[slot] = None
+                refs[slot]().expect(derived.pop(0) if derived else None)
+            self._scaled.update(written if is_scaled else ())
         return results
 
     def work(self) -> Work:
