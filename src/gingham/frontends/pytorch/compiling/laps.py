@@ -7,13 +7,16 @@ length that is common.
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from cachetools import LRUCache
 
 from gingham.frontends.pytorch.compiling.traces import Work
+from gingham.frontends.pytorch.forms import Form
 
 MOST_KINDS, FREE_LENGTHS = 256, 2
 COMMON_CALLS, COMMON_SHARE = 4, 1 / 4
+SHORT_LAP, BUNDLE = 8, 8
 
 
 class Laps:
@@ -29,14 +32,24 @@ class Laps:
         is_common = lengths[len(plans)] >= max(COMMON_CALLS, COMMON_SHARE * lengths.total())
         if is_common or len(plans) in list(lengths)[:FREE_LENGTHS]:
             return None
-        starts, lap = [0], set[object]()
-        # A list's last few tensors are joined apart from the rest, as their number varies by itself.
-        forms = (x.operator if x.operator.name == "cat" else x.form for x in plans)
-        for step, own in enumerate(zip(forms, work.places, strict=True)):
-            if own in lap:
-                starts.append(step)
-                lap.clear()
-            lap.add(own)
-        return (
-            [slice(*x) for x in itertools.pairwise([*starts, len(plans)])] if starts[1:] else None
-        )
+        laps, seen = [list[Form]()], set[object]()
+        for plan, place in zip(plans, work.places, strict=True):
+            # A list's last few tensors are joined apart from the rest, as their number varies by itself.
+            if (
+                own := (plan.operator if plan.operator.name == "cat" else plan.form, place)
+            ) in seen:
+                laps.append([])
+                seen.clear()
+            seen.add(own)
+            laps[-1].append(plan.form)
+        ends = itertools.accumulate(_piece_lengths(laps), initial=0)
+        pieces = [slice(*x) for x in itertools.pairwise(ends)]
+        return pieces if len(pieces) > 1 else None
+
+
+def _piece_lengths(laps: Iterable[list[Form]]) -> Iterator[int]:
+    """A call costs the host as much as a dozen operations, so short laps go several at a time."""
+    for lap, alike in itertools.groupby(laps):
+        count = sum(1 for _ in alike)
+        bundles = count // BUNDLE if len(lap) <= SHORT_LAP else 0
+        yield from [len(lap) * BUNDLE] * bundles + [len(lap)] * (count - bundles * BUNDLE)
