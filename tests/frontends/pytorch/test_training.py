@@ -4,8 +4,10 @@ import copy
 import io
 import math
 import pickle
+import threading
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from gingham.base.errors import GinghamError
 from gingham.frontends.pytorch.compiling import planner
 from gingham.frontends.pytorch.compiling.signatures import operator_named
+from gingham.frontends.pytorch.recording.recorder import recorder
 from gingham.frontends.pytorch.rules.table import RULES
 from gingham.runtime.executor import Execution
 from tests.helpers.harness import PAST_EARLY_CHECKS, slow
@@ -390,3 +393,18 @@ def test_an_error_in_the_backward_pass_is_pythons(engine):
     with pytest.raises(ZeroDivisionError):
         y.sum().backward()
     assert results_on("cuda", lambda _: y.sum()) == [4]
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_backward_pass_stays_on_its_thread_so_that_its_order_repeats(in_a_thread, monkeypatch):
+    def train():
+        layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)).cuda()
+        layer(torch.ones(4, 3).cuda()).sum().backward()
+        return threading.get_ident()
+
+    threads, record = set(), recorder.record
+    monkeypatch.setattr(
+        recorder, "record", lambda *x: threads.add(threading.get_ident()) or record(*x)
+    )
+    with using_torch(host="never"), ThreadPoolExecutor() as pool:
+        assert {pool.submit(train).result() if in_a_thread else train()} == threads

@@ -67,7 +67,5 @@ def install() -> None:
     compilers.install()
     signals.install()
     gradients.install()
-    # A thread of autograd's own would gain nothing, and has no stack of the user's.
-    torch.autograd.set_multithreading_enabled(False)
     optimizers.install()
     updates.install()

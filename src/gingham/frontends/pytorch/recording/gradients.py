@@ -18,7 +18,11 @@ from gingham.frontends.pytorch.storage import find_cell
 
 def _grad(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     by = authors.current.authorship
-    with authors.writing_as(by if by.is_backward else authors.Authorship(by.author, True)):
+    with (
+        authors.writing_as(by if by.is_backward else authors.Authorship(by.author, True)),
+        # A thread of autograd's own has no stack of the user's, and races with an outer pass.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         return unwinding.raising_it(original, *arguments, **options)
 
 
@@ -50,5 +54,6 @@ def _leaves(roots: list[Any]) -> Iterator[Tensor]:
 
 
 def install() -> None:
+    torch.autograd.set_multithreading_enabled(False)  # For whoever has imported those already.
     replace(torch.autograd, "grad", _grad)
     replace(torch.autograd, "backward", _backward)
