@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils import rnn
 
+from gingham.checks import inspector
 from gingham.frontends.pytorch.compiling import planner, predictions
 from gingham.graph.sizes import ALWAYS_SERVED
 from tests.helpers.faulty_driver import editing_source
@@ -349,3 +350,28 @@ def test_no_audit_tries_a_size_that_is_too_short_for_an_operation(name):
     with using_torch("gpu", host="never") as engine:
         check(engine, NEEDING_LENGTH[name], [(41, 58), (54, 83)])
     assert engine.loaded[-1].is_general and not engine.loaded[-1].serves([6, 6])
+
+
+def test_a_program_with_strides_is_audited_at_edge_sizes(monkeypatch):
+    tried, edges = [], inspector.calls_at_edges
+    monkeypatch.setattr(
+        inspector, "calls_at_edges", lambda x: (tried.append(y.sizes) or y for y in edges(x))
+    )
+    with using_torch("cpu", host="never") as engine, assert_no_alarm(engine):
+        for n in (97, 140):
+            x = torch.randn(1, 1, n)
+            got, want = (F.avg_pool1d(F.avg_pool1d(y, 3), 4) for y in (x.cuda(), x))
+            torch.testing.assert_close(got.cpu(), want)
+    assert len(tried) == 4 and all(12 * a <= 3 * b <= c for a, b, c in tried)
+
+
+def test_padding_by_nothing_or_by_one_needs_no_program_of_its_own():
+    with using_torch(host="never") as engine:
+        for step, (n, m) in enumerate([(21, 30), (34, 47), (16, 20), (27, 18), (23, 32), (40, 13)]):
+            x = torch.randn(2, n, m)
+            pad = functools.partial(F.pad, pad=(0, -m % 4, n % 2, 1))
+            got, want = ([z.cpu() for z in with_gradient(pad, y)] for y in (x.cuda(), x))
+            torch.testing.assert_close(got, want)
+            if step == 2:
+                engine.loaded.clear()
+    assert not engine.loaded

@@ -24,6 +24,8 @@ from gingham.frontends.pytorch.storage import Cell, Layout, cell_of
 Signature = tuple["Operator", torch.dtype, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 Describer = Callable[[Any, list[Cell], list[Any]], Any]
 PARALLEL = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "fused_adam"
+PADDING_BIAS = 66
+"""Added to each amount, which is then a size like any other, whether it is 0, 1 or slightly negative."""
 
 
 class Mark(enum.Enum):
@@ -33,6 +35,10 @@ class Mark(enum.Enum):
 
 def _plain(x: Any, _: object, __: object) -> Any:
     return tuple(x) if type(x) is list else x
+
+
+def _padding(amounts: Sequence[int], _: object, __: object) -> tuple[int, ...]:
+    return tuple([n + PADDING_BIAS for n in amounts])
 
 
 def _ignored(*_: object) -> None:
@@ -97,7 +103,9 @@ class SchemaArgument:
             self.item = _number
         elif "Generator" in kind:
             self.item = _ignored
-        is_many = self.is_list and self.item is not _plain
+        elif self.name == "pad" and kind == "List[int]":
+            self.item = _padding
+        is_many = self.is_list and self.item not in (_plain, _padding)
         self.describe: Describer = functools.partial(_each, self.item) if is_many else self.item
 
     def rebuild(
@@ -108,6 +116,8 @@ class SchemaArgument:
                 return x[1] if len(x) == 2 else tensor(Layout(tuple(x[0]), *x[1:]), self.name)
             return None if x is None else number(x)
 
+        if self.item is _padding:
+            return [n - PADDING_BIAS for n in part]
         if self.item is _plain:
             return list(part) if isinstance(part, tuple) else part
         return list(map(item, part)) if self.is_list else item(part)

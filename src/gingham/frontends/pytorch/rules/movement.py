@@ -116,9 +116,11 @@ def roll(_: AtenOp, x: Tensor, shifts: list[Number], dims: list[int]) -> Tensor:
 
 
 @rule(takes_complex=True)
-def constant_pad_nd(_: AtenOp, x: Tensor | Complex, amounts: list[int], value: Value) -> Any:
-    pairs = [(amounts[n], amounts[n + 1], 0) for n in reversed(range(0, len(amounts), 2))]
-    padding = [(0, 0, 0)] * (len(x.shape) - len(pairs)) + pairs
+def constant_pad_nd(op: AtenOp, x: Tensor | Complex, amounts: list[int], value: Value) -> Any:
+    """What comes after follows from the result's shape, which needs no assumption about moving amounts."""
+    befores = [0] * (len(x.shape) - len(amounts) // 2) + amounts[-2::-2]
+    axes = zip(befores, x.shape, op.shape, strict=True)
+    padding = [(before, padded - extent - before, 0) for before, extent, padded in axes]
     if isinstance(x, Complex):
         return Complex(x.real.pad(cast(value, x.real.dtype), padding), x.imag.pad(0, padding))
     return x.pad(cast(value, x.dtype), padding)
