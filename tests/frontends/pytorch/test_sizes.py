@@ -375,3 +375,22 @@ def test_padding_by_nothing_or_by_one_needs_no_program_of_its_own():
             if step == 2:
                 engine.loaded.clear()
     assert not engine.loaded
+
+
+@pytest.mark.parametrize("extent", [5, 150])
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("last", ["", "x", "w", "xw"])
+def test_a_convolution_of_any_size_lays_out_its_result_as_torch_does(extent, window, last):
+    given = {"x": torch.ones(2, 4, extent, extent), "w": torch.ones(3, 4, window, window)}
+    x, w = (y.to(memory_format=torch.channels_last) if k in last else y for k, y in given.items())
+    with using_torch(host="never"):
+        assert F.conv2d(x.cuda(), w.cuda()).stride() == F.conv2d(x, w).stride()
+
+
+def test_evaluating_a_batch_norm_takes_one_program_for_small_and_large_images():
+    def normalised(x):
+        return F.batch_norm(x.permute(0, 3, 1, 2), weights(x, 8), weights(x, 8) + 1)
+
+    with using_torch(host="never") as engine:
+        counts = check(engine, normalised, [(41, 30), (54, 47), (23, 12), (70, 63)])
+    assert counts[2:] == [0, 0]

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 import torch._decomp
+import torch._prims_common
 import torch.utils._device
 import torch.utils._pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -41,6 +42,7 @@ set_conjugate, set_negative = _C._set_conj, _C._set_neg
 tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
 DeviceContext = torch.utils._device.DeviceContext
 TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_autocast_dtype
+memory_format_of = torch._prims_common.suggest_memory_format
 from_capsule = _C._from_dlpack
 require = torch._assert_async
 indices_of, values_of = Tensor._indices, Tensor._values

@@ -19,6 +19,7 @@ import torch
 from gingham.base.files import digest
 from gingham.base.interruptions import is_interruption
 from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch.compiling.meta_kernels import CORRECTED
 from gingham.frontends.pytorch.compiling.signatures import Mark, Operator, Signature
 from gingham.frontends.pytorch.compiling.views import is_whole
 from gingham.frontends.pytorch.forms import Form, form_for, mapped, parted
@@ -196,7 +197,8 @@ def rehearse(signature: Signature, numbers: Sequence[Any], on_cpu: bool = True) 
             return x
 
         try:
-            return [call_with(signature, iter(numbers), tensor, device)]
+            kernels = CORRECTED if device == "meta" else None
+            return [call_with(signature, iter(numbers), tensor, device, kernels)]
         except Exception as error:
             if is_interruption(error):
                 raise
