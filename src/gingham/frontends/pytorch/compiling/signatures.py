@@ -20,12 +20,11 @@ from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.private import Overload
 from gingham.frontends.pytorch.rules import table
 from gingham.frontends.pytorch.storage import Cell, Layout, cell_of
+from gingham.graph.sizes import SMALLEST
 
 Signature = tuple["Operator", torch.dtype, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 Describer = Callable[[Any, list[Cell], list[Any]], Any]
 PARALLEL = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "fused_adam"
-PADDING_BIAS = 66
-"""Added to each amount, which is then a size like any other, whether it is 0, 1 or slightly negative."""
 
 
 class Mark(enum.Enum):
@@ -37,8 +36,9 @@ def _plain(x: Any, _: object, __: object) -> Any:
     return tuple(x) if type(x) is list else x
 
 
-def _padding(amounts: Sequence[int], _: object, __: object) -> tuple[int, ...]:
-    return tuple([n + PADDING_BIAS for n in amounts])
+def _padding(amounts: Sequence[int], _: object, __: object) -> tuple[tuple[int, int], ...]:
+    """Each as the difference of two sizes, so that 0, 1 and negative amounts all have one form."""
+    return tuple([(SMALLEST + max(n, 0), SMALLEST + max(-n, 0)) for n in amounts])
 
 
 def _ignored(*_: object) -> None:
@@ -117,7 +117,7 @@ class SchemaArgument:
             return None if x is None else number(x)
 
         if self.item is _padding:
-            return [n - PADDING_BIAS for n in part]
+            return [added - removed for added, removed in part]
         if self.item is _plain:
             return list(part) if isinstance(part, tuple) else part
         return list(map(item, part)) if self.is_list else item(part)
