@@ -47,6 +47,9 @@ CASES = {
     "softmax": lambda x: (x.softmax(1), x.log_softmax(2), x.logsumexp((1, 2))),
     "norms": lambda x: (F.layer_norm(x, [8]), F.group_norm(image(x), 2), F.rms_norm(x, [8])),
     "batch norm": lambda x: F.batch_norm(image(x), None, None, training=True),
+    "triangular solve": lambda x: torch.linalg.solve_triangular(
+        weights(x, 8, 8) + 3 * torch.eye(8).to(x), x.mT, upper=False
+    ),
     "linear": lambda x: F.linear(x, weights(x, 20, 8), weights(x, 20)).relu(),
     "products": lambda x: (x[..., 0] @ x[..., 1].mT, x[..., 0].mT @ x[..., 1]),
     "attention": attend,

@@ -177,7 +177,7 @@ def schedule_substitution(part: Part, target: Target, variant: Variant) -> Subst
     op, room = node.op, target.local_bytes // node.dtype.itemsize
     assert isinstance(op, Solve | Cholesky)
     order, sides = (op.length, op.sides) if isinstance(op, Solve) else (op.order, op.order)
-    columns = min(sides, MOST_SIDES) if isinstance(op, Solve) else sides
+    columns = min(typical(sides), MOST_SIDES) if isinstance(op, Solve) else sides
     stages = isinstance(op, Solve) and order * (columns + order) <= room
     size, matrices = variant.team(target, GROUP), typical(node.size // (order * sides))
     slots = min(size // (order * columns), room // (order * (columns + stages * order)), matrices)

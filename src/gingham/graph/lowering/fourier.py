@@ -14,6 +14,7 @@ from gingham.base.dtypes import Array
 from gingham.base.target import ceil_div, power_of_two_above
 from gingham.graph.lowering.complex import Complex
 from gingham.graph.lowering.contractions import dot_general
+from gingham.graph.sizes import typical
 from gingham.graph.tensor import Tensor, concatenate, constant, stack
 
 LARGEST_DIRECT, MANY_LINES = 64, 64
@@ -93,7 +94,7 @@ def _transform(x: Tensor, kept: int) -> Tensor:
     rest, wanted = length // radix, ceil_div(kept, radix)
     first = _along(x.reshape(lines, radix, rest, parts), 1)
     steps = np.outer(np.arange(radix), np.arange(rest))
-    if rest <= LARGEST_DIRECT // 2 and lines >= MANY_LINES:
+    if rest <= LARGEST_DIRECT // 2 and typical(lines) >= MANY_LINES:
         # A table for each of the first results has the twiddle factors in it, which saves a pass.
         steps = steps[..., None] + np.outer(np.arange(rest), np.arange(wanted)) * radix
         tables = _matrices(_roots(steps, length), first)

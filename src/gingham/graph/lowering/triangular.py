@@ -242,9 +242,8 @@ def _solve_lower(a: Number, sides: Number) -> Number:
 def _solve_block(a: Number, sides: Number) -> Number:
     _, count, order = sides.shape
     if isinstance(a, Tensor) and isinstance(sides, Tensor):
-        return Tensor(
-            Node(Solve(order, count), [sides.node, a.node], a.dtype, sides.size), sides.shape
-        )
+        op = Solve(int(order), count)  # The order sets the size of a table in local memory.
+        return Tensor(Node(op, [sides.node, a.node], a.dtype, sides.size), sides.shape)
 
     def step(number: Tensor, x: Number) -> Number:
         column, places = transposed(_block(a, 2, 1, number)), iota(x.shape, 2)
