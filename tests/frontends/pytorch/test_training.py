@@ -408,3 +408,13 @@ def test_a_backward_pass_stays_on_its_thread_so_that_its_order_repeats(in_a_thre
     )
     with using_torch(host="never"), ThreadPoolExecutor() as pool:
         assert {pool.submit(train).result() if in_a_thread else train()} == threads
+
+
+def test_a_line_stays_the_same_place_once_python_has_specialised_its_calls():
+    def step(x):
+        return sum(y.sin() for y in [x]).cpu()
+
+    with using_torch(host="never") as engine:
+        for _ in range(20):
+            step(torch.ones(3).cuda())
+    assert len(engine.loaded) == 1

@@ -10,6 +10,7 @@ and that number leads back to the place of the forward operation.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -46,6 +47,7 @@ class Site:
 class Sites:
     def __init__(self) -> None:
         self._roots: dict[tuple[object, Place], Site] = {}
+        self._calls: dict[tuple[int, int], int] = {}
         self._count = 0
         self._forward: list[tuple[int, Place] | None] = [None] * MOST_NODES
         self._latest = -1
@@ -66,7 +68,7 @@ class Sites:
         if parent is None and (root := self._roots.get((operator, place))):
             return root
         if (count := self._count + 1) > MOST_SITES:
-            self._roots, count = {}, 0
+            self._roots, self._calls, count = {}, {}, 0
         site, self._count = Site(operator, place, parent), count
         if parent:
             parent.following[operator] = site
@@ -96,7 +98,8 @@ class Sites:
             ):
                 optimizer = optimizer or type(frame.f_locals["self"]).__name__
             if "gingham" not in frame.f_globals.get("__name__", ""):
-                lines.append((id(code), frame.f_lasti))
+                spot = id(code), frame.f_lasti
+                lines.append(self._calls.get(spot) or self._calls.setdefault(spot, _call_in(frame)))
             frame = frame.f_back
         layer = self._path(modules) if modules else optimizer
         return _place(layer, source, hash(tuple(lines)), "", bool(optimizer))
@@ -110,3 +113,9 @@ class Sites:
             if name := self._names[root].get(id(inner)):
                 return name
         return type(inner).__name__
+
+
+def _call_in(frame: FrameType) -> int:
+    """By its line and column, since Python makes a call from another instruction once it is warm."""
+    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    return hash((id(frame.f_code), next(positions)))
