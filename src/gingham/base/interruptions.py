@@ -9,7 +9,9 @@ from types import FrameType
 
 def is_interruption(error: BaseException) -> bool:
     """A signal's handler may raise anything, in whatever code the signal finds running."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # A look at the catcher's variables would keep the error, and with it all its callers' arrays.
+    inner = error.__traceback__ and error.__traceback__.tb_next
+    frames = (frame for frame, _ in traceback.walk_tb(inner))
     return not isinstance(error, Exception) or any(map(_handles_a_signal, frames))
 
 

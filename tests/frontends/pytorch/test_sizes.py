@@ -5,12 +5,14 @@ import gc
 import random
 import re
 import warnings
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import rnn
 
+from gingham.base.garbage import uncollected
 from gingham.checks import inspector
 from gingham.frontends.pytorch.compiling import planner, predictions
 from gingham.graph.sizes import ALWAYS_SERVED
@@ -394,3 +396,14 @@ def test_evaluating_a_batch_norm_takes_one_program_for_small_and_large_images():
     with using_torch(host="never") as engine:
         counts = check(engine, normalised, [(41, 30), (54, 47), (23, 12), (70, 63)])
     assert counts[2:] == [0, 0]
+
+
+def test_a_failed_rehearsal_keeps_none_of_the_scripts_tensors_alive():
+    def inverted():
+        x = torch.eye(3).repeat(29, 1, 1).cuda()
+        torch.linalg.inv(x)  # Pivots of 0 are tried first, and torch refuses them.
+        return weakref.ref(x)
+
+    with using_torch(host="never"), uncollected():
+        torch.linalg.inv(torch.eye(4).cuda())
+        assert inverted()() is None

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -13,6 +15,7 @@ import torch.utils._device
 import torch.utils._pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from gingham.base.garbage import uncollected
 from gingham.frontends.pytorch import unwinding
 
 Tensor: TypeAlias = torch.Tensor
@@ -141,6 +144,14 @@ def composite_kernel(overload: Overload) -> Callable[..., Any]:
 def slow_foreach(overload: Overload) -> Callable[..., Any]:
     """A loop over the tensors."""
     return functools.partial(overload._op_dk, _C.DispatchKey.CompositeExplicitAutograd)
+
+
+@functools.cache
+def prepare_meta_device() -> None:
+    """Its first use imports a compiler, whose garbage would keep every caller's tensors alive."""
+    with uncollected():
+        importlib.import_module("torch._dynamo")
+        gc.collect(0)
 
 
 def decomposition(overload: Overload) -> Callable[..., Any] | None:

@@ -205,6 +205,7 @@ def rehearse(signature: Signature, numbers: Sequence[Any], on_cpu: bool = True) 
             return []
 
     with undisturbed() if on_cpu else unseen():
+        private.prepare_meta_device()
         found = attempt("meta", 0)
         if not on_cpu:
             return _plan(signature, found[0], operands, scalars) if found else None
