@@ -50,6 +50,10 @@ CASES = {
     "triangular solve": lambda x: torch.linalg.solve_triangular(
         weights(x, 8, 8) + 3 * torch.eye(8).to(x), x.mT, upper=False
     ),
+    "factorisations": lambda x: (
+        torch.linalg.cholesky(y := x.mT @ x / 16 + torch.eye(8).to(x)),
+        torch.linalg.inv(y[..., :3, :3]),
+    ),
     "linear": lambda x: F.linear(x, weights(x, 20, 8), weights(x, 20)).relu(),
     "products": lambda x: (x[..., 0] @ x[..., 1].mT, x[..., 0].mT @ x[..., 1]),
     "attention": attend,

@@ -33,7 +33,7 @@ def lu(a: Tensor) -> list[Tensor]:
         x = x.pad(0, [(0, 0, 0), (0, -height % PANEL, 0), (0, -width % PANEL, 0)])
         x, pivots, order = _factor_in_panels(x, min(x.shape[1:]), height)
     return [
-        x.slice(range(count), range(height), range(width)).astype(a.dtype).reshape(*a.shape),
+        x.slice(slice(count), range(height), range(width)).astype(a.dtype).reshape(*a.shape),
         pivots.slice_axis(1, range(steps)).reshape(*batch, steps),
         order.slice_axis(1, range(height)).reshape(*batch, height),
     ]

@@ -31,7 +31,7 @@ from gingham.graph.lowering.contractions import contract
 from gingham.graph.lowering.control import repeat
 from gingham.graph.lowering.indexing import dynamic_slice, dynamic_update_slice
 from gingham.graph.nodes import Cholesky, Node, Solve
-from gingham.graph.tensor import Tensor, apply, concatenate, full, iota, scalar, where
+from gingham.graph.tensor import Kept, Tensor, apply, concatenate, full, iota, scalar, where
 
 NARROWEST_PANEL, MOST_PANELS = 512, 8
 
@@ -100,8 +100,8 @@ def _zeros_like(x: Number) -> Number:
     return each_part(x, lambda part: full(part.shape, 0, part.dtype))
 
 
-def _cut(x: Number, rows: range, columns: range) -> Number:
-    return each_part(x, lambda part: part.slice(range(part.shape[0]), rows, columns))
+def _cut(x: Number, rows: Kept, columns: Kept) -> Number:
+    return each_part(x, lambda part: part.slice(slice(part.shape[0]), rows, columns))
 
 
 def _as_batch(x: Number) -> Number:
@@ -236,7 +236,7 @@ def _solve_lower(a: Number, sides: Number) -> Number:
         return _with_block(x, 2, number, _solve_block(_block(rows, 2, size, number), rest))
 
     x = _steps(a.shape[-1] // size, step, _zeros_like(padded))
-    return _cut(x, range(x.shape[1]), range(order))
+    return _cut(x, slice(x.shape[1]), range(order))
 
 
 def _solve_block(a: Number, sides: Number) -> Number:
