@@ -407,3 +407,13 @@ def test_a_failed_rehearsal_keeps_none_of_the_scripts_tensors_alive():
     with using_torch(host="never"), uncollected():
         torch.linalg.inv(torch.eye(4).cuda())
         assert inverted()() is None
+
+
+def test_a_size_that_must_stay_long_does_not_keep_the_others_from_their_edges(tmp_path):
+    fault = wrong_cosine("% 16 == 15")
+    with using_torch("cpu", fault, cache_dir=tmp_path, host="never") as engine:
+        for n, m in (37, 700), (45, 901):
+            x, y = torch.randn(n), torch.randn(m)
+            got = x.cuda().cos() + y.cuda()[600]
+            torch.testing.assert_close(got.cpu(), x.cos() + y[600])
+    assert [(x.blame, x.repair) for x in engine.report.findings] == [("device", "own cos")]
