@@ -54,6 +54,9 @@ CASES = {
         torch.linalg.cholesky(y := x.mT @ x / 16 + torch.eye(8).to(x)),
         torch.linalg.inv(y[..., :3, :3]),
     ),
+    "moving padding": lambda x: F.pad(
+        x, (0, 0, x.shape[2] % 5 - 1, 2, -(x.shape[1] // 4), x.shape[1] % 3)
+    ),
     "linear": lambda x: F.linear(x, weights(x, 20, 8), weights(x, 20)).relu(),
     "products": lambda x: (x[..., 0] @ x[..., 1].mT, x[..., 0].mT @ x[..., 1]),
     "attention": attend,

@@ -35,9 +35,8 @@ class Laps:
         laps, seen = [list[Form]()], set[object]()
         for plan, place in zip(plans, work.places, strict=True):
             # A list's last few tensors are joined apart from the rest, as their number varies by itself.
-            if (
-                own := (plan.operator if plan.operator.name == "cat" else plan.form, place)
-            ) in seen:
+            own = plan.operator if plan.operator.name == "cat" else plan.form, place
+            if own in seen:
                 laps.append([])
                 seen.clear()
             seen.add(own)

@@ -183,7 +183,7 @@ class Operator:
         if len(arguments) < len(self._defaults):
             arguments = [*arguments, *self._defaults[len(arguments) :]]
         given, describers = [], self._describers
-        for n, x in enumerate(arguments):  # Twice as quick as a comprehension over `zip`.
+        for n, x in enumerate(arguments):  # Quicker than a comprehension over `zip`.
             given.append(describers[n](x, cells, numbers))
         if not options:
             return self, torch.get_default_dtype(), tuple(given), ()

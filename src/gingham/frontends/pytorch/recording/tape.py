@@ -48,6 +48,7 @@ class Tape:
         """What its cells hold, since they must not keep its inputs alive."""
         self._cells: list[Callable[[], Any]] = []
         """Weak references, by slot."""
+        self._swept = 0
         self._written: dict[int, None] = {}
         self._scaled: set[int] = set()
 
@@ -97,8 +98,8 @@ class Tape:
             slots.append(slot)
             refs.append(cell.ref)
             self._written[slot] = None
-            if not slot % SWEEP:
-                refs[-SWEEP:] = [x if x() else _DEAD for x in refs[-SWEEP:]]
+        if len(refs) >= (swept := self._swept) + SWEEP:
+            refs[swept:], self._swept = [x if x() else _DEAD for x in refs[swept:]], len(refs)
         self._fields += plan, tuple(slots), site, is_guarded, by
         self._numbers += numbers
         self.site = site
