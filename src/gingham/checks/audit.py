@@ -10,6 +10,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
+from gingham.base.files import digest
 from gingham.base.target import ceil_div
 from gingham.checks import sampling
 from gingham.checks.audit_cache import AuditCache
@@ -143,10 +144,14 @@ class Audit:
     def run_for_sizes(self, execution: Execution) -> None:
         """Tries the first launch of each kernel that reads the table of sizes.
 
-        The caller must `follow_up` any suspects.
+        One that has passed at its own sizes is left out, since most kernels use few of a program's symbols,
+        and outlive a wrong guess about the others. The caller must `follow_up` any suspects.
         """
         table, self._lenient = self.program.parameters[-1], True
-        due = {x.kernel.watched: x for x in self.program.launches if table in x.inputs}
+        firsts = {x.kernel.watched: x for x in self.program.launches[::-1] if table in x.inputs}
+        self._decoded = {x.number: self.program.fragment(x) for x in firsts.values()}
+        cases = {key: self._case(x) for key, x in firsts.items()}
+        due = {key: x for key, x in firsts.items() if cases[key] not in self.passed.cases}
         with self.staged_for(list(due.values()), self.program.is_straight):
             for span in execution.spans(sampled=True):
                 for launch in execution.one_by_one(span):
@@ -155,6 +160,12 @@ class Audit:
                     else:
                         execution.launch(launch)
             self.suspects = self._screening.finish() if self._screening else {}
+        if not (self.suspects or self.repaired):
+            self.passed.cases.update(cases[key] for key in firsts if key not in due)
+
+    def _case(self, launch: Launch) -> str:
+        kernel = self.executable.kernels[launch.number]
+        return digest(kernel and kernel.source, self._decoded[launch.number].own_key)
 
     def _skip(self, execution: Execution, launch: Launch) -> bool:
         """Queues the launch without a trial, if its kernel has passed one and all is well so far."""

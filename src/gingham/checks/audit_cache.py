@@ -15,6 +15,8 @@ class AuditCache:
     def __init__(self, device: Device) -> None:
         self._cache = Cache(device.repairs.folder / "passed", device.quota)
         self._known: set[str] = set()
+        self.cases: set[str] = set()
+        """Of this run. Each is a general kernel, with sizes at which it has passed."""
 
     def __contains__(self, text: str) -> bool:
         key = digest(__version__, text)

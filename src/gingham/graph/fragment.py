@@ -200,8 +200,11 @@ class Fragment:
     @functools.cached_property
     def key(self) -> str:
         """Equal for fragments that one kernel can serve."""
-        if self.general:
-            return self.general.key
+        return (self.general or self).own_key
+
+    @functools.cached_property
+    def own_key(self) -> str:
+        """Differs from one size to another."""
         numbers = {node: number for number, node in enumerate(self.nodes)}
         layout = [
             (

@@ -417,3 +417,18 @@ def test_a_size_that_must_stay_long_does_not_keep_the_others_from_their_edges(tm
             got = x.cuda().cos() + y.cuda()[600]
             torch.testing.assert_close(got.cpu(), x.cos() + y[600])
     assert [(x.blame, x.repair) for x in engine.report.findings] == [("device", "own cos")]
+
+
+def test_a_kernel_that_outlives_a_wrong_guess_is_not_audited_at_the_same_edges_again(tmp_path):
+    def trials_for(n, m):
+        before, x, y = engine.report.counts["kernels audited"], torch.randn(n), torch.randn(m)
+        torch.testing.assert_close(work(x.cuda(), y.cuda()).cpu(), work(x, y))
+        return engine.report.counts["kernels audited"] - before
+
+    def work(x, y):
+        return x.softmax(0).cumsum(0).softmax(0).amax() + y.sum()
+
+    with using_torch("cpu", cache_dir=tmp_path, host="never") as engine:
+        trials = [trials_for(n, m) for n, m in [(37, 37), (45, 45), (41, 53)]]
+    assert [x.is_general for x in engine.loaded[-2:]] == [True, True]
+    assert trials[2] < trials[1] / 2
