@@ -1,4 +1,4 @@
-"""Builds gingham's two small C libraries, and has cffi parse their headers and Vulkan's.
+"""Builds gingham's three small C libraries, and has cffi parse their headers and Vulkan's.
 
 The libraries link to nothing but the C library: Python hands them its own functions and the drivers'.
 So they need no headers, and zig, which pip installs, builds them on any system for any other.
@@ -30,6 +30,7 @@ SUFFIX = {"win": ".dll", "mac": ".dylib"}.get((PLATFORM or sysconfig.get_platfor
 FROM_C = "free", "malloc", "memcpy", "memset", "strcmp"
 LIBRARIES = {
     "gingham.frontends.pjrt._pjrt": ["frontends/pjrt/native.c"],
+    "gingham.frontends.pytorch._native": ["frontends/pytorch/native.c"],
     "gingham.devices._launch_loop": ["devices/launch_loop.c", "devices/vulkan/dispatch.c"],
 }
 
@@ -43,6 +44,7 @@ def declarations(module: str, *headers: str) -> cffi.FFI:
 
 
 pjrt = declarations("frontends.pjrt._pjrt", "frontends/pjrt/pjrt.h")
+torch = declarations("frontends.pytorch._native", "frontends/pytorch/native.h")
 loop = declarations("devices._launch_loop", "devices/launch_loop.h", "devices/vulkan/dispatch.h")
 vulkan = declarations("devices._vulkan", "devices/vulkan/api.h")
 
@@ -96,6 +98,6 @@ if __name__ == "__main__":  # cffi runs this file again.
             for name, files in LIBRARIES.items()
         ],
         cmdclass={"build_ext": BuildLibraries},
-        cffi_modules=["setup.py:pjrt", "setup.py:loop", "setup.py:vulkan"],
+        cffi_modules=["setup.py:pjrt", "setup.py:torch", "setup.py:loop", "setup.py:vulkan"],
         options={"bdist_wheel": {"py_limited_api": "cp311", "plat_name": PLATFORM}},
     )

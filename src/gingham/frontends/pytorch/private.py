@@ -136,6 +136,11 @@ def cpu_kernel(overload: Overload, is_sparse: bool = False) -> Callable[..., Any
     return functools.partial(overload._handle.redispatch_boxed, _SPARSE_CPU if is_sparse else _CPU)
 
 
+def caller_of(overload: Overload) -> Callable[..., Any]:
+    """From inside a kernel, where `__torch_function__` has had its turn."""
+    return functools.partial(_C._dispatch_call_boxed, overload._handle)
+
+
 def composite_kernel(overload: Overload) -> Callable[..., Any]:
     """Torch's own way of taking it apart, where gingham has put its own in front."""
     return functools.partial(overload._op_dk, _C.DispatchKey.CompositeImplicitAutograd)

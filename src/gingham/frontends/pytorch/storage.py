@@ -15,7 +15,7 @@ import torch
 
 from gingham.base.dtypes import BF16, U8, Array, DType
 from gingham.base.errors import UnsupportedError
-from gingham.frontends.pytorch import dlpack, private
+from gingham.frontends.pytorch import native, private
 from gingham.frontends.pytorch.private import Tensor
 
 if TYPE_CHECKING:
@@ -26,6 +26,20 @@ DTYPES: dict[torch.dtype, DType] = {
     getattr(torch, name): np.dtype(name) for name in f"{_NAMES} complex64 complex128".split()
 } | {torch.bfloat16: BF16}
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+DLPACK_CODES = {
+    dtype: code | dtype.itemsize << 11 | 1 << 16
+    for code, dtypes in {
+        0: (torch.int8, torch.int16, torch.int32, torch.int64),
+        1: (torch.uint8,),
+        2: (torch.float16, torch.float32, torch.float64),
+        4: (torch.bfloat16,),
+        6: (torch.bool,),
+    }.items()
+    for dtype in dtypes
+}
+"""A kind, the bits and one lane."""
+MOST_AXES: int = native.lib.MOST_AXES
+"""Of a tensor that is made through DLPack."""
 
 DEVICE = torch.device("privateuseone", 0)
 """It goes by gingham's name once the device has been added."""
@@ -53,19 +67,17 @@ class Mirror:
 class Cell:
     """A storage's contents. It dies with the last tensor, and then nobody needs its value."""
 
-    __slots__ = ("__weakref__", "allocation", "loss", "mirror", "nbytes", "ref", "slot", "tape")
-
-    def __init__(self, nbytes: int, tape: object = None, slot: int = 0) -> None:
-        self.nbytes = nbytes
-        self.allocation: Allocation | None = None
-        """None if its value has yet to be computed, or if it has never been given one."""
-        self.tape, self.slot = tape, slot
-        """Its number on that tape."""
-        self.loss: str | None = None
-        """Why it has no value, if the operation that was to give it one has failed."""
-        self.mirror: Mirror | None = None
-        self.ref = weakref.ref(self)
-        """Made once, since each new object hastens Python's next full collection."""
+    nbytes = 0
+    allocation: "Allocation | None" = None
+    """None if its value has yet to be computed, or if it has never been given one."""
+    tape: object = None
+    slot = 0
+    """Its number on that tape."""
+    loss: str | None = None
+    """Why it has no value, if the operation that was to give it one has failed."""
+    mirror: Mirror | None = None
+    ref: "weakref.ref[Cell]"
+    """Kept for the next tape, since each new object hastens Python's next full collection."""
 
     def assign(self, allocation: "Allocation | None", mirror: Mirror | None) -> None:
         """A whole new value, with which it leaves the tape."""
@@ -73,10 +85,6 @@ class Cell:
 
     def join(self, tape: object, slot: int) -> None:
         self.tape, self.slot = tape, slot
-
-    def expect(self, mirror: Mirror | None) -> None:
-        """A recorded operation will give it its next value."""
-        self.allocation, self.mirror, self.loss = None, mirror, None
 
     def receive(self, allocation: "Allocation | None") -> None:
         self.allocation = allocation
@@ -125,7 +133,8 @@ class Layout(NamedTuple):
 
 
 def new_storage(nbytes: int) -> Any:
-    return storage_over(Cell(nbytes))
+    (cell := Cell()).grow(nbytes)
+    return storage_over(cell)
 
 
 def storage_over(cell: Cell, address: int | None = None) -> Any:
@@ -143,13 +152,13 @@ def all_bytes(cell: Cell) -> Tensor:
     )
 
 
-def new_tensor(layout: Layout, cell: Cell | None = None) -> Tensor:
-    shape, strides, dtype, nbytes, _, _ = layout
-    cell = cell or Cell(nbytes)
-    if not nbytes or (tensor := dlpack.tensor_at(next(_addresses), dtype, shape, strides)) is None:
-        return private.tensor_over(storage_over(cell), dtype, 0, shape, strides)
-    tensor.untyped_storage().cell = cell
-    return tensor
+def _without_dlpack(layout: Layout, cell: Cell) -> Tensor:
+    return private.tensor_over(storage_over(cell), layout.dtype, 0, layout.shape, layout.strides)
+
+
+native.supply(cell_type=Cell, next_address=_addresses.__next__, dlpack_codes=DLPACK_CODES)
+native.supply(from_capsule=private.from_capsule, make_slowly=_without_dlpack)
+new_tensor: Callable[[Layout], Tensor] = native.function("new_tensor")
 
 
 def is_ours(x: object) -> bool:

@@ -31,6 +31,7 @@ MAGNITUDES = sorted(
     + [torch.finfo(x).max for x in (torch.float16, torch.bfloat16, torch.float32, torch.float64)]
 )
 _plans: dict[Signature, Plan] = {}
+withdrawn: list[Plan] = []
 _uses = itertools.count()
 _in_use = weakref.WeakValueDictionary[Signature, Plan]()
 """Programs are found by the identity of their plans, so those that are still in use must come back."""
@@ -93,6 +94,7 @@ def new_plan(signature: Signature, numbers: Sequence[Any]) -> Plan | None:
 def withdraw(plan: Plan, obstacle: str) -> None:
     """Such operations are no longer recorded."""
     predictions.forget(plan)
+    withdrawn.append(plan)
     _plans[plan.signature] = dataclasses.replace(plan, obstacle=obstacle)
 
 

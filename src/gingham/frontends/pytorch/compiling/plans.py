@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from gingham.frontends.pytorch.forms import Form, form_for, mapped, parted
 from gingham.frontends.pytorch.host import on_one_thread, undisturbed, unseen
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.rules.table import Limit
-from gingham.frontends.pytorch.storage import Layout
+from gingham.frontends.pytorch.storage import DLPACK_CODES, MOST_AXES, Layout
 from gingham.graph.sizes import SMALLEST
 
 LARGEST_ON_CPU = 1 << 16
@@ -132,6 +133,15 @@ class Plan:
         return self.operator.is_aten and max(sizes, default=0) <= LARGEST_ON_CPU
 
     @functools.cached_property
+    def is_repeatable(self) -> bool:
+        """Recording it looks at no values, and needs no Python to make or return its results."""
+        is_plain = all(
+            x.dtype in DLPACK_CODES and x.nbytes and len(x.shape) <= MOST_AXES for x in self.layouts
+        )
+        returns = self.operator.returns and bool(self.results or self.operator.is_in_place)
+        return is_plain and returns and not (self.guards or self.is_mirrored)
+
+    @functools.cached_property
     def usual(self) -> tuple[float, float] | None:
         """The scalars to which none of its types gives torch an objection."""
         if not (self.scalars and self.operator.is_aten):
@@ -231,5 +241,5 @@ def _plan(
     ):
         return None
     layouts = [None if x is None else Layout.of(x) for x in results]
-    pack = (lambda xs: xs[0]) if is_single else tuple if isinstance(returned, tuple) else list
+    pack = itemgetter(0) if is_single else tuple if isinstance(returned, tuple) else list
     return Plan(signature, operands, scalars, layouts, pack)

@@ -128,6 +128,7 @@ class Operator:
         schema = private.schema_of(overload)
         self.overload, self.schema = overload, schema
         self.name: str = schema.name.partition("::")[2]
+        self.full_name: str = overload.name()
         self.is_aten: bool = schema.name.startswith("aten::")
         self.is_in_place = self.name.endswith("_") and not self.name.endswith("__")
         has_outs = any(x.is_out for x in schema.arguments)

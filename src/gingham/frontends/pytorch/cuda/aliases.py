@@ -45,8 +45,11 @@ def _with_device(original: Callable[..., Any], *arguments: Any, **options: Any) 
 
 
 def _to(original: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    if not options and len(arguments) == 1 and type(arguments[0]) is torch.dtype:
-        return original(x, *arguments)
+    if not options and len(arguments) == 1:
+        if type(wanted := arguments[0]) is torch.dtype:
+            return original(x, dtype=wanted)  # Torch parses a keyword sooner.
+        if type(wanted) is torch.device and wanted == DEVICE and x.layout is torch.strided:
+            return original(x, wanted)
     first = map(resolved, arguments[:1])
     if x.layout in COMPRESSED and DEVICE in map(resolved, (*arguments[:1], options.get("device"))):
         notices.stays_on_cpu(

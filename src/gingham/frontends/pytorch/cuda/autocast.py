@@ -34,7 +34,7 @@ CASTABLE = torch.float32, torch.float16, torch.bfloat16
 def _cast(x: Any, dtype: torch.dtype) -> Any:
     if isinstance(x, torch.Tensor):
         is_due = x.dtype != dtype and x.dtype in CASTABLE and not x.is_cpu
-        return private.TensorBase.to(x, dtype) if is_due else x
+        return private.TensorBase.to(x, dtype=dtype) if is_due else x
     return [_cast(y, dtype) for y in x] if type(x) is list else x
 
 
@@ -48,11 +48,11 @@ def _widest(arguments: Sequence[Any]) -> torch.dtype:
 
 
 def _kernel(
-    overload: Any, choose: Callable[..., torch.dtype], *arguments: Any, **options: Any
+    call: Callable[..., Any], choose: Callable[..., torch.dtype], *arguments: Any, **options: Any
 ) -> Any:
     dtype = choose(arguments)
     with private.without_autocast():
-        return overload(*[_cast(x, dtype) for x in arguments], **options)
+        return call(*[_cast(x, dtype) for x in arguments], **options)
 
 
 def register(aten: torch.library.Library, everything: torch.library.Library) -> None:
@@ -65,7 +65,9 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
         for name in names.split():
             for overload in private.functional_overloads(name):
                 aten.impl(
-                    overload, functools.partial(_kernel, overload, choose), private.AUTOCAST_KEY
+                    overload,
+                    functools.partial(_kernel, private.caller_of(overload), choose),
+                    private.AUTOCAST_KEY,
                 )
     _rename_devices()
     _watch_scalers()

@@ -25,9 +25,10 @@ from gingham.frontends.pytorch.operators.detours import (
     into_outs,
 )
 from gingham.frontends.pytorch.operators.fallback import run_unknown
-from gingham.frontends.pytorch.operators.handlers import HANDLERS
+from gingham.frontends.pytorch.operators.handlers import HANDLERS, SETTLED_BY_FACTS
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recording.recorder import recorder
+from gingham.frontends.pytorch.recording.repeats import in_front_of
 from gingham.frontends.pytorch.recording.signals import holding
 from gingham.frontends.pytorch.storage import Cell, Layout, cell_of, is_ours
 
@@ -75,6 +76,7 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
 def kernel_for(name: str) -> Callable[..., Any]:
     short = name.partition("::")[2]
     handler = HANDLERS.get(short) or HANDLERS.get(f"{short.partition('.')[0]}.*")
+    repeats = not handler or short in SETTLED_BY_FACTS
 
     @holding
     def kernel(*arguments: Any, **options: Any) -> Any:
@@ -96,12 +98,12 @@ def kernel_for(name: str) -> Callable[..., Any]:
             return in_turn(operator, arguments, options)
         if operator.is_in_place and operator.returns and cells.count(cells[0]) > 1:
             _require_no_partial_overlap(*arguments)
-        results = recorder.record(plan, cells, numbers)
+        results = recorder.record(plan, cells, numbers, (arguments, options) if repeats else None)
         if not operator.returns:
             return None
         return arguments[0] if operator.is_in_place else plan.pack(results)
 
-    return kernel
+    return in_front_of(kernel, name)
 
 
 def _share_storage(writes: Sequence[int], cells: Sequence[Cell]) -> bool:

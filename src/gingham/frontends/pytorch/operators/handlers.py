@@ -136,6 +136,8 @@ def unscale_(*_: Any) -> Any:
     return NotImplemented
 
 
+SETTLED_BY_FACTS = "_to_copy", "copy_", "cat"
+"""If one of these lets a call go on its way, it would do so for any equal call."""
 HANDLERS: dict[str, Callable[..., Any]] = {
     "empty.memory_format": empty,
     "empty_strided": empty_strided,

@@ -50,14 +50,14 @@ def _follow(
 
 
 def derive(
-    plan: Plan, cells: Sequence[Cell], slots: Sequence[int], numbers: Sequence[Any]
-) -> list[Mirror] | None:
+    plan: Plan, known: Sequence[Mirror | None], slots: Sequence[int], numbers: Sequence[Any]
+) -> list[Mirror]:
     """For each storage that the operation writes, if all that it reads has a mirror."""
     read = {}
-    for cell, slot in list(zip(cells, slots, strict=False))[plan.ignores_first :]:
-        if cell.mirror is None or cell.mirror.depth >= DEEPEST:
-            return None
-        read[slot] = cell.mirror
+    for mirror, slot in list(zip(known, slots, strict=False))[plan.ignores_first :]:
+        if mirror is None or mirror.depth >= DEEPEST:
+            return []
+        read[slot] = mirror
     depth = 1 + max((x.depth for x in read.values()), default=0)
     recipes = (
         functools.partial(_follow, plan, slots, numbers, read, x) for x in plan.written(slots)

@@ -15,25 +15,37 @@ import sys
 import weakref
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 
 from gingham.frontends.pytorch import private
 from gingham.frontends.pytorch.compiling.locations import Place
+from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.graph.location import Frame, is_framework
 
 MOST_SITES, MOST_NODES, NODES_SEARCHED = 100_000, 1 << 16, 8
 _place = functools.lru_cache(MOST_SITES)(Place)
 
 
+class Repeat(NamedTuple):
+    facts: list[Any]
+    plan: Plan
+    numbers: list[Any]
+
+
 class Site:
     """An operation, after a certain run of earlier ones."""
 
-    __slots__ = ("depth", "following", "heads", "lap", "place")
+    __slots__ = ("depth", "following", "heads", "lap", "numbers", "place", "plan", "repeat")
 
     def __init__(self, operator: object, place: Place, parent: Site | None) -> None:
         self.place = place
         self.following: dict[object, Site] = {}
+        self.plan: Plan | None = None
+        self.numbers: list[Any] | None = None
+        self.repeat: Repeat | None = None
+        """See `repeats`."""
         self.depth: int = parent.depth + 1 if parent else 0
         self.heads: dict[tuple[object, Place], int] = parent.heads if parent else {}
         """The trace's first operation, and its first inside a module, with the depth of their last visit."""
@@ -49,27 +61,25 @@ class Sites:
         self._roots: dict[tuple[object, Place], Site] = {}
         self._calls: dict[tuple[int, int], int] = {}
         self._count = 0
-        self._forward: list[tuple[int, Place] | None] = [None] * MOST_NODES
-        self._latest = -1
+        self.nodes: list[Any] = [None] * (2 * MOST_NODES)
+        """A ring of pairs: how many nodes autograd had made, and the site that came next."""
         self._names: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = (
             weakref.WeakKeyDictionary()
         )
 
     def after(self, parent: Site | None, operator: object) -> Site:
-        site = parent and parent.following.get(operator)
-        if site is None:
-            site = self._grow(parent, operator)
-        if (number := private.sequence_number() - 1) != self._latest:
-            self._forward[number % MOST_NODES], self._latest = (number, site.place), number
-        return site
+        return (parent and parent.following.get(operator)) or self._grow(parent, operator)
+
+    def forget(self) -> None:
+        self._roots, self._calls, self._count = {}, {}, 0
 
     def _grow(self, parent: Site | None, operator: object) -> Site:
         place = self.here()
         if parent is None and (root := self._roots.get((operator, place))):
             return root
-        if (count := self._count + 1) > MOST_SITES:
-            self._roots, self._calls, count = {}, {}, 0
-        site, self._count = Site(operator, place, parent), count
+        if self._count == MOST_SITES:
+            self.forget()
+        site, self._count = Site(operator, place, parent), self._count + 1
         if parent:
             parent.following[operator] = site
         else:
@@ -78,12 +88,12 @@ class Sites:
 
     def here(self) -> Place:
         if (node := private.running_backward_node()) is not None and not torch.is_grad_enabled():
-            number = private.sequence_number_of(node)
+            count = private.sequence_number_of(node) + 1
             # A view's node has no operation of its own, and takes its neighbour's place.
             for near in sorted(range(-NODES_SEARCHED, NODES_SEARCHED), key=abs):
-                entry = self._forward[(number + near) % MOST_NODES]
-                if entry and entry[0] == number + near:
-                    return _place(entry[1].layer, entry[1].source, entry[1].stack, node.name())
+                if self.nodes[at := 2 * ((count + near) % MOST_NODES)] == count + near:
+                    forward = self.nodes[at + 1].place
+                    return _place(forward.layer, forward.source, forward.stack, node.name())
         lines, modules, optimizer = [], [], ""
         source: tuple[Frame, ...] = ()
         frame: FrameType | None = sys._getframe()

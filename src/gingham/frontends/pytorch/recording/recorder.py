@@ -25,9 +25,10 @@ from gingham.base.errors import GinghamError
 from gingham.base.forks import is_forked
 from gingham.engine import local
 from gingham.frontends import pytorch
-from gingham.frontends.pytorch import private
+from gingham.frontends.pytorch import native, private
+from gingham.frontends.pytorch.compiling import planner
 from gingham.frontends.pytorch.compiling.plans import Plan
-from gingham.frontends.pytorch.recording import authors, exits, mirrors
+from gingham.frontends.pytorch.recording import authors, exits, mirrors, repeats
 from gingham.frontends.pytorch.recording.failures import Failures
 from gingham.frontends.pytorch.recording.places import Sites
 from gingham.frontends.pytorch.recording.runner import Runner
@@ -49,24 +50,27 @@ REENTERED = (
 class Recorder:
     def __init__(self) -> None:
         self.lock, self.sites, self.failures = threading.RLock(), Sites(), Failures()
-        self._tape, self._runner = Tape(), Runner()
+        self._tape, self._runner = Tape(self.sites.nodes), Runner()
         self._is_busy = self._is_scaling = False
         self._uploaded = 0
         """Bytes, since the tape was last looked at for that reason."""
 
-    def record(self, plan: Plan, cells: Sequence[Cell], numbers: list[Any]) -> list[Any]:
-        """Returns the new tensors."""
+    def record(
+        self, plan: Plan, cells: list[Cell], numbers: list[Any], call: repeats.Invocation | None
+    ) -> list[Any]:
+        """Returns the new tensors. Given the `call`, an equal one may later be recorded in the same way."""
         with self.lock:
             if self._is_busy:
                 raise GinghamError(REENTERED)
-            site = self.sites.after(self._tape.site, plan.operator)
+            site = self.sites.after(self._tape.site, plan.operator.full_name)
             if site.depth >= (FEWEST_GATHERED if site.lap >= SHORTEST_LAP else LONGEST_TAPE):
                 self._flush()
-                site = self.sites.after(None, plan.operator)
+                site = self.sites.after(None, plan.operator.full_name)
             for cell in cells[plan.ignores_first :]:
                 if cell.loss:
                     self.failures.require_sound(cell)
             is_guarded = plan.guards > 0 and _needs_guard(plan, cells, numbers)
+            repeats.note(site, plan, numbers, call)
             by, self._is_busy = authors.recording(), True
             try:
                 return self._tape.add(plan, cells, numbers, site, is_guarded, by, self._is_scaling)
@@ -148,15 +152,18 @@ class Recorder:
         with self.lock:
             if self._is_busy:
                 raise GinghamError(REENTERED)
-            self._is_busy = True
+            self._is_busy, withdrawn = True, len(planner.withdrawn)
             try:
                 while self._tape:
                     self.failures.run_start(self._tape, self._runner)
             finally:
                 self._is_busy = False
+                if len(planner.withdrawn) > withdrawn:  # Some site would go on repeating it.
+                    self.sites.forget()
+                    self._tape.site = None
                 if self.failures.owed:
                     exits.run_last(finish)
-            self._tape, self._uploaded = Tape(), 0
+            self._tape, self._uploaded = Tape(self.sites.nodes), 0
             self.failures.raise_owed()
 
 
@@ -174,6 +181,7 @@ def _needs_guard(plan: Plan, cells: Sequence[Cell], numbers: Sequence[Any]) -> b
 
 
 recorder = Recorder()
+native.supply(recorder=recorder, current=authors.current)
 
 
 def finish() -> None:

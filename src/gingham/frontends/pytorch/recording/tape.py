@@ -11,15 +11,16 @@ take most of a second. So its steps lie in flat lists, and it lets go of its ref
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from gingham.frontends.pytorch import native, private
 from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.traces import Trace, Work, by_step
 from gingham.frontends.pytorch.recording import mirrors
 from gingham.frontends.pytorch.recording.authors import Authorship
 from gingham.frontends.pytorch.recording.places import Site
-from gingham.frontends.pytorch.storage import Cell, new_tensor
+from gingham.frontends.pytorch.storage import Cell
 from gingham.runtime.memory import Allocation
 
 
@@ -32,23 +33,27 @@ class TapeStep(NamedTuple):
     numbers: list[Any]
 
 
-FIELDS, SWEEP = len(TapeStep._fields) - 1, 64
-_DEAD: Any = type(None)
-"""Gives None when it is called, as a reference to a dead cell does."""
+FIELDS = len(TapeStep._fields) - 1
+_add = native.function("add")
+# NoneType gives None when it is called, as a reference to a dead cell does.
+native.supply(dead=type(None), sequence_number=private.sequence_number)
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, nodes: list[Any]) -> None:
+        """It keeps those of `Sites` up to date."""
+        self._nodes = nodes
         self._fields: list[Any] = []
         """Of one step after another, but for their numbers."""
         self._numbers: list[Any] = []
         self.site: Site | None = None
+        self.by: Authorship | None = None
+        """Those of its last step."""
         self.inputs: dict[int, Allocation] = {}
         self.mark = object()
         """What its cells hold, since they must not keep its inputs alive."""
         self._cells: list[Callable[[], Any]] = []
         """Weak references, by slot."""
-        self._swept = 0
         self._written: dict[int, None] = {}
         self._scaled: set[int] = set()
 
@@ -62,13 +67,6 @@ class Tape:
         columns = self._columns()
         return list(map(TapeStep, *columns, by_step(columns[0], self._numbers)))
 
-    def _admit(self, cell: Cell) -> int:
-        cell.join(self.mark, slot := len(self._cells))
-        self._cells.append(cell.ref)
-        if cell.allocation:
-            self.inputs[slot] = cell.allocation
-        return slot
-
     def _alive(self, slots: Iterable[int]) -> dict[int, Cell]:
         """Without those that the script has dropped, or has given a whole new value."""
         refs, mark = self._cells, self.mark
@@ -77,7 +75,7 @@ class Tape:
     def add(
         self,
         plan: Plan,
-        cells: Sequence[Cell],
+        cells: list[Cell],
         numbers: list[Any],
         site: Site,
         is_guarded: bool,
@@ -85,30 +83,13 @@ class Tape:
         is_scaled: bool,
     ) -> list[Any]:
         """Returns the new tensors."""
-        mark, refs, slots = self.mark, self._cells, []
-        results: list[Any] = []
-        for cell in cells:
-            slots.append(cell.slot if cell.tape is mark else self._admit(cell))
-        for layout in plan.results:
-            if layout is None:
-                results.append(None)
-                continue
-            cell = Cell(layout.nbytes, mark, slot := len(refs))
-            results.append(new_tensor(layout, cell))
-            slots.append(slot)
-            refs.append(cell.ref)
-            self._written[slot] = None
-        if len(refs) >= (swept := self._swept) + SWEEP:
-            refs[swept:], self._swept = [x if x() else _DEAD for x in refs[swept:]], len(refs)
-        self._fields += plan, tuple(slots), site, is_guarded, by
-        self._numbers += numbers
-        self.site = site
-        if plan.writes or plan.is_mirrored or is_scaled:
-            derived = mirrors.derive(plan, cells, slots, numbers) if plan.is_mirrored else None
-            for slot in (written := plan.written(slots)):
-                self._written[slot] = None
-                refs[slot]().expect(derived.pop(0) if derived else None)
-            self._scaled.update(written if is_scaled else ())
+        known = [x.mirror for x in cells] if plan.is_mirrored else None
+        results: list[Any] = _add(self, plan, cells, numbers, site, is_guarded, by, is_scaled)
+        if known is not None:
+            slots = self._fields[1 - FIELDS]
+            derived = mirrors.derive(plan, known, slots, numbers)
+            for slot, mirror in zip(plan.written(slots), derived, strict=False):
+                self._cells[slot]().mirror = mirror
         return results
 
     def work(self) -> Work:

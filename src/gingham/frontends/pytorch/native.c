@@ -1,0 +1,253 @@
+/* The bookkeeping that every operation pays for, and that takes twice as long in Python. `native.py` says
+ * what each function takes. Which operations are recorded, and how, is decided in Python alone.
+ *
+ * After an error, the helpers pass on NULL and do nothing, so a function tests for one only as it returns. */
+#include <stddef.h>
+#include <stdint.h>
+
+#include "native.h"
+
+PythonFunctions py;
+Names name;
+Given given;
+
+static void drop(Object *x) { py.Py_DecRef(*x); }
+#define OWNED __attribute__((cleanup(drop))) Object
+#define AT(tuple, place) py.PyTuple_GetItem(tuple, place)
+#define CALL(function, ...) py.PyObject_CallFunctionObjArgs(function, ##__VA_ARGS__, NULL)
+enum { EQUAL = 2 };
+
+static Object shared(Object x) { return py.Py_IncRef(x), x; }
+static Object result(Object x) { return py.PyErr_Occurred() ? NULL : shared(x); }
+static Object get(Object x, Object field) { return x ? py.PyObject_GetAttr(x, field) : NULL; }
+static Object ask(Object x, Object method) { return x ? py.PyObject_CallMethodObjArgs(x, method, NULL) : NULL; }
+static void set(Object x, Object field, Object value) { if (x && value) py.PyObject_SetAttr(x, field, value); }
+static void push(Object list, Object x) { if (list && x) py.PyList_Append(list, x); }
+static void give(Object list, Object x) { push(list, x), py.Py_DecRef(x); }
+static Object integer(long long n) { return py.PyLong_FromLongLong(n); }
+static int has(Object x, Object field, Object value) { OWNED found = get(x, field); return found == value; }
+
+/* New tensors. DLPack is the one way in which torch makes a tensor and its storage in a single call. */
+
+enum { EXTENSION_DEVICE = 12, AT_ONCE = 64 };
+typedef struct {
+  uintptr_t address;
+  int32_t device, index, rank;
+  uint32_t type;
+  int64_t *shape, *strides;
+  uint64_t offset;
+  void *owner, *deleter;
+} ManagedTensor;
+
+static Object tensor_over(Object layout, Object cell) {
+  static ManagedTensor structures[AT_ONCE]; /* A dying tensor looks there for a deleter. */
+  static unsigned turn;
+  Object shape = AT(layout, 0), strides = AT(layout, 1), nbytes = AT(layout, 3);
+  Object code = py.PyDict_GetItem(given.dlpack_codes, AT(layout, 2));
+  int64_t axes[2][MOST_AXES], rank = py.PyObject_Size(shape);
+  set(cell, name.nbytes, nbytes);
+  if (!code || rank > MOST_AXES || !py.PyLong_AsLongLong(nbytes)) return CALL(given.make_slowly, layout, cell);
+  for (int n = 0; n < rank; n++)
+    axes[0][n] = py.PyLong_AsLongLong(AT(shape, n)), axes[1][n] = py.PyLong_AsLongLong(AT(strides, n));
+  OWNED address = CALL(given.next_address);
+  if (py.PyErr_Occurred()) return NULL;
+  ManagedTensor *own = structures + turn++ % AT_ONCE;
+  *own = (ManagedTensor){py.PyLong_AsLongLong(address), EXTENSION_DEVICE, 0, rank, py.PyLong_AsLongLong(code), axes[0], axes[1]};
+  OWNED capsule = py.PyCapsule_New(own, "dltensor", NULL);
+  OWNED tensor = capsule ? CALL(given.from_capsule, capsule) : NULL;
+  OWNED storage = ask(tensor, name.untyped_storage);
+  set(storage, name.cell, cell);
+  return result(tensor);
+}
+
+static Object new_tensor(Object _, Object layout) {
+  OWNED cell = CALL(given.cell_type);
+  return cell ? tensor_over(layout, cell) : NULL;
+}
+
+/* Adding a step to the tape */
+
+enum { SWEEP_LAG = 64 };
+
+/* The cell takes the tape's next slot, and an earlier slot lets go of its reference if that is dead. */
+static Object join(Object refs, Object mark, Object cell) {
+  intptr_t count = py.PyObject_Size(refs);
+  Object slot = integer(count);
+  OWNED ref = cell ? py.PyWeakref_NewRef(cell, NULL) : NULL;
+  set(cell, name.tape, mark), set(cell, name.slot, slot), set(cell, name.ref, ref), push(refs, ref);
+  OWNED earlier = count < SWEEP_LAG ? NULL : CALL(py.PyList_GetItem(refs, count - SWEEP_LAG));
+  if (earlier == given.none) py.PyList_SetItem(refs, count - SWEEP_LAG, shared(given.dead));
+  return slot;
+}
+
+static void note_written(Object tape, Object slot, Object is_scaled) {
+  OWNED written = get(tape, name._written);
+  OWNED scaled = is_scaled == given.yes ? get(tape, name._scaled) : NULL;
+  if (written && slot) py.PyDict_SetItem(written, slot, given.none);
+  if (scaled && slot) py.PySet_Add(scaled, slot);
+}
+
+static void extend(Object tape, Object field, Object more) {
+  OWNED list = get(tape, field);
+  if (list && more) py.Py_DecRef(py.PySequence_InPlaceConcat(list, more));
+}
+
+/* A node's site is that of the first operation after autograd has numbered it. */
+static void note_node(Object tape, Object site) {
+  static long long latest = -1;
+  OWNED number = CALL(given.sequence_number);
+  if (!number || py.PyLong_AsLongLong(number) == latest) return;
+  OWNED nodes = get(tape, name._nodes);
+  latest = py.PyLong_AsLongLong(number);
+  intptr_t place = 2 * latest % py.PyObject_Size(nodes);
+  py.PyList_SetItem(nodes, place, shared(number)), py.PyList_SetItem(nodes, place + 1, shared(site));
+}
+
+static Object add_step(Object tape, Object plan, Object cells, Object numbers, Object site, Object is_guarded, Object by, Object is_scaled) {
+  OWNED mark = get(tape, name.mark);
+  OWNED refs = get(tape, name._cells);
+  OWNED layouts = get(plan, name.results);
+  OWNED writes = get(plan, name.writes);
+  OWNED slots = py.PyList_New(0);
+  OWNED tensors = py.PyList_New(0);
+  if (py.PyErr_Occurred()) return NULL;
+  for (intptr_t n = 0, count = py.PyObject_Size(cells); n < count; n++) {
+    Object cell = py.PyList_GetItem(cells, n);
+    int is_new = !has(cell, name.tape, mark);
+    OWNED slot = is_new ? join(refs, mark, cell) : get(cell, name.slot);
+    OWNED value = is_new ? get(cell, name.allocation) : NULL;
+    OWNED inputs = value && value != given.none ? get(tape, name.inputs) : NULL;
+    if (inputs && slot) py.PyDict_SetItem(inputs, slot, value);
+    push(slots, slot);
+  }
+  for (intptr_t n = 0, count = py.PyObject_Size(layouts); n < count && !py.PyErr_Occurred(); n++) {
+    OWNED layout = py.PySequence_GetItem(layouts, n);
+    if (layout == given.none) { push(tensors, layout); continue; }
+    OWNED cell = CALL(given.cell_type);
+    OWNED slot = join(refs, mark, cell);
+    give(tensors, cell ? tensor_over(layout, cell) : NULL), push(slots, slot), note_written(tape, slot, is_scaled);
+  }
+  for (intptr_t n = 0, count = py.PyObject_Size(writes); n < count && !py.PyErr_Occurred(); n++) {
+    OWNED place = py.PySequence_GetItem(writes, n);
+    Object cell = py.PyList_GetItem(cells, py.PyLong_AsLongLong(place));
+    set(cell, name.allocation, given.none), set(cell, name.mirror, given.none), set(cell, name.loss, given.none);
+    note_written(tape, py.PyList_GetItem(slots, py.PyLong_AsLongLong(place)), is_scaled);
+  }
+  OWNED all_slots = py.PyErr_Occurred() ? NULL : py.PyList_AsTuple(slots);
+  OWNED fields = all_slots ? py.PyTuple_Pack(5, plan, all_slots, site, is_guarded, by) : NULL;
+  if (!fields) return NULL;
+  extend(tape, name._fields, fields), extend(tape, name._numbers, numbers);
+  set(tape, name.site, site), set(tape, name.by, by), note_node(tape, site);
+  return result(tensors);
+}
+
+static Object add(Object _, Object x) {
+  return add_step(AT(x, 0), AT(x, 1), AT(x, 2), AT(x, 3), AT(x, 4), AT(x, 5), AT(x, 6), AT(x, 7));
+}
+
+/* Repeating a step */
+
+/* False for what has no facts that settle a plan, such as a tensor elsewhere. */
+static int walk(Object x, Object facts, Object cells) {
+  OWNED type = py.PyObject_Type(x);
+  if (py.PyType_IsSubtype(type, given.tensor)) {
+    OWNED storage = ask(x, name.untyped_storage);
+    OWNED cell = get(storage, name.cell);
+    if (!cell) return 0;
+    push(cells, cell), push(facts, cell == py.PyList_GetItem(cells, 0) ? given.yes : given.no);
+    give(facts, get(x, name.shape)), give(facts, ask(x, name.stride)), give(facts, get(x, name.dtype));
+    give(facts, ask(x, name.storage_offset)), give(facts, ask(x, name.is_neg)), give(facts, get(cell, name.nbytes));
+    return 1;
+  }
+  push(facts, type);
+  if (type == given.list || type == given.tuple) {
+    intptr_t count = py.PyObject_Size(x);
+    give(facts, integer(count));
+    for (intptr_t n = 0; n < count; n++)
+      if (!walk(type == given.list ? py.PyList_GetItem(x, n) : AT(x, n), facts, cells)) return 0;
+  } else if (type == given.real) { /* Its bits tell -0.0 from 0.0. */
+    union { double real; long long bits; } value = {py.PyFloat_AsDouble(x)};
+    give(facts, integer(value.bits));
+  } else push(facts, x);
+  return 1;
+}
+
+static Object facts_of(Object arguments, Object options, Object cells) {
+  OWNED facts = py.PyList_New(0);
+  int is_known = facts && cells && walk(arguments, facts, cells);
+  Object key, value;
+  for (intptr_t place = 0; is_known && options && py.PyDict_Next(options, &place, &key, &value);)
+    push(facts, key), is_known = walk(value, facts, cells);
+  if (is_known) give(facts, CALL(given.default_dtype));
+  else if (py.PyErr_ExceptionMatches(given.exception)) py.PyErr_Clear();
+  return result(is_known ? facts : given.none);
+}
+
+static Object describe(Object _, Object x) {
+  OWNED cells = py.PyList_New(0);
+  return facts_of(AT(x, 0), AT(x, 1), cells);
+}
+
+/* No Python code runs while this holds the lock, so neither does a signal's handler. */
+static Object add_again(Object tape, Object parent, Object site, Object known, Object cells) {
+  OWNED by = get(given.current, name.authorship);
+  OWNED lock = get(given.recorder, name.lock);
+  OWNED is_taken = by && lock ? py.PyObject_CallMethodObjArgs(lock, name.acquire, given.no, NULL) : NULL;
+  if (is_taken != given.yes) return NULL;
+  int collects = py.PyGC_Disable();
+  int is_due = has(given.recorder, name._is_busy, given.no) && has(given.recorder, name._tape, tape)
+               && has(tape, name.site, parent) && has(tape, name.by, by);
+  for (intptr_t n = py.PyObject_Size(cells); n--;) is_due &= has(py.PyList_GetItem(cells, n), name.loss, given.none);
+  OWNED is_scaled = get(given.recorder, name._is_scaling);
+  Object tensors = is_due ? add_step(tape, AT(known, 1), cells, AT(known, 2), site, given.no, by, is_scaled) : NULL;
+  if (collects) py.PyGC_Enable();
+  Object error[3];
+  py.PyErr_Fetch(error, error + 1, error + 2);
+  py.Py_DecRef(ask(lock, name.release));
+  py.PyErr_Restore(error[0], error[1], error[2]);
+  return tensors;
+}
+
+static Object repeat(Object self, Object arguments, Object options) {
+  OWNED tape = get(given.recorder, name._tape);
+  OWNED parent = get(tape, name.site);
+  OWNED following = parent == given.none ? NULL : get(parent, name.following);
+  OWNED site = following ? shared(py.PyDict_GetItem(following, AT(self, 0))) : NULL;
+  OWNED known = get(site, name.repeat);
+  if (known && known != given.none) {
+    OWNED cells = py.PyList_New(0);
+    OWNED facts = facts_of(arguments, options, cells);
+    int is_same = facts && py.PyObject_RichCompareBool(facts, AT(known, 0), EQUAL) > 0;
+    OWNED tensors = is_same ? add_again(tape, parent, site, known, cells) : NULL;
+    OWNED pack = tensors ? get(AT(known, 1), name.pack) : NULL;
+    if (pack) return py.PyObject_Size(tensors) ? CALL(pack, tensors) : shared(AT(arguments, 0));
+  }
+  return py.PyErr_Occurred() ? NULL : py.PyObject_Call(AT(self, 1), arguments, options);
+}
+
+/* The device's type. `unwinding.py` explains. */
+
+int askers;
+char deferred[128];
+Object put_aside[3];
+
+static Object look_up_type(Object _, Object guard) {
+  if (py.PyErr_Occurred()) py.PyErr_Fetch(put_aside, put_aside + 1, put_aside + 2);
+  askers++;
+  return shared(given.answer);
+}
+
+static Object answer_type(Object _, Object nothing) {
+  askers--;
+  for (int number = 1; deferred[0] && number < 128; number++)
+    if (deferred[number]) deferred[number] = 0, py.PyErr_SetInterruptEx(number);
+  deferred[0] = 0;
+  return shared(given.device_type);
+}
+
+enum { TUPLE = 1, KEYWORDS = 2, NOTHING = 4, ONE = 8 };
+Method methods[] = {
+    {"new_tensor", new_tensor, ONE},    {"add", add, TUPLE},
+    {"describe", describe, TUPLE},      {"repeat", repeat, TUPLE | KEYWORDS},
+    {"look_up_type", look_up_type, ONE}, {"answer_type", answer_type, NOTHING},
+};
