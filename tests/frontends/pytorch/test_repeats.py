@@ -138,19 +138,19 @@ def test_threads_that_repeat_their_steps_keep_their_own_results(engine):
 
 
 def test_repeats_leak_nothing(engine):
-    def held_after(count):
-        for _ in range(count):
-            torch.cat([x.cos().mul_(0.5), x.add(x, alpha=2), x * torch.tensor(2.0)]).max(0)[
-                0
-            ].item()
+    def held_after(steps):
+        for _ in range(steps):
+            y = x
+            for _ in range(20):
+                y = torch.cat([y.cos().mul_(0.5), x.add(x, alpha=2) * torch.tensor(2.0)]).max(0)[0][
+                    None
+                ]
+            y.item()
         gc.collect()
-        return (
-            sys.getallocatedblocks(),
-            sys.getrefcount(x),
-            sys.getrefcount(x.untyped_storage().cell),
-        )
+        cell = x.untyped_storage().cell
+        return sys.getallocatedblocks(), sys.getrefcount(x), sys.getrefcount(cell)
 
-    x = torch.ones(3).cuda()
-    early, late = held_after(900), held_after(400)
-    assert late[0] - early[0] < 200
+    x = torch.ones(1).cuda()
+    early, late = held_after(40), held_after(100)
+    assert late[0] - early[0] < 1000  # One block from any of these operations would make 2,000.
     assert late[1:] == early[1:]

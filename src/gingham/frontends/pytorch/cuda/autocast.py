@@ -64,11 +64,8 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
     ):
         for name in names.split():
             for overload in private.functional_overloads(name):
-                aten.impl(
-                    overload,
-                    functools.partial(_kernel, private.caller_of(overload), choose),
-                    private.AUTOCAST_KEY,
-                )
+                kernel = functools.partial(_kernel, private.caller_of(overload), choose)
+                aten.impl(overload, kernel, private.AUTOCAST_KEY)
     _rename_devices()
     _watch_scalers()
 
