@@ -239,3 +239,9 @@ def test_short_attention_and_classifiers_keep_their_scores():
     shapes = (jax.ShapeDtypeStruct((n, 128), BF16) for n in (32768, 32000))
     classifier = program_for(lambda x, w: jax.nn.log_softmax(x @ w.T), *shapes)
     assert not any(x.scores for x in parts_of(short) + parts_of(classifier))
+
+
+def test_a_vision_transformers_odd_length_is_fused():
+    program = program_for(attend, *[jax.ShapeDtypeStruct((64, 197, 6, 64), BF16)] * 3)
+    assert any(x.scores for x in parts_of(program))
+    assert max(program.scratch) < 64 * 6 * 197 * 197 * 2

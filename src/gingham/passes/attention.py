@@ -44,7 +44,7 @@ from gingham.passes.storing import cost
 from gingham.passes.tiles import typical_product
 from gingham.passes.weights import Space, TangledError, Weights
 
-SHORTEST, LINES_PER_TERM = 256, 2
+SHORTEST, LINES_PER_TERM = 128, 2
 """The least rows and columns of a product: outright, and for each of its terms."""
 FEWEST_ROWS = 16
 MOVES = Elementwise("convert"), Elementwise("select")
