@@ -136,8 +136,9 @@ def _table(name: str, program: ProgramTimes, ceilings: Ceilings) -> Table:
         f"{1e3 * program.host_seconds / calls:.3f} ms on the host for "
         f"{sum(x.launches for x in kernels) // calls} launches"
     )
+    on_units = "".join(f", {n / 1e9:,.0f} in {x}" for x, n in ceilings.on_units.items())
     caption = (
-        f"Measured ceilings: {ceilings.flops / 1e9:,.0f} GFLOP/s and "
+        f"Measured ceilings: {ceilings.flops / 1e9:,.0f} GFLOP/s{on_units} and "
         f"{ceilings.bandwidth / 1e9:,.0f} GB/s."
     )
     table = Table("kernel", "layer", title=Text(printable(title)), caption=caption, box=None)
@@ -155,7 +156,7 @@ def _table(name: str, program: ProgramTimes, ceilings: Ceilings) -> Table:
             f"{kernel.seconds / program.device_seconds:.0%}",
             f"{flops / 1e9:,.0f}",
             f"{bandwidth / 1e9:,.0f}",
-            f"{max(flops / ceilings.flops, bandwidth / ceilings.bandwidth):.0%}",
+            f"{max(flops / ceilings.flops_for(kernel.fragment), bandwidth / ceilings.bandwidth):.0%}",
         )
     if rest := kernels[ROWS:]:
         seconds, launches = sum(x.seconds for x in rest), sum(x.launches for x in rest)
