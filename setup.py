@@ -72,6 +72,8 @@ def build_dll(sources: list[str], library: Path) -> None:
 
 def build_for_unix(sources: list[str], library: Path) -> None:
     options = "-shared", "-fPIC", "-O2", "-s", "-o", library, *sources
+    if SUFFIX == ".so":  # Or another library's variable of the same name could stand in for ours.
+        options += ("-Wl,-Bsymbolic",)
     if importlib.util.find_spec("ziglang"):
         zig("cc", "-target", TARGET, "-mcpu=baseline", *options)
     else:  # As distributions build.

@@ -117,6 +117,7 @@ def test_an_error_stays_with_its_thread(engine):
     x = torch.arange(3.0).cuda()
     with ThreadPoolExecutor(1) as other:
         other.submit(lambda: x[computed("cuda", 5)]).result()
+        torch.cuda.synchronize()  # This thread is the one to find it.
         assert x[computed("cuda", 1)].item() == 1
         with pytest.raises(IndexError):
             other.submit(x.tolist).result()

@@ -1,10 +1,12 @@
 """Steps that repeat the last are recorded in C. Whatever differs must still be noticed."""
 
 import gc
+import itertools
 import math
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -154,3 +156,23 @@ def test_repeats_leak_nothing(engine):
     early, late = map(held_after, (40, 100))  # From one place, or each would have its own sites.
     assert late[0] - early[0] < 200
     assert late[1:] == early[1:]
+
+
+def test_threads_that_take_turns_share_one_program_and_see_each_others_values(engine):
+    def step(turns):
+        a, b = (torch.full((3,), float(n)).cuda() for n in (1, 2))
+        steps = [lambda x: x + 1, lambda x: x * 2, lambda x: x - 3]
+        values, rest = [a, b], [iter(steps), iter(steps)]
+        for n in turns:
+            values[n] = pools[n].submit(next(rest[n]), values[n]).result()
+        return [pool.submit(x.tolist).result()[0] for pool, x in zip(pools, values, strict=True)]
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        pools = first, second
+        assert [step(x) for x in set(itertools.permutations([0, 1] * 3))] == [[1, 3]] * 20
+        assert len(engine.loaded) <= 2
+        x = torch.zeros(3).cuda()
+        for count in range(1, 6):
+            for pool in (first, second, first):
+                pool.submit(lambda: (torch.ones(2).cuda().cos(), x.add_(1))).result()
+            assert x.tolist() == [3 * count] * 3

@@ -188,6 +188,12 @@ static Object describe(Object _, Object x) {
   return facts_of(AT(x, 0), AT(x, 1), cells);
 }
 
+/* Its value is neither lost, nor still to come from another thread's tape. */
+static int is_at_hand(Object cell, Object mark) {
+  return has(cell, name.loss, given.none)
+         && (has(cell, name.tape, mark) || !has(cell, name.allocation, given.none) || has(cell, name.tape, given.none));
+}
+
 /* No Python code runs while this holds the lock, so neither does a signal's handler. */
 static Object add_again(Object tape, Object parent, Object site, Object known, Object cells) {
   OWNED by = get(given.current, name.authorship);
@@ -197,12 +203,17 @@ static Object add_again(Object tape, Object parent, Object site, Object known, O
   int collects = py.PyGC_Disable();
   int is_due = has(given.recorder, name._is_busy, given.no) && has(given.recorder, name._tape, tape)
                && has(tape, name.site, parent) && has(tape, name.by, by);
-  for (intptr_t n = py.PyObject_Size(cells); n--;) is_due &= has(py.PyList_GetItem(cells, n), name.loss, given.none);
+  OWNED mark = get(tape, name.mark);
+  for (intptr_t n = py.PyObject_Size(cells); n--;) is_due &= is_at_hand(py.PyList_GetItem(cells, n), mark);
   OWNED is_scaled = get(given.recorder, name._is_scaling);
-  Object tensors = is_due ? add_step(tape, AT(known, 1), cells, AT(known, 2), site, given.no, by, is_scaled) : NULL;
+  Object tensors = NULL, error[3];
+  if (is_due) {
+    set(given.recorder, name._is_busy, given.yes);
+    tensors = add_step(tape, AT(known, 1), cells, AT(known, 2), site, given.no, by, is_scaled);
+  }
   if (collects) py.PyGC_Enable();
-  Object error[3];
   py.PyErr_Fetch(error, error + 1, error + 2);
+  if (is_due) set(given.recorder, name._is_busy, given.no);
   py.Py_DecRef(ask(lock, name.release));
   py.PyErr_Restore(error[0], error[1], error[2]);
   return tensors;

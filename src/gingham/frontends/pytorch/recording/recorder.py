@@ -11,13 +11,16 @@ alive. So it runs
 - when it is very long, or holds much memory that the script has let go.
 
 The device then works while the next tape is recorded.
+
+Each thread has a tape of its own, or its programs would depend on when the threads were switched. One that
+needs a value from another's tape runs that first.
 """
 
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gingham.base import files
@@ -41,6 +44,8 @@ SHORTEST_LAP, FEWEST_GATHERED, LONGEST_TAPE = 16, 64, 4096
 """Operations in one turn of a loop, and in one program. A shorter loop is probably over a model's weights."""
 MOST_DEAD_BYTES, DEAD_SHARE = 256 << 20, 16
 """Of batches that the script has dropped, and one part in so many of the device's memory."""
+MOST_TAPES = 64
+"""Threads may end without reading what they have recorded."""
 REENTERED = (
     "A tensor was used in the midst of gingham's own work, as by a finalizer or after a second "
     "Ctrl-C. Set a flag there, and use the tensor in the main program."
@@ -51,6 +56,8 @@ class Recorder:
     def __init__(self) -> None:
         self.lock, self.sites, self.failures = threading.RLock(), Sites(), Failures()
         self._tape, self._runner = Tape(self.sites.nodes), Runner()
+        self._tapes: dict[int, Tape] = {}
+        """By thread. `_tape` is the latest to be used, on which steps may be repeated."""
         self._is_busy = self._is_scaling = False
         self._uploaded = 0
         """Bytes, since the tape was last looked at for that reason."""
@@ -62,10 +69,12 @@ class Recorder:
         with self.lock:
             if self._is_busy:
                 raise GinghamError(REENTERED)
-            site = self.sites.after(self._tape.site, plan.operator.full_name)
+            if len(self._tapes) > (threading.get_ident() in self._tapes):
+                self._await_other_threads(cells)
+            site = self.sites.after(self._own_tape().site, plan.operator.full_name)
             if site.depth >= (FEWEST_GATHERED if site.lap >= SHORTEST_LAP else LONGEST_TAPE):
                 self._flush()
-                site = self.sites.after(None, plan.operator.full_name)
+                site = self.sites.after(self._own_tape().site, plan.operator.full_name)
             for cell in cells[plan.ignores_first :]:
                 if cell.loss:
                     self.failures.require_sound(cell)
@@ -76,6 +85,21 @@ class Recorder:
                 return self._tape.add(plan, cells, numbers, site, is_guarded, by, self._is_scaling)
             finally:
                 self._is_busy = False
+
+    def _own_tape(self) -> Tape:
+        if (own := threading.get_ident()) not in self._tapes:
+            self._tapes[own] = Tape(self.sites.nodes)
+        self._tape = self._tapes[own]
+        return self._tape
+
+    def _await_other_threads(self, cells: Sequence[Cell]) -> None:
+        awaited = self._tapes if len(self._tapes) > MOST_TAPES else self._writers_of(cells)
+        if others := [x for x in awaited if x != threading.get_ident()]:
+            self._flush(others)
+
+    def _writers_of(self, cells: Sequence[Cell]) -> list[int]:
+        marks = {x.tape for x in cells if x.allocation is None}
+        return [thread for thread, x in self._tapes.items() if x.mark in marks]
 
     def note_scaling(self, is_scaling: bool) -> None:
         """While a loss scaler is at work, it deals with any overflow."""
@@ -94,8 +118,8 @@ class Recorder:
     def value_of(self, cell: Cell) -> Allocation | None:
         """For reading. None if it has never been given one."""
         with self.lock:
-            if cell.allocation is None and cell.tape is self._tape.mark:
-                self._flush()
+            if cell.allocation is None and (writers := self._writers_of([cell])):
+                self._flush(writers)
             self.failures.require_sound(cell)
             return cell.allocation
 
@@ -125,45 +149,49 @@ class Recorder:
             self._uploaded += nbytes
             if self._uploaded > most:
                 self._uploaded = 0
-                if self._tape.dead_bytes() > most // 2:
+                if self._own_tape().dead_bytes() > most // 2:
                     self._flush()
 
     def release_memory(self) -> None:
         """For when it is short, or is to be counted."""
-        self._flush()
+        self._flush(self._tapes)
 
     @holding
     def synchronize(self) -> None:
         with self.lock:
-            self._flush()
+            self._flush(self._tapes)
             if local.opened:
                 interruptible(local.engine().settle)()
 
     def finish(self) -> None:
         """What nobody has read matters only if it holds an error, whichever thread's."""
         with self.lock:
-            if any(x.is_guarded for x in self._tape.steps()):
-                self._flush()
+            if any(x.is_guarded for tape in self._tapes.values() for x in tape.steps()):
+                self._flush(self._tapes)
             self.failures.raise_any()
 
     @holding
-    def _flush(self) -> None:
-        """Starts all that has been recorded. After Ctrl-C, the rest is still there to be run."""
+    def _flush(self, threads: Iterable[int] | None = None) -> None:
+        """Starts all that they have recorded, or else this one. After Ctrl-C, the rest is still to be run."""
         with self.lock:
             if self._is_busy:
                 raise GinghamError(REENTERED)
             self._is_busy, withdrawn = True, len(planner.withdrawn)
             try:
-                while self._tape:
-                    self.failures.run_start(self._tape, self._runner)
+                for thread in [threading.get_ident()] if threads is None else list(threads):
+                    while tape := self._tapes.get(thread):
+                        tape.site = None
+                        self.failures.run_start(tape, self._runner)
+                    self._tapes.pop(thread, None)
             finally:
                 self._is_busy = False
                 if len(planner.withdrawn) > withdrawn:  # Some site would go on repeating it.
                     self.sites.forget()
-                    self._tape.site = None
+                    for tape in self._tapes.values():
+                        tape.site = None
                 if self.failures.owed:
                     exits.run_last(finish)
-            self._tape, self._uploaded = Tape(self.sites.nodes), 0
+            self._uploaded = 0
             self.failures.raise_owed()
 
 
