@@ -154,7 +154,7 @@ def test_repeats_leak_nothing(engine):
 
     x = torch.ones(1).cuda()
     early, late = map(held_after, (40, 100))  # From one place, or each would have its own sites.
-    assert late[0] - early[0] < 200
+    assert late[0] - early[0] < 1000  # One block from any of these operations would make 2,000.
     assert late[1:] == early[1:]
 
 
