@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gingham.frontends.pytorch.compiling import planner
+from gingham.frontends.pytorch.recording import repeats
 from gingham.frontends.pytorch.recording.recorder import recorder
 from tests.helpers.torch_harness import assert_agrees, random_view, using_torch
 
@@ -176,3 +177,9 @@ def test_threads_that_take_turns_share_one_program_and_see_each_others_values(en
             for pool in (first, second, first):
                 pool.submit(lambda: (torch.ones(2).cuda().cos(), x.add_(1))).result()
             assert x.tolist() == [3 * count] * 3
+
+
+def test_a_finalizer_that_reads_just_before_a_step_is_added_loses_nothing(engine, monkeypatch):
+    x = torch.ones(3).cuda() * 2
+    monkeypatch.setattr(repeats, "note", lambda *_: x.tolist())
+    assert (x + 1).tolist() == [3, 3, 3]

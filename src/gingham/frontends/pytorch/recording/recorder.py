@@ -82,7 +82,8 @@ class Recorder:
             repeats.note(site, plan, numbers, call)
             by, self._is_busy = authors.recording(), True
             try:
-                return self._tape.add(plan, cells, numbers, site, is_guarded, by, self._is_scaling)
+                tape = self._own_tape()  # A finalizer may have run the one above.
+                return tape.add(plan, cells, numbers, site, is_guarded, by, self._is_scaling)
             finally:
                 self._is_busy = False
 
