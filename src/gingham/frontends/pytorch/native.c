@@ -1,5 +1,5 @@
-/* The bookkeeping that every operation pays for, and that takes twice as long in Python. `native.py` says
- * what each function takes. Which operations are recorded, and how, is decided in Python alone.
+/* The bookkeeping that every operation pays for. `native.py` says what each function takes.
+ * Which operations are recorded, and how, is decided in Python alone.
  *
  * After an error, the helpers pass on NULL and do nothing, so a function tests for one only as it returns. */
 #include <stddef.h>

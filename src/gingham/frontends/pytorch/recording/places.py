@@ -29,6 +29,8 @@ _place = functools.lru_cache(MOST_SITES)(Place)
 
 
 class Repeat(NamedTuple):
+    """In one piece, since another thread may change its site while a call is compared with it."""
+
     facts: list[Any]
     plan: Plan
     numbers: list[Any]

@@ -22,6 +22,6 @@ def in_front_of(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 def note(site: Site, plan: Plan, numbers: list[Any], call: Invocation | None) -> None:
     """Of a step that Python has recorded. There is no `call` if more than its facts has had a say."""
-    is_again = call and site.plan is plan and site.numbers == numbers
+    is_again = site.plan is plan and site.numbers == numbers
     facts = _describe(*call) if call and is_again and plan.is_repeatable else None
     site.plan, site.numbers, site.repeat = plan, numbers, facts and Repeat(facts, plan, numbers)
