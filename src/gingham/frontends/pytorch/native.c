@@ -27,17 +27,10 @@ static void give(Object list, Object x) { push(list, x), py.Py_DecRef(x); }
 static Object integer(long long n) { return py.PyLong_FromLongLong(n); }
 static int has(Object x, Object field, Object value) { OWNED found = get(x, field); return found == value; }
 
-/* New tensors. DLPack is the one way in which torch makes a tensor and its storage in a single call. */
+/* New tensors. DLPack is the one way in which torch makes a tensor and its storage, or tells a layout, in one call. */
 
-enum { EXTENSION_DEVICE = 12, AT_ONCE = 64 };
-typedef struct {
-  uintptr_t address;
-  int32_t device, index, rank;
-  uint32_t type;
-  int64_t *shape, *strides;
-  uint64_t offset;
-  void *owner, *deleter;
-} ManagedTensor;
+enum { EXTENSION_DEVICE = 12, COMPLEX = 5, AT_ONCE = 64 };
+Exchange *exchange;
 
 static Object tensor_over(Object layout, Object cell) {
   static ManagedTensor structures[AT_ONCE]; /* A dying tensor looks there for a deleter. */
@@ -52,9 +45,10 @@ static Object tensor_over(Object layout, Object cell) {
   OWNED address = CALL(given.next_address);
   if (py.PyErr_Occurred()) return NULL;
   ManagedTensor *own = structures + turn++ % AT_ONCE;
-  *own = (ManagedTensor){py.PyLong_AsLongLong(address), EXTENSION_DEVICE, 0, rank, py.PyLong_AsLongLong(code), axes[0], axes[1]};
-  OWNED capsule = py.PyCapsule_New(own, "dltensor", NULL);
-  OWNED tensor = capsule ? CALL(given.from_capsule, capsule) : NULL;
+  own->version[0] = 1;
+  own->plain = (PlainTensor){py.PyLong_AsLongLong(address), EXTENSION_DEVICE, 0, rank, py.PyLong_AsLongLong(code), axes[0], axes[1]};
+  OWNED tensor = NULL;
+  exchange->to_python(own, &tensor);
   OWNED storage = ask(tensor, name.untyped_storage);
   set(storage, name.cell, cell);
   return result(tensor);
@@ -147,46 +141,66 @@ static Object add(Object _, Object x) {
 
 /* Repeating a step */
 
-/* False for what has no facts that settle a plan, such as a tensor elsewhere. */
-static int walk(Object x, Object facts, Object cells) {
-  OWNED type = py.PyObject_Type(x);
-  if (py.PyType_IsSubtype(type, given.tensor)) {
-    OWNED storage = ask(x, name.untyped_storage);
-    OWNED cell = get(storage, name.cell);
-    if (!cell) return 0;
-    push(cells, cell), push(facts, cell == py.PyList_GetItem(cells, 0) ? given.yes : given.no);
-    give(facts, get(x, name.shape)), give(facts, ask(x, name.stride)), give(facts, get(x, name.dtype));
-    give(facts, ask(x, name.storage_offset)), give(facts, ask(x, name.is_neg)), give(facts, get(cell, name.nbytes));
-    return 1;
+typedef struct { int64_t *words; size_t count, room; } Facts;
+
+static void state(Facts *facts, int64_t word) {
+  if (facts->count == facts->room) {
+    int64_t *more = py.PyMem_Realloc(facts->words, sizeof word * (2 * facts->room + 64));
+    if (!more) return (void)py.PyErr_NoMemory();
+    facts->words = more, facts->room = 2 * facts->room + 64;
   }
-  push(facts, type);
+  facts->words[facts->count++] = word;
+}
+
+static void state_number(Facts *facts, Object number) {
+  if (number) state(facts, py.PyLong_AsLongLong(number)), py.Py_DecRef(number);
+}
+
+static int walk_tensor(Object x, Facts *facts, Object cells) {
+  PlainTensor plain;
+  OWNED storage = ask(x, name.untyped_storage);
+  OWNED cell = get(storage, name.cell);
+  if (!cell || exchange->from_python(x, &plain) || (uint8_t)plain.type == COMPLEX) return 0;
+  push(cells, cell), state(facts, plain.rank << 1 | (cell == py.PyList_GetItem(cells, 0))), state(facts, plain.type);
+  for (int n = 0; n < plain.rank; n++) state(facts, plain.shape[n]), state(facts, plain.strides[n]);
+  state_number(facts, ask(x, name.storage_offset)), state_number(facts, ask(x, name.is_neg));
+  return state_number(facts, get(cell, name.nbytes)), 1;
+}
+
+/* False for what has no facts that settle a plan, such as a tensor elsewhere. */
+static int walk(Object x, Facts *facts, Object cells) {
+  OWNED type = py.PyObject_Type(x);
+  if (py.PyType_IsSubtype(type, given.tensor)) return walk_tensor(x, facts, cells) && !py.PyErr_Occurred();
+  state(facts, (intptr_t)type);
   if (type == given.list || type == given.tuple) {
     intptr_t count = py.PyObject_Size(x);
-    give(facts, integer(count));
+    state(facts, count);
     for (intptr_t n = 0; n < count; n++)
       if (!walk(type == given.list ? py.PyList_GetItem(x, n) : AT(x, n), facts, cells)) return 0;
   } else if (type == given.real) { /* Its bits tell -0.0 from 0.0. */
-    union { double real; long long bits; } value = {py.PyFloat_AsDouble(x)};
-    give(facts, integer(value.bits));
-  } else push(facts, x);
-  return 1;
+    union { double real; int64_t bits; } value = {py.PyFloat_AsDouble(x)};
+    state(facts, value.bits);
+  } else if (type == given.whole) state(facts, py.PyLong_AsLongLong(x));
+  else if (py.PySet_Contains(given.known_by_hash, type) > 0) state(facts, py.PyObject_Hash(x));
+  else return 0;
+  return !py.PyErr_Occurred();
 }
 
-static Object facts_of(Object arguments, Object options, Object cells) {
-  OWNED facts = py.PyList_New(0);
-  int is_known = facts && cells && walk(arguments, facts, cells);
+static Object facts_of(Object operator, Object arguments, Object options, Object cells) {
+  Facts facts = {0};
+  int is_known = cells && walk(operator, &facts, cells) && walk(arguments, &facts, cells);
   Object key, value;
   for (intptr_t place = 0; is_known && options && py.PyDict_Next(options, &place, &key, &value);)
-    push(facts, key), is_known = walk(value, facts, cells);
-  if (is_known) give(facts, CALL(given.default_dtype));
-  else if (py.PyErr_ExceptionMatches(given.exception)) py.PyErr_Clear();
-  return result(is_known ? facts : given.none);
+    is_known = walk(key, &facts, cells) && walk(value, &facts, cells);
+  OWNED dtype = is_known ? CALL(given.default_dtype) : NULL;
+  state(&facts, (intptr_t)dtype);
+  OWNED bytes = dtype ? py.PyBytes_FromStringAndSize((char *)facts.words, sizeof *facts.words * facts.count) : NULL;
+  py.PyMem_Free(facts.words);
+  if (!bytes && py.PyErr_ExceptionMatches(given.exception)) py.PyErr_Clear();
+  return result(bytes ? bytes : given.none);
 }
 
-static Object describe(Object _, Object x) {
-  OWNED cells = py.PyList_New(0);
-  return facts_of(AT(x, 0), AT(x, 1), cells);
-}
+static Object describe(Object _, Object x) { return facts_of(AT(x, 0), AT(x, 1), AT(x, 2), AT(x, 3)); }
 
 /* Its value is neither lost, nor still to come from another thread's tape. */
 static int is_at_hand(Object cell, Object mark) {
@@ -219,17 +233,26 @@ static Object add_again(Object tape, Object parent, Object site, Object known, O
   return tensors;
 }
 
+/* The site's own, or else that of an equal call earlier on the tape. */
+static Object repeat_for(Object facts, Object tape, Object site, Object usual) {
+  if (!facts || facts == given.none) return NULL;
+  if (py.PyObject_RichCompareBool(facts, AT(usual, 0), EQUAL) > 0) return shared(usual);
+  OWNED seen = get(tape, name.seen);
+  Object found = seen ? shared(py.PyDict_GetItem(seen, facts)) : NULL;
+  return set(site, name.repeat, found), found;
+}
+
 static Object repeat(Object self, Object arguments, Object options) {
   OWNED tape = get(given.recorder, name._tape);
   OWNED parent = get(tape, name.site);
   OWNED following = parent == given.none ? NULL : get(parent, name.following);
   OWNED site = following ? shared(py.PyDict_GetItem(following, AT(self, 0))) : NULL;
-  OWNED known = get(site, name.repeat);
-  if (known && known != given.none) {
+  OWNED usual = get(site, name.repeat);
+  if (usual && usual != given.none) {
     OWNED cells = py.PyList_New(0);
-    OWNED facts = facts_of(arguments, options, cells);
-    int is_same = facts && py.PyObject_RichCompareBool(facts, AT(known, 0), EQUAL) > 0;
-    OWNED tensors = is_same ? add_again(tape, parent, site, known, cells) : NULL;
+    OWNED facts = facts_of(AT(self, 0), arguments, options, cells);
+    OWNED known = repeat_for(facts, tape, site, usual);
+    OWNED tensors = known ? add_again(tape, parent, site, known, cells) : NULL;
     OWNED pack = tensors ? get(AT(known, 1), name.pack) : NULL;
     if (pack) return py.PyObject_Size(tensors) ? CALL(pack, tensors) : shared(AT(arguments, 0));
   }

@@ -29,10 +29,15 @@ typedef struct {
   int (*PyDict_Next)(Object dict, intptr_t *place, Object *key, Object *value);
   int (*PySet_Add)(Object set, Object x);
   Object (*PyLong_FromLongLong)(long long n);
+  int (*PySet_Contains)(Object set, Object x);
+  intptr_t (*PyObject_Hash)(Object x);
   long long (*PyLong_AsLongLong)(Object n);
   double (*PyFloat_AsDouble)(Object x);
   Object (*PyWeakref_NewRef)(Object x, Object callback);
-  Object (*PyCapsule_New)(void *pointer, const char *name, void *destructor);
+  Object (*PyBytes_FromStringAndSize)(const char *bytes, intptr_t count);
+  void *(*PyMem_Realloc)(void *memory, size_t size);
+  void (*PyMem_Free)(void *memory);
+  Object (*PyErr_NoMemory)(void);
   int (*PyGC_Disable)(void);
   int (*PyGC_Enable)(void);
   Object (*PyErr_Occurred)(void);
@@ -44,19 +49,36 @@ typedef struct {
 } PythonFunctions;
 extern PythonFunctions py;
 
+/* DLPack's structures, and the table of functions that it has each framework offer. */
+typedef struct {
+  uintptr_t address;
+  int32_t device, index, rank;
+  uint32_t type;
+  int64_t *shape, *strides;
+  uint64_t offset;
+} PlainTensor;
+typedef struct { uint32_t version[2]; void *owner, *deleter; uint64_t flags; PlainTensor plain; } ManagedTensor;
+typedef struct {
+  uint32_t version[2];
+  void *older, *allocate, *share;
+  int (*to_python)(ManagedTensor *tensor, Object *made);
+  int (*from_python)(Object x, PlainTensor *found);
+} Exchange;
+extern Exchange *exchange;
+
 /* Each is its own name as a string. */
 typedef struct {
-  Object untyped_storage, cell, shape, stride, dtype, storage_offset, is_neg;
+  Object untyped_storage, cell, storage_offset, is_neg;
   Object nbytes, allocation, tape, slot, loss, mirror, ref, results, writes, pack;
-  Object mark, inputs, site, by, _cells, _written, _scaled, _fields, _numbers, _nodes, following, repeat;
+  Object mark, inputs, site, by, _cells, _written, _scaled, _fields, _numbers, _nodes, following, repeat, seen;
   Object lock, acquire, release, _tape, _is_busy, _is_scaling, authorship;
 } Names;
 extern Names name;
 
 /* The modules that use a function supply what it needs. */
 typedef struct {
-  Object none, no, yes, list, tuple, real, exception, tensor;
-  Object dlpack_codes, next_address, from_capsule, make_slowly;
+  Object none, no, yes, list, tuple, real, whole, known_by_hash, exception, tensor;
+  Object dlpack_codes, next_address, make_slowly;
   Object cell_type, dead, sequence_number, default_dtype, recorder, current;
   Object device_type, answer;
 } Given;

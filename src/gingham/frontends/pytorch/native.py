@@ -2,7 +2,7 @@
 
 new_tensor(layout)            A tensor with a cell of its own
 add(tape, plan, cells, ...)   The body of `Tape.add`
-describe(arguments, options)  A call's facts: all that its plan and numbers depend on. None if unknown.
+describe(name, arguments, ...) A call's facts as bytes, or None. It adds to a list of cells.
 repeat                        Stands in front of a kernel. See `recording/repeats.py`.
 look_up_type, answer_type     See `unwinding.py`
 """
@@ -43,5 +43,22 @@ def supply(**values: object) -> None:
 
 
 _fill(lib.name, {x: sys.intern(x) for x, _ in ffi.typeof(lib.name).fields})
-supply(none=None, no=False, yes=True, list=list, tuple=tuple, real=float)
+supply(none=None, no=False, yes=True, list=list, tuple=tuple, real=float, whole=int)
 supply(exception=Exception, tensor=torch.Tensor, default_dtype=torch.get_default_dtype)
+supply(
+    known_by_hash={
+        type(None),
+        bool,
+        str,
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+    }
+)
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+lib.exchange = ffi.cast(
+    "Exchange *", _pointer_in(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+)

@@ -46,7 +46,7 @@ tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_l
 DeviceContext = torch.utils._device.DeviceContext
 TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_autocast_dtype
 memory_format_of = torch._prims_common.suggest_memory_format
-from_capsule = _C._from_dlpack
+is_profiling = _C._autograd._profiler_enabled
 require = torch._assert_async
 indices_of, values_of = Tensor._indices, Tensor._values
 
@@ -197,8 +197,35 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
+# Autograd's compiler
+
+
+@contextlib.contextmanager
+def backward_compiler(compiler: Callable[[], object]) -> Iterator[None]:
+    """For every thread."""
+    before = _compiled_autograd.set_autograd_compiler(compiler, False)
+    try:
+        yield
+    finally:
+        _compiled_autograd.set_autograd_compiler(*before)
+
+
+def bind_backward_function(*arguments: Any) -> Any:
+    """Torch offers each only once, and its own compiler may want it later."""
+    return importlib.import_module("torch._dynamo.compiled_autograd").ops.add(*arguments)
+
+
+def function_of(context: Any) -> Any:
+    return context._forward_cls
+
+
+_compiled_autograd = _C._dynamo.compiled_autograd
+forget_backward_graphs = _compiled_autograd.clear_cache
+
+
 # Functions that are replaced
 
+RUN_BACKWARD = "_engine_run_backward"
 ADAM_FOR_LISTS, DEFAULT_FORM = "_multi_tensor_adam", "_default_to_fused_or_foreach"
 group_by_type = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 foreach_add_ = torch._foreach_add_

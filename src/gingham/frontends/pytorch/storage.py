@@ -157,7 +157,7 @@ def _without_dlpack(layout: Layout, cell: Cell) -> Tensor:
 
 
 native.supply(cell_type=Cell, next_address=_addresses.__next__, dlpack_codes=DLPACK_CODES)
-native.supply(from_capsule=private.from_capsule, make_slowly=_without_dlpack)
+native.supply(make_slowly=_without_dlpack)
 new_tensor: Callable[[Layout], Tensor] = native.function("new_tensor")
 
 

@@ -19,6 +19,9 @@ class Place:
     """Autograd's, in the backward pass."""
     is_optimizer: bool = False
 
+    def has_name_of(self, other: "Place") -> bool:
+        return (self.layer, self.source, self.node) == (other.layer, other.source, other.node)
+
     def __str__(self) -> str:
         return "".join(f"{x.file}:{x.line}" for x in self.source)
 

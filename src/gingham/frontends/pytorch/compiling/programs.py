@@ -96,6 +96,9 @@ class CompiledTrace:
         """
         if executable := self._loaded.get(places):
             return executable
+        for known, executable in list(self._loaded.items()):  # Reached through other callers.
+            if all(map(Place.has_name_of, known, places)):
+                return self._loaded.setdefault(places, executable)
         engine, ending = local.engine(), next((f" up to {x}" for x in places[::-1] if x.source), "")
         side = self._program.side.relocated(functools.partial(relocated, places=places))
         program = dataclasses.replace(self._program, name=f"the work{ending}", side=side)

@@ -15,6 +15,7 @@ from gingham.frontends.pytorch.operators.own import (
     plain_gradients,
 )
 from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.recording.surveys import Layer
 from gingham.frontends.pytorch.storage import is_ours
 
 OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? keep, float gain, bool is_causal, float scale"
@@ -84,20 +85,22 @@ def attention_backward(g: Tensor, result: Tensor, *operands: Any) -> tuple[Tenso
     return tuple(map(Tensor.copy_, _gradients_like(g, result, *operands), found))
 
 
-class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
+class _FusedAttention(Layer):
     @staticmethod
     def forward(
         context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any
     ) -> Tensor:
-        context.options = (random.new_key() if options[0] else 0), *options
-        result = operators.attention(q, k, v, mask, *_with_dropout(q, k, *context.options))
+        context.key, context.settings = random.new_key() if options[0] else 0, options
+        result = operators.attention(
+            q, k, v, mask, *_with_dropout(q, k, context.key, *context.settings)
+        )
         context.save_for_backward(result, q, k, v, mask)
         return result
 
     @staticmethod
     def backward(context: Any, g: Tensor) -> Sequence[Tensor | None]:
         _, q, k, v, mask = saved = context.saved_tensors
-        rest = _with_dropout(q, k, *context.options)
+        rest = _with_dropout(q, k, context.key, *context.settings)
         if is_first_order(g):
             return *operators.attention_backward(g, *saved, *rest), *[None] * 4
         return *plain_gradients(lambda *x: _plainly(*x, mask, *rest), (q, k, v), [g]), *[None] * 4

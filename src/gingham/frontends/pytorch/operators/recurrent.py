@@ -19,6 +19,7 @@ from gingham.frontends.pytorch.operators.own import (
     plain_gradients,
 )
 from gingham.frontends.pytorch.private import Tensor
+from gingham.frontends.pytorch.recording.surveys import Layer
 
 aten = torch.ops.aten
 MODES = "lstm", "gru", "rnn_tanh", "rnn_relu"
@@ -118,7 +119,7 @@ def recurrence_backward(
     return [*(x.contiguous() for x in later), *results[len(last) :]]
 
 
-class _Recurrence(torch.autograd.Function):  # type: ignore[misc]
+class _Recurrence(Layer):
     @staticmethod
     def forward(
         context: Any,
@@ -130,7 +131,7 @@ class _Recurrence(torch.autograd.Function):  # type: ignore[misc]
         *start: Tensor,
     ) -> Tensors:
         own, *states = operators.recurrence(mode, given, start, weight, bias, active)
-        context.mode = mode
+        context.key, context.settings = 0, mode
         context.save_for_backward(given, own, weight, bias, active, *start, *states)
         return states[0], *(x[-1].clone() for x in states)
 
@@ -140,7 +141,7 @@ class _Recurrence(torch.autograd.Function):  # type: ignore[misc]
         if not is_first_order(upstream, *last):
 
             def plainly(given: Tensor, weight: Tensor, bias: Tensor, *start: Tensor) -> Tensors:
-                return _unrolled(context.mode, given, start, weight, bias, active)
+                return _unrolled(context.settings, given, start, weight, bias, active)
 
             operands = given, weight, bias, *rest[: len(last)]
             plain = plain_gradients(plainly, operands, (upstream, *last))
@@ -149,7 +150,7 @@ class _Recurrence(torch.autograd.Function):  # type: ignore[misc]
             torch.cat([x[None], xs[:-1]]) for x, xs in zip(rest, rest[len(last) :], strict=False)
         ]
         found = operators.recurrence_backward(
-            context.mode, upstream, last, given, own, before, weight, active
+            context.settings, upstream, last, given, own, before, weight, active
         )
         for_own = found[-1].flatten(0, 1)
         for_weight = for_own.T @ before[0].flatten(0, 1)

@@ -11,9 +11,11 @@ import torch
 
 from gingham.frontends.pytorch import private, unwinding
 from gingham.frontends.pytorch.private import Tensor, replace
-from gingham.frontends.pytorch.recording import authors
+from gingham.frontends.pytorch.recording import authors, replays
 from gingham.frontends.pytorch.recording.recorder import recorder
 from gingham.frontends.pytorch.storage import find_cell
+
+_under_way: set[replays.BackwardPass] = set()
 
 
 def _grad(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -42,6 +44,27 @@ def _backward(original: Callable[..., Any], tensors: Any, *arguments: Any, **opt
         raise
 
 
+def _run_engine(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    roots, upstream, keeps, creates, inputs, *rest = arguments
+
+    def run(keeps_graph: bool) -> Any:
+        return original(roots, upstream, keeps_graph, creates, inputs, *rest, **options)
+
+    backward = replays.BackwardPass(run, keeps)
+    try:
+        with recorder.lock:
+            _under_way.add(backward)
+            is_alone = len(_under_way) == 1
+            is_usual = is_alone and replays.are_possible(
+                creates, inputs, options["accumulate_grad"]
+            )
+            if is_usual and backward.replay():
+                return ()
+        return backward.run()
+    finally:
+        _under_way.discard(backward)
+
+
 def _leaves(roots: list[Any]) -> Iterator[Tensor]:
     nodes = [getattr(x, "grad_fn", x) for x in roots]
     seen = set()
@@ -57,3 +80,4 @@ def install() -> None:
     torch.autograd.set_multithreading_enabled(False)  # For whoever has imported those already.
     replace(torch.autograd, "grad", _grad)
     replace(torch.autograd, "backward", _backward)
+    replace(torch.autograd, private.RUN_BACKWARD, _run_engine)

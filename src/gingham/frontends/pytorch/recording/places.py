@@ -31,7 +31,7 @@ _place = functools.lru_cache(MOST_SITES)(Place)
 class Repeat(NamedTuple):
     """In one piece, since another thread may change its site while a call is compared with it."""
 
-    facts: list[Any]
+    facts: bytes
     plan: Plan
     numbers: list[Any]
 
@@ -39,13 +39,11 @@ class Repeat(NamedTuple):
 class Site:
     """An operation, after a certain run of earlier ones."""
 
-    __slots__ = ("depth", "following", "heads", "lap", "numbers", "place", "plan", "repeat")
+    __slots__ = ("depth", "following", "heads", "lap", "place", "repeat")
 
     def __init__(self, operator: object, place: Place, parent: Site | None) -> None:
         self.place = place
         self.following: dict[object, Site] = {}
-        self.plan: Plan | None = None
-        self.numbers: list[Any] | None = None
         self.repeat: Repeat | None = None
         """See `repeats`."""
         self.depth: int = parent.depth + 1 if parent else 0
@@ -121,7 +119,9 @@ class Sites:
         inner, *outer = modules
         for root in reversed(outer):
             if id(inner) not in self._names.get(root, ()):
-                self._names[root] = {id(x): name for name, x in root.named_modules()}
+                named = {id(x): name for name, x in root.named_modules()}
+                strangers = dict.fromkeys([*self._names.get(root, ()), id(inner)][-MOST_SITES:], "")
+                self._names[root] = strangers | named
             if name := self._names[root].get(id(inner)):
                 return name
         return type(inner).__name__

@@ -20,7 +20,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gingham.base import files
@@ -36,12 +36,14 @@ from gingham.frontends.pytorch.recording.failures import Failures
 from gingham.frontends.pytorch.recording.places import Sites
 from gingham.frontends.pytorch.recording.runner import Runner
 from gingham.frontends.pytorch.recording.signals import holding, interruptible, is_holding
-from gingham.frontends.pytorch.recording.tape import Tape
+from gingham.frontends.pytorch.recording.tape import Excerpt, Tape
 from gingham.frontends.pytorch.storage import Cell, Mirror
 from gingham.runtime.memory import Allocation
 
 SHORTEST_LAP, FEWEST_GATHERED, LONGEST_TAPE = 16, 64, 4096
 """Operations in one turn of a loop, and in one program. A shorter loop is probably over a model's weights."""
+LONGEST_WITH_BACKWARD = 4 * LONGEST_TAPE
+"""Only a backward pass that lies on one tape can be replayed."""
 MOST_DEAD_BYTES, DEAD_SHARE = 256 << 20, 16
 """Of batches that the script has dropped, and one part in so many of the device's memory."""
 MOST_TAPES = 64
@@ -61,6 +63,8 @@ class Recorder:
         self._is_busy = self._is_scaling = False
         self._uploaded = 0
         """Bytes, since the tape was last looked at for that reason."""
+        self.interventions = 0
+        """Counts all that a tape does not show: its runs, and values that the host has read or given."""
 
     def record(
         self, plan: Plan, cells: list[Cell], numbers: list[Any], call: repeats.Invocation | None
@@ -71,23 +75,28 @@ class Recorder:
                 raise GinghamError(REENTERED)
             if len(self._tapes) > (threading.get_ident() in self._tapes):
                 self._await_other_threads(cells)
-            site = self.sites.after(self._own_tape().site, plan.operator.full_name)
-            if site.depth >= (FEWEST_GATHERED if site.lap >= SHORTEST_LAP else LONGEST_TAPE):
+            site = self.sites.after(self.own_tape().site, plan.operator.full_name)
+            by = authors.recording()
+            longest = LONGEST_WITH_BACKWARD if by.is_backward else LONGEST_TAPE
+            if site.depth >= (FEWEST_GATHERED if site.lap >= SHORTEST_LAP else longest):
                 self._flush()
-                site = self.sites.after(self._own_tape().site, plan.operator.full_name)
+                site = self.sites.after(self.own_tape().site, plan.operator.full_name)
             for cell in cells[plan.ignores_first :]:
                 if cell.loss:
                     self.failures.require_sound(cell)
             is_guarded = plan.guards > 0 and _needs_guard(plan, cells, numbers)
-            repeats.note(site, plan, numbers, call)
-            by, self._is_busy = authors.recording(), True
+            repeats.note(self._tape, site, plan, numbers, call)
+            self._is_busy = True
             try:
-                tape = self._own_tape()  # A finalizer may have run the one above.
+                tape = self.own_tape()  # A finalizer may have run the one above.
                 return tape.add(plan, cells, numbers, site, is_guarded, by, self._is_scaling)
             finally:
                 self._is_busy = False
 
-    def _own_tape(self) -> Tape:
+    def repeat(self, excerpt: Excerpt, cells: Sequence[Cell], results: Mapping[int, Cell]) -> None:
+        self.own_tape().extend(excerpt, cells, results, authors.recording(), self._is_scaling)
+
+    def own_tape(self) -> Tape:
         if (own := threading.get_ident()) not in self._tapes:
             self._tapes[own] = Tape(self.sites.nodes)
         self._tape = self._tapes[own]
@@ -112,6 +121,7 @@ class Recorder:
     ) -> None:
         """Gives a storage a whole new value. Recorded operations keep the old one."""
         with self.lock:
+            self.interventions += 1
             cell.assign(allocation, mirror)
 
     # When the tape runs
@@ -119,6 +129,7 @@ class Recorder:
     def value_of(self, cell: Cell) -> Allocation | None:
         """For reading. None if it has never been given one."""
         with self.lock:
+            self.interventions += 1
             if cell.allocation is None and (writers := self._writers_of([cell])):
                 self._flush(writers)
             self.failures.require_sound(cell)
@@ -147,10 +158,11 @@ class Recorder:
         """A short loop that reads nothing would otherwise keep all its batches."""
         most = min(MOST_DEAD_BYTES, local.engine().device.pool.ceiling // DEAD_SHARE)
         with self.lock:
+            self.interventions += 1
             self._uploaded += nbytes
             if self._uploaded > most:
                 self._uploaded = 0
-                if self._own_tape().dead_bytes() > most // 2:
+                if self.own_tape().dead_bytes() > most // 2:
                     self._flush()
 
     def release_memory(self) -> None:
@@ -177,6 +189,7 @@ class Recorder:
         with self.lock:
             if self._is_busy:
                 raise GinghamError(REENTERED)
+            self.interventions += 1
             self._is_busy, withdrawn = True, len(planner.withdrawn)
             try:
                 for thread in [threading.get_ident()] if threads is None else list(threads):
@@ -189,7 +202,7 @@ class Recorder:
                 if len(planner.withdrawn) > withdrawn:  # Some site would go on repeating it.
                     self.sites.forget()
                     for tape in self._tapes.values():
-                        tape.site = None
+                        tape.site, tape.seen = None, {}
                 if self.failures.owed:
                     exits.run_last(finish)
             self._uploaded = 0

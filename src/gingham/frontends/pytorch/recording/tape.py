@@ -11,7 +11,8 @@ take most of a second. So its steps lie in flat lists, and it lets go of its ref
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gingham.frontends.pytorch import native, private
@@ -19,7 +20,7 @@ from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.compiling.traces import Trace, Work, by_step
 from gingham.frontends.pytorch.recording import mirrors
 from gingham.frontends.pytorch.recording.authors import Authorship
-from gingham.frontends.pytorch.recording.places import Site
+from gingham.frontends.pytorch.recording.places import Repeat, Site
 from gingham.frontends.pytorch.storage import Cell
 from gingham.runtime.memory import Allocation
 
@@ -33,10 +34,37 @@ class TapeStep(NamedTuple):
     numbers: list[Any]
 
 
+class Position(NamedTuple):
+    """A point on a tape, and the only cells that the steps after it may use."""
+
+    steps: int
+    numbers: int
+    slots: int
+    places: list[int]
+    """Each cell's slot. For one that has yet to join, the first mention of it, counted from the end."""
+    values: dict[int, int]
+    """By the identity of their allocations, the first mentions of those."""
+
+
+class Excerpt(NamedTuple):
+    """The steps after a position, in a form that can follow an equal one. Cells go by their numbers there."""
+
+    fields: list[Any]
+    numbers: list[Any]
+    slots: range
+    """Those that it adds."""
+    joining: dict[int, int]
+    """For some of those slots, the cell that brings an input to it."""
+    written: dict[int, None]
+    changed: list[int]
+    """The cells that it writes."""
+
+
 FIELDS = len(TapeStep._fields) - 1
 _add = native.function("add")
-# NoneType gives None when it is called, as a reference to a dead cell does.
-native.supply(dead=type(None), sequence_number=private.sequence_number)
+DEAD = type(None)
+"""It gives None when it is called, as a reference to a dead cell does."""
+native.supply(dead=DEAD, sequence_number=private.sequence_number)
 
 
 class Tape:
@@ -56,6 +84,8 @@ class Tape:
         """Weak references, by slot."""
         self._written: dict[int, None] = {}
         self._scaled: set[int] = set()
+        self.seen: dict[bytes, Repeat] = {}
+        """See `repeats`."""
 
     def __len__(self) -> int:
         return len(self._fields) // FIELDS
@@ -91,6 +121,60 @@ class Tape:
             for slot, mirror in zip(plan.written(slots), derived, strict=False):
                 self._cells[slot]().mirror = mirror
         return results
+
+    def fingerprint(self) -> int:
+        return hash((self.site, *self._fields[::FIELDS]))
+
+    def position(self, cells: Sequence[Cell]) -> Position | None:
+        """None unless each has a value here, which is its own."""
+        mark, places, values = self.mark, list[int](), dict[int, int]()
+        for n, cell in enumerate(cells):
+            if cell.loss or not (cell.tape is mark or cell.allocation):
+                return None
+            if cell.tape is mark:
+                places.append(cell.slot)
+            elif cells[first := values.setdefault(id(cell.allocation), n)] is cell:
+                places.append(first - len(cells))
+            else:
+                return None
+        return Position(len(self), len(self._numbers), len(self._cells), places, values)
+
+    def excerpt(self, start: Position) -> Excerpt | None:
+        """None if the steps since then have used any other cell."""
+        fields, slots = self._fields[FIELDS * start.steps :], range(start.slots, len(self._cells))
+        joining = {x: start.values.get(id(self.inputs[x]), -1) for x in slots if x in self.inputs}
+        cells = {x: n for n, x in enumerate(start.places) if x >= 0} | joining
+        steps = list(zip(fields[::FIELDS], fields[1::FIELDS], strict=True))
+        if not steps or any(cells.get(x, x - start.slots) < 0 for _, used in steps for x in used):
+            return None
+        written = dict.fromkeys(x for plan, used in steps for x in plan.written(used))
+        changed = [cells[x] for x in written if x in cells]
+        return Excerpt(fields, self._numbers[start.numbers :], slots, joining, written, changed)
+
+    def extend(
+        self,
+        excerpt: Excerpt,
+        cells: Sequence[Cell],
+        results: Mapping[int, Cell],
+        by: Authorship,
+        is_scaled: bool,
+    ) -> None:
+        """Of the storages that it makes, the script holds only the `results`."""
+        fields, first = excerpt.fields, len(self._fields)
+        self._cells += [DEAD] * len(excerpt.slots)
+        joining = {slot: cells[n] for slot, n in excerpt.joining.items()}
+        self.inputs.update({slot: x.allocation for slot, x in joining.items() if x.allocation})
+        for slot, cell in (*joining.items(), *results.items()):
+            cell.join(self.mark, slot)
+            self._cells[slot] = cell.ref = weakref.ref(cell)
+        for n in excerpt.changed:
+            cells[n].allocation = cells[n].mirror = None
+        self._fields += fields
+        self._fields[first + FIELDS - 1 :: FIELDS] = [by] * (len(fields) // FIELDS)
+        self._numbers += excerpt.numbers
+        self._written.update(excerpt.written)
+        self._scaled.update(excerpt.written if is_scaled else ())
+        self.site, self.by = fields[2 - FIELDS], by
 
     def work(self) -> Work:
         plans, slots, sites, guarded, _ = map(tuple, self._columns())
