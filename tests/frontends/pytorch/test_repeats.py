@@ -109,7 +109,7 @@ def test_a_withdrawn_plan_is_not_repeated(engine, in_python, monkeypatch):
             monkeypatch.setattr(recorder._runner, "run", withdraw)
         in_python.clear()
         x.cos().sin().cpu()
-        assert in_python == ["cos", "sin"][: 1 if turn in (2, 3) else 2]
+        assert in_python == ["cos", "sin"][: 1 if turn in (1, 2, 3) else 2]
 
 
 def test_random_changes_between_steps_are_followed(engine):

@@ -259,6 +259,15 @@ static Object repeat(Object self, Object arguments, Object options) {
   return py.PyErr_Occurred() ? NULL : py.PyObject_Call(AT(self, 1), arguments, options);
 }
 
+static Object repeat_view(Object self, Object arguments, Object options) {
+  OWNED cells = py.PyList_New(0);
+  OWNED facts = facts_of(AT(self, 0), arguments, options, cells);
+  if (!facts) return NULL;
+  OWNED known = shared(py.PyDict_GetItem(given.views, facts));
+  if (known) return CALL(given.reinterpret, AT(arguments, 0), AT(known, 0), AT(known, 1), AT(known, 2));
+  return CALL(AT(self, 1), facts, arguments);
+}
+
 /* The device's type. `unwinding.py` explains. */
 
 int askers;
@@ -283,5 +292,6 @@ enum { TUPLE = 1, KEYWORDS = 2, NOTHING = 4, ONE = 8 };
 Method methods[] = {
     {"new_tensor", new_tensor, ONE},    {"add", add, TUPLE},
     {"describe", describe, TUPLE},      {"repeat", repeat, TUPLE | KEYWORDS},
+    {"repeat_view", repeat_view, TUPLE | KEYWORDS},
     {"look_up_type", look_up_type, ONE}, {"answer_type", answer_type, NOTHING},
 };

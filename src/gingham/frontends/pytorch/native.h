@@ -79,13 +79,13 @@ extern Names name;
 typedef struct {
   Object none, no, yes, list, tuple, real, whole, known_by_hash, exception, tensor;
   Object dlpack_codes, next_address, make_slowly;
-  Object cell_type, dead, sequence_number, default_dtype, recorder, current;
+  Object cell_type, dead, sequence_number, default_dtype, recorder, current, views, reinterpret;
   Object device_type, answer;
 } Given;
 extern Given given;
 
 typedef struct { const char *name; void *function; int flags; const char *doc; } Method;
-extern Method methods[6];
+extern Method methods[7];
 
 extern int askers;
 extern char deferred[128]; /* By the number of the signal. The first says whether there is any. */

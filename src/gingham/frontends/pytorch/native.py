@@ -3,7 +3,7 @@
 new_tensor(layout)            A tensor with a cell of its own
 add(tape, plan, cells, ...)   The body of `Tape.add`
 describe(name, arguments, ...) A call's facts as bytes, or None. It adds to a list of cells.
-repeat                        Stands in front of a kernel. See `recording/repeats.py`.
+repeat, repeat_view           Stand in front of a kernel. See `recording/repeats.py`.
 look_up_type, answer_type     See `unwinding.py`
 """
 

@@ -39,13 +39,15 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 sequence_number = _C._autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
-without_any_autocast = _C._DisableAutocast
+without_any_autocast, without_torch_functions = _C._DisableAutocast, _C.DisableTorchFunction
 is_zero = torch.Tensor._is_zerotensor
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
 tree_map, tree_leaves = torch.utils._pytree.tree_map, torch.utils._pytree.tree_leaves
 DeviceContext = torch.utils._device.DeviceContext
 TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_autocast_dtype
 memory_format_of = torch._prims_common.suggest_memory_format
+reinterpret = _C._dynamo.guards._reinterpret_tensor
+"""A view with this shape and these strides, so much further on. Nothing is checked."""
 is_profiling = _C._autograd._profiler_enabled
 require = torch._assert_async
 indices_of, values_of = Tensor._indices, Tensor._values
@@ -216,7 +218,7 @@ def bind_backward_function(*arguments: Any) -> Any:
 
 
 def function_of(context: Any) -> Any:
-    return context._forward_cls
+    return getattr(context, "_forward_cls", object)
 
 
 _compiled_autograd = _C._dynamo.compiled_autograd

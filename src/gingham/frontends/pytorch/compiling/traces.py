@@ -21,6 +21,10 @@ class Trace(NamedTuple):
     unwatched: frozenset[int] = frozenset()
     """Outputs that may overflow, since a loss scaler looks at them."""
 
+    def __hash__(self) -> int:
+        """The slots would take ten times as long, and seldom tell two apart."""
+        return hash((self.plans, self.outputs))
+
     @property
     def matters(self) -> bool:
         return bool(self.outputs) or any(self.guarded)

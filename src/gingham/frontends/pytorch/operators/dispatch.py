@@ -28,7 +28,7 @@ from gingham.frontends.pytorch.operators.fallback import run_unknown
 from gingham.frontends.pytorch.operators.handlers import HANDLERS, SETTLED_BY_FACTS
 from gingham.frontends.pytorch.private import Tensor
 from gingham.frontends.pytorch.recording.recorder import recorder
-from gingham.frontends.pytorch.recording.repeats import in_front_of
+from gingham.frontends.pytorch.recording.repeats import in_front_of, in_front_of_view
 from gingham.frontends.pytorch.recording.signals import holding
 from gingham.frontends.pytorch.storage import Cell, Layout, cell_of, is_ours
 
@@ -45,6 +45,8 @@ LEFT_TO_TORCH = frozenset(
     sparse_compressed_tensor""".split()
 )
 """Torch has kernels for these that only call other operators."""
+PLAIN_VIEWS = "view", "as_strided", "_reshape_alias"
+"""Torch makes nearly all others from these."""
 STRIDES_ONLY = (
     "set_.source_Storage",
     "set_.source_Storage_storage_offset",
@@ -64,7 +66,9 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
         base, short = schema.name.removeprefix("aten::"), name.removeprefix("aten::")
         on_cpu = private.has_kernel(name, "CPU")
         if short in STRIDES_ONLY or (schema.name in views and on_cpu):
-            aten.impl(name, private.cpu_kernel(private.overload_named(name)), private.KEY)
+            kernel = private.cpu_kernel(private.overload_named(name))
+            kernel = in_front_of_view(kernel, name) if short in PLAIN_VIEWS else kernel
+            aten.impl(name, kernel, private.KEY)
         elif schema.name not in views and (
             on_cpu or not (base in LEFT_TO_TORCH or schema.name.removesuffix("_copy") in views)
         ):

@@ -4,18 +4,37 @@ A steady step repeats the one before. So each site keeps its latest plan and num
 call: each tensor's layout, and all other arguments. The next call there is only compared with those, in C, and
 gets that plan if they are equal. At new sizes, a model's layers still repeat each other, so the tape keeps the
 same for all its steps. Any other call goes to the Python kernel.
+
+A view is never recorded. But a call to torch's own kernel takes longer than recording would, so equal facts
+get the strides that it gave before.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gingham.frontends.pytorch import native
+from gingham.frontends.pytorch import native, private
 from gingham.frontends.pytorch.compiling.plans import Plan
 from gingham.frontends.pytorch.recording.places import Repeat, Site
 from gingham.frontends.pytorch.recording.tape import Tape
 
 Invocation = tuple[str, Sequence[Any], Mapping[str, Any]]
 describe: Callable[..., bytes | None] = native.function("describe")
+MOST_VIEWS = 4096
+_views: dict[bytes, tuple[tuple[int, ...], tuple[int, ...], int]] = {}
+native.supply(views=_views, reinterpret=private.reinterpret)
+
+
+def in_front_of_view(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def learn(facts: bytes | None, arguments: Sequence[Any]) -> Any:
+        made = kernel(*arguments)
+        if len(_views) > MOST_VIEWS:
+            _views.clear()
+        if facts:
+            shift = made.storage_offset() - arguments[0].storage_offset()
+            _views[facts] = tuple(made.shape), made.stride(), shift
+        return made
+
+    return native.function("repeat_view", (name, learn))
 
 
 def in_front_of(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -185,6 +185,8 @@ class Tape:
     def advance(self, count: int, values: Mapping[int, Allocation]) -> None:
         """Its first steps have run, and have made these values."""
         self.inputs.update(values)
+        if count == len(self):  # All else that it wrote is dead.
+            self._written = dict.fromkeys(values)
         self._keep(self.steps()[count:] if count < len(self) else [])
 
     def strike(self, number: int, why: str) -> None:
