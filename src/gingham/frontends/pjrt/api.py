@@ -124,9 +124,10 @@ def register() -> None:
     if lib.python_entry:
         return
     lib.python_entry = _entry
-    if jax.config.values["jax_platforms"] == jax_private.PLATFORM:
+    platforms = (jax.config.values["jax_platforms"] or "").split(",")
+    if jax_private.PLATFORM in platforms and "cpu" not in platforms:
         # Callbacks and LAPACK run on JAX's CPU.
-        jax.config.update("jax_platforms", f"{jax_private.PLATFORM},cpu")
+        jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
     api = lib.api
     api.struct_size = ffi.offsetof("Api", "functions", len(NAMES))
     api.version.struct_size = ffi.sizeof("Version")

@@ -132,13 +132,12 @@ def to_copy(x: Tensor, **options: Any) -> Any:
 
 def item(x: Tensor) -> Any:
     dtype, cell = DTYPES.get(x.dtype), cell_of(x)
-    if (
-        dtype is not None
-        and cell.nbytes == x.nbytes == x.itemsize
-        and not (x.is_conj() or x.is_neg())
-    ):
-        _read(cell, value := np.empty(1, dtype))
-        return value.item()
+    if dtype is not None and x.numel() and not (x.is_conj() or x.is_neg()):
+        if (known := recorder.mirrored_value_of(cell)) is not None:
+            return np.frombuffer(known, dtype, 1, x.storage_offset() * x.itemsize).item()
+        if cell.nbytes == x.itemsize:
+            _read(cell, value := np.empty(1, dtype))
+            return value.item()
     if math.prod(x.shape) != 1 and x.numel():
         x = x[(0,) * x.dim()]
     return to_host(x).item()

@@ -3,7 +3,8 @@
 Labels and tokens come from the host, and pass through a few small operations on their way to a lookup or a
 loss. So an uploaded storage of integers keeps a copy of itself: its **mirror**. A small operation that makes
 integers from mirrored storages gives its results mirrors too, which torch's CPU computes only if a check
-asks. An index that has passed needs no guard on the device, and no wait for that guard's answer.
+asks. An index that has passed needs no guard on the device, and no wait for that guard's answer. Nor
+does the script wait, if it asks for one such number.
 """
 
 import contextlib

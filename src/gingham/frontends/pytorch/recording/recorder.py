@@ -24,6 +24,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gingham.base import files
+from gingham.base.dtypes import Array
 from gingham.base.errors import GinghamError
 from gingham.base.forks import is_forked
 from gingham.engine import local
@@ -134,6 +135,13 @@ class Recorder:
                 self._flush(writers)
             self.failures.require_sound(cell)
             return cell.allocation
+
+    def mirrored_value_of(self, cell: Cell) -> Array | None:
+        """A model's test of its own mask or positions then waits for no earlier step."""
+        with self.lock:
+            self.interventions += 1
+            self.failures.require_sound(cell)
+            return cell.mirror.data() if cell.mirror else None
 
     def after_backward(self) -> None:
         if not authors.current.authorship.is_backward:  # A checkpoint runs one pass inside another.
