@@ -2,8 +2,9 @@
 
     JAX_PLATFORMS=gingham,cuda python benchmarks/products.py
 
-A case is a product of some size and layout, with work before it and after it. It is timed as one jitted function,
-and as three that run apart. Any other platform is timed as a peer. The cases that lose most come last.
+A case is a product of some size and layout, with work before it and after it. It is timed as one jitted
+function, and as three that run apart. Any other platform is timed as a peer. The cases that lose most come
+last.
 """
 
 import argparse
@@ -33,7 +34,9 @@ BEFORE = {
     "scaled": lambda x: x * 0.5,
     "activated": jax.nn.silu,
     "shifted": lambda x: jnp.roll(x, 1, 1),
-    "heads": lambda x: x.reshape(math.gcd(len(x), 4), -1, x.shape[1]).swapaxes(0, 1).reshape(x.shape),
+    "heads": lambda x: (
+        x.reshape(math.gcd(len(x), 4), -1, x.shape[1]).swapaxes(0, 1).reshape(x.shape)
+    ),
     "turned": lambda x: x.reshape(x.shape[::-1]).T,
     "interleaved": lambda x: x.reshape(len(x), math.gcd(x.shape[1], 8), -1).mT.reshape(x.shape),
 }

@@ -173,7 +173,8 @@ def test_build_processes_are_as_many_as_the_card_and_the_host_hold(
         (card(AMD, "Radeon RX 6800", width=32, units=60), families.RDNA, 60),
         (card(INTEL, "Iris Xe", "opencl", units=96), families.SUBSLICE, 12),
         (card(APPLE, "Apple M2 Max", "webgpu", units=16), families.APPLE_CORE, 32),
-        (card(NVIDIA, "H200", units=132), Target().unit, 132),
+        (card(NVIDIA, "NVIDIA RTX A1000", units=18), Target().unit, 18),
+        (card(NVIDIA, "NVIDIA H200", units=132), Target().unit._replace(splits_float32=True), 132),
     ],
 )
 def test_a_family_has_its_own_figures_and_keeps_its_tunings(info, unit, units):

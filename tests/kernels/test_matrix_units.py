@@ -33,6 +33,7 @@ from gingham.kernels.variant import MATRIX_UNITS, Variant
 from gingham.passes import attention, matrix_tiles
 from gingham.passes.pipeline import schedule_program
 from gingham.reference import bounds, sums
+from tests.campaigns import random_attention
 from tests.helpers.cases import with_gradients
 from tests.helpers.faulty_driver import editing_source
 from tests.helpers.harness import (
@@ -49,6 +50,8 @@ from tests.helpers.harness import (
     validate,
     whole,
 )
+from tests.kernels.test_attention import FORMS
+from tests.kernels.test_attention import operands as attention_operands
 
 LAVAPIPE = PROJECT / ".tools/lavapipe"
 VALIDATOR = LAVAPIPE / "bin/spirv-val"
@@ -133,6 +136,32 @@ def test_attention(engine, length, monkeypatch):
     assert_agrees(engine, loss if length < 64 else with_gradients(loss), *operands, tolerance=5e-3)
     fused = [x for x in engine.sources if "attention_" in x]
     assert fused and all(re.search(r"MulAdd|\btermx\d", x) for x in fused)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_open", [True, False])
+@pytest.mark.parametrize("form", list(FORMS)[:5])
+def test_native_attention_with_and_without_scores_in_registers(
+    form, is_open, monkeypatch, tmp_path
+):
+    require_units()
+    for name, value in random_attention.LIMITS.items():
+        monkeypatch.setattr(attention, name, value)
+    (function, *sizes), limits = FORMS[form], {"dialect": {"opens_matrices": is_open}}
+    if is_open and not discovery.list_devices(["vulkan"])[0].target.dialect.opens_matrices:
+        pytest.skip("this Vulkan driver does not say which item holds which element")
+    with using_engine(
+        TARGETS["vulkan"] | limits, noting(sources := []), cache_dir=tmp_path
+    ) as engine:
+        operands = [x.astype(F32) for x in attention_operands(*sizes, dtype=F16)]
+        halved = with_gradients(lambda *xs: function(*(x.astype(F16) for x in xs)).astype(F32))
+        with assert_no_alarm(engine):
+            got = on("gingham", halved, *operands)
+    wanted = on("cpu", with_gradients(function), *operands)
+    for ours, theirs in zip(*map(jax.tree.leaves, (got, wanted)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-2, atol=1e-2)
+    fused = [x for x in sources if "attention_" in x and "MulAdd" in x]
+    assert fused and all(("PerElementOp" in x) == is_open for x in fused)
 
 
 @pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 18))])

@@ -22,6 +22,11 @@ class MatrixUnit(NamedTuple):
     items: int
     """In the subgroup."""
 
+    @property
+    def held(self) -> int:
+        """Elements of a total, by each item."""
+        return self.rows * self.columns // self.items
+
 
 class ComputeUnit(NamedTuple):
     """What the groups that run side by side on one compute unit have between them."""
@@ -40,6 +45,8 @@ class ComputeUnit(NamedTuple):
     """Of a product. A compiler may load the factors of them all before it multiplies any."""
     matrix_products: int = 2048
     """Of its matrix units in a cycle."""
+    splits_float32: bool = False
+    """Those do three products of halves in well under the time of one of float32."""
 
     @property
     def is_tight(self) -> bool:
@@ -69,6 +76,8 @@ class Dialect:
     """Items that run in lockstep and can exchange registers, if kernels can tell."""
     matrix_units: tuple[MatrixUnit, ...] = ()
     """At most one for each type."""
+    opens_matrices: bool = False
+    """Kernels can tell which item holds which element of a total, and make factors of one."""
 
     @property
     def key(self) -> str:

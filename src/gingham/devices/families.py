@@ -50,6 +50,7 @@ APPLE_CORE = ComputeUnit(
     least_items=256,
     unrolled_terms=4,
 )
+FOR_DATA_CENTRES = r"NVIDIA G?[ABH][128]00\b"
 APPLE_CORES = {"Pro": 16, "Max": 32, "Ultra": 64, "": 8}
 
 
@@ -78,6 +79,8 @@ def _family(info: DeviceInfo) -> tuple[ComputeUnit, int]:
         unit = RDNA if is_rdna else GCN
     elif info.vendor == INTEL:  # Its OpenCL counts execution units.
         unit, count = SUBSLICE, max(count // EXECUTION_UNITS, 1) if info.api == "opencl" else count
+    elif info.vendor == NVIDIA:  # Its cards for the home have units of a quarter of that rate.
+        unit = unit._replace(splits_float32=bool(re.search(FOR_DATA_CENTRES, info.name)))
     elif info.name.startswith("Apple"):
         by_name = next(cores for word, cores in APPLE_CORES.items() if word in info.name)
         unit, count = APPLE_CORE, count if info.api == "opencl" else by_name

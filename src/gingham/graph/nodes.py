@@ -58,6 +58,11 @@ class Elementwise:
     name: str
 
 
+@dataclass(frozen=True)
+class Rough(Elementwise):
+    """It may take a quicker form, which is off by a few more ulps."""
+
+
 @dataclass(frozen=True, eq=False)
 class Copy:
     """Its operand, in a buffer that nothing else shares."""
@@ -174,6 +179,8 @@ class Contract(Summation):
     batch: int
     rows: int
     columns: int
+    allows_tf32: bool = field(default=False, kw_only=True, repr=False)
+    """The framework lets a GPU round the factors to 10 bits."""
 
 
 @dataclass(frozen=True)

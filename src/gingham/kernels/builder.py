@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from gingham.base.dtypes import BOOL, I32, U32, DType, widened
+from gingham.base.dtypes import BOOL, F32, I32, U32, DType, widened
 from gingham.base.target import MatrixUnit, ceil_div
 from gingham.graph.index import ZERO, Index, Var, combine
 from gingham.graph.sizes import is_symbolic, lowest, surely_at_most, surely_less
@@ -277,6 +277,29 @@ class Builder:
     def matrix(self, unit: MatrixUnit, role: ir.Role) -> ir.Matrix:
         self.subgroup = unit.items
         return ir.Matrix(f"m{next(self._numbers)}", unit, role)
+
+    def cleared(self, unit: MatrixUnit) -> ir.Matrix:
+        self.emit(ir.ClearMatrix(total := self.matrix(unit, ir.Role.TOTAL)))
+        return total
+
+    def places_in(self, unit: MatrixUnit) -> list[tuple[Index, Index]]:
+        """The row and the column of each element of a total that this item holds."""
+        axes = []
+        for axis, extent in enumerate((unit.rows, unit.columns)):
+            found = tuple(self._register(I32) for _ in range(unit.held))
+            self.emit(ir.LocateElements(found, self.matrix(unit, ir.Role.TOTAL), axis))
+            axes.append([self.define("place", Value(self, x), extent) for x in found])
+        return list(zip(*axes, strict=True))
+
+    def elements_of(self, total: ir.Matrix) -> list[Value]:
+        found = tuple(self._register(F32) for _ in range(total.unit.held))
+        self.emit(ir.ReadElements(found, total))
+        return [Value(self, x) for x in found]
+
+    def factors(self, unit: MatrixUnit, values: Sequence[Value]) -> ir.Matrix:
+        made = self.matrix(unit, ir.Role.LEFT)
+        self.emit(ir.MakeFactors(made, tuple(x.operand for x in values)))
+        return made
 
     def exchanged(self, value: Value, distance: int, subgroup: int) -> Value:
         """The value of the item whose number differs from this one's by the bit `distance`."""

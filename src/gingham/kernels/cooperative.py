@@ -87,9 +87,7 @@ class Cooperative:
         columns = [
             across * tile.share_columns + n for n in range(0, tile.share_columns, unit.columns)
         ]
-        totals = [[k.matrix(unit, ir.Role.TOTAL) for _ in columns] for _ in rows]
-        for total in (x for row in totals for x in row):
-            k.emit(ir.ClearMatrix(total))
+        totals = [[k.cleared(unit) for _ in columns] for _ in rows]
 
         steps, all_steps = ceil_div(self.op.chunk, tile.depth), ceil_div(self.op.length, tile.depth)
         first = split * steps
@@ -236,11 +234,12 @@ class MatrixLoader:
                     self.shared, self._address(start, row, within) + lane(held.lanes).index, held
                 )
 
-    def read(self, start: Index, line: Index, term: Index) -> ir.Matrix:
-        k, place = self.elements.k, (line, term)
-        address = k.named(self._address(start, *(place if self.along_terms else place[::-1])))
+    def read(self, start: Index, line: Index, term: Index, is_turned: bool = False) -> ir.Matrix:
+        """If it `is_turned`, the tile's terms are taken as lines."""
+        k, place, along_terms = self.elements.k, (line, term), self.along_terms != is_turned
+        address = k.named(self._address(start, *(place if along_terms else place[::-1])))
         matrix = k.matrix(self.unit, self.role)
-        k.emit(ir.LoadMatrix(matrix, self.shared, address, self.pitch, self.along_terms))
+        k.emit(ir.LoadMatrix(matrix, self.shared, address, self.pitch, along_terms))
         return matrix
 
 

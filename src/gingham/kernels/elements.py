@@ -22,6 +22,7 @@ from gingham.graph.nodes import (
     Node,
     Parameter,
     Piece,
+    Rough,
     Scatter,
     Scores,
     Update,
@@ -36,12 +37,17 @@ from gingham.kernels.ir import INFINITY_BITS, PEAK, Atomic, Buffer
 
 
 class Elements:
-    def __init__(self, k: Builder, buffers: dict[Node, Buffer], own: Collection[str]) -> None:
-        self.k, self.buffers, self.own = k, buffers, own
+    def __init__(
+        self,
+        k: Builder,
+        buffers: dict[Node, Buffer],
+        own: Collection[str],
+        rough: Collection[str] = (),
+    ) -> None:
+        """It does the `own` built-ins itself, and may take the quicker forms of the `rough` ones."""
+        self.k, self.buffers, self.own, self.rough = k, buffers, own, rough
         self.peaks: dict[int, Value] = {}
         """By number of lanes: the largest magnitude, as bits, that a watched output was given."""
-        self.rough: Collection[str] = ()
-        """The operations that may take their rough forms just now."""
         self._places: dict[Node, Index] = {}
 
     def visit(self, part: Part, point: Mapping[Var, Index]) -> None:
@@ -80,7 +86,8 @@ class Elements:
             case Elementwise(name):
                 operands = [self.at(x, x.aligned(position)) for x in node.operands]
                 source = node.operands[-1].dtype
-                return scalars.apply(name, operands, source, node.dtype, self.own, self.rough)
+                is_rough = isinstance(node.op, Rough) and name in self.rough
+                return scalars.apply(name, operands, source, node.dtype, self.own, is_rough)
             case Parameter():
                 return decode(self.k.load(self.buffers[node], position), node.dtype)
             case Constant():

@@ -24,6 +24,7 @@ from gingham.kernels.elements import Elements
 from gingham.kernels.formats import storage
 from gingham.kernels.generic import LiftedConstants
 from gingham.kernels.legalise import legalise
+from gingham.kernels.rough_math import ROUGH
 from gingham.kernels.segmented import schedule_scatter
 from gingham.kernels.sizing import SizesFromTable
 from gingham.kernels.substitution import schedule_substitution
@@ -74,7 +75,9 @@ def generate(fragment: Fragment, target: Target, variant: Variant, checked: bool
         )
         for n, node in enumerate(fragment.arguments)
     }
-    elements = Elements(k, buffers, variant.own | target.dialect.lacking)
+    elements = Elements(
+        k, buffers, variant.own | target.dialect.lacking, ROUGH.keys() - variant.own
+    )
     schedules = _schedules(fragment, target, variant)
     groups = sum(schedule.groups for schedule in schedules)
     launched = Var("group", groups + (Workaround.SPARE_GROUP in variant))

@@ -209,8 +209,34 @@ class StoreMatrix:
     total: Matrix
 
 
+@dataclass(frozen=True)
+class LocateElements:
+    """Of those that this item holds in any total: the row of each, or else the column."""
+
+    results: tuple[Register, ...]
+    like: Matrix
+    axis: int
+
+
+@dataclass(frozen=True)
+class ReadElements:
+    """Those of a total that this item holds."""
+
+    results: tuple[Register, ...]
+    total: Matrix
+
+
+@dataclass(frozen=True)
+class MakeFactors:
+    """A left operand, from values that lie as a total's elements do, and that its type can hold."""
+
+    result: Matrix
+    values: tuple[Operand, ...]
+
+
 Access = Load | Store | Patch
-OnMatrices = ClearMatrix | LoadMatrix | MultiplyMatrices | StoreMatrix
+OnElements = LocateElements | ReadElements | MakeFactors
+OnMatrices = ClearMatrix | LoadMatrix | MultiplyMatrices | StoreMatrix | OnElements
 Control = Loop | If | Keyword
 Statement = Let | Assign | Position | Define | Access | LoadWords | Atomic | OnMatrices | Control
 

@@ -1,4 +1,4 @@
-"""Quicker exponentials and quotients for attention's weights, where gingham's own would take most of the time.
+"""Quicker exponentials and quotients, for the nodes that `passes/roughening.py` has marked.
 
 They stand in only for what a shader's language leaves loose, and keep every NaN and infinity. The reference
 allows them `reference.bounds.ROUGH_EXPONENTIAL`, and a quotient what any driver's may be off.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from gingham.base.dtypes import BOOL, F32, U32, DType, bits, is_float, signed, unsigned, widened
+from gingham.base.dtypes import BOOL, U32, DType, bits, is_float, signed, unsigned, widened
 from gingham.graph.tensor import COMPARISONS
 from gingham.kernels.builder import Value
 from gingham.kernels.formats import decode, encode, narrowed, storage
@@ -21,12 +21,9 @@ def apply(
     source: DType,
     dtype: DType,
     own: Collection[str],
-    rough: Collection[str] = (),
+    is_rough: bool = False,
 ) -> Value:
-    """`source` is the last operand's type. Built-ins named in `own` are not left to the driver.
-
-    Those in `rough` take the quicker forms of `rough_math`.
-    """
+    """`source` is the last operand's type. Built-ins named in `own` are not left to the driver."""
     x = operands[-1]
     if name == "select":
         return x.k.op(name, *operands)
@@ -47,7 +44,7 @@ def apply(
         return narrowed(rule(dtype, *operands) if rule else x.k.op(name, *operands), dtype)
     if name in _EXACT_FLOAT:
         return _EXACT_FLOAT[name](*operands)
-    if name in rough and x.dtype == F32:
+    if is_rough:
         return narrowed(ROUGH[name](*operands), dtype)
     return narrowed(OWN[name](*operands) if name in own else x.k.op(name, *operands), dtype)
 

@@ -41,8 +41,8 @@ SMALL = 4096
 MOST_BUFFERS = 32
 MOST_REDUCTIONS = 6
 MOST_WORK = 600
-MOST_EPILOGUE_WORK = 48
-"""A contraction's epilogue is unrolled many times over."""
+MOST_EPILOGUE_WORK = {False: 48, True: 72}
+"""A contraction's epilogue is unrolled many times over, but on matrix units it is a loop."""
 ROUNDING = 6
 """The work of rounding to bfloat16, which gingham does with integers."""
 Solitary = Control | Scatter | RowWise
@@ -171,7 +171,8 @@ def _join(group: Group, candidate: Candidate) -> bool:
         isinstance(node.op, Reduce) or typical(candidate.size) > typical(group.leader.size)
     ):
         return False
-    limit = MOST_EPILOGUE_WORK if isinstance(leader, Contract) else MOST_WORK
+    is_on_units = group.leader.operands and group.leader.operands[0].dtype != group.leader.dtype
+    limit = MOST_EPILOGUE_WORK[bool(is_on_units)] if isinstance(leader, Contract) else MOST_WORK
     if group.work + candidate.work > limit:
         return False
     if isinstance(node.op, Reduce):

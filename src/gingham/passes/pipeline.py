@@ -18,8 +18,10 @@ from gingham.passes.fusion import Group, fuse
 from gingham.passes.hoisting import hoist_sorts
 from gingham.passes.ownership import own_buffers
 from gingham.passes.predication import predicate
+from gingham.passes.roughening import roughen
 from gingham.passes.shaping import shape_sums
 from gingham.passes.simplify import drop_barriers, simplify
+from gingham.passes.splitting import split_products
 from gingham.passes.stacking import join_stacks
 from gingham.passes.storing import choose_stored
 
@@ -28,9 +30,11 @@ PASSES: dict[str, Callable[[Graph, Target], Graph]] = {
     "hoisting": lambda graph, _: hoist_sorts(graph),
     "attention": fuse_attention,
     "barriers": lambda graph, _: drop_barriers(graph),
+    "splitting": split_products,
     "predication": predicate,
     "stacking": join_stacks,
     "shaping": shape_sums,
+    "roughening": roughen,
     "bundling": bundle_operands,
     "ownership": lambda graph, _: own_buffers(graph),
 }

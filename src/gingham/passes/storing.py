@@ -24,9 +24,11 @@ from gingham.graph.nodes import (
     Graph,
     Node,
     Reduce,
+    Rough,
     Scatter,
     Scores,
     View,
+    ancestors,
 )  # fmt: skip
 from gingham.graph.sizes import surely_at_most, typical
 from gingham.passes.bundling import bindings, room_for_buffers
@@ -37,10 +39,12 @@ SLOW_OPERATIONS = dict.fromkeys(
     atan2 remainder""".split(),
     9,
 ) | {"divide": 3}
+ROUGH_OPERATION = 3
 CHEAP = 8
 """The most work worth repeating to save a store and a load."""
 BULK, CHEAP_IN_BULK = 4 << 20, 20
-"""A GPU repeats more work on so many bytes, if it then loads no more, as for a sigmoid in a gradient."""
+"""A GPU repeats more work on so many bytes, if it then loads no more, as for a sigmoid in a gradient.
+If it loads only half as much, it repeats twice that."""
 FREE_IN_A_LOOP = 1 << 16
 """Instructions that each unit of a GPU may repeat, since storing a node may take another launch."""
 FEW_LINES = 16
@@ -50,6 +54,8 @@ LARGEST_EXPRESSION = 400
 
 def cost(node: Node) -> int:
     """Roughly the instructions for one element, operands aside."""
+    if isinstance(node.op, Rough):
+        return ROUGH_OPERATION
     if isinstance(node.op, Elementwise):
         return SLOW_OPERATIONS.get(node.op.name, 1)
     if isinstance(node.op, View):
@@ -184,6 +190,11 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int, cheap_in_bulk: 
         work[node], inputs[node] = 0, frozenset([node])
         kept.add(node)
 
+    def once(node: Node) -> int:
+        """`work` counts a node for each of its uses."""
+        cone = ancestors([node], lambda x: not work[x])
+        return sum(map(cost, cone))
+
     for node in graph.nodes:
         operands = list(dict.fromkeys(node.operands))
         while True:
@@ -197,6 +208,7 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int, cheap_in_bulk: 
         size, nbytes = typical(node.size), typical(node.nbytes)
         loaded = sum(min(typical(x.size), size) * x.dtype.itemsize for x in inputs[node])
         is_bulk = nbytes >= BULK and node.dtype.itemsize >= 4 and loaded < 1.1 * nbytes
+        is_widened = loaded < 0.6 * nbytes
         if node in too_large and node not in required:
             continue
         if node in required or work[node] > LARGEST_EXPRESSION:
@@ -205,7 +217,7 @@ def _worth_keeping(graph: Graph, required: set[Node], free: int, cheap_in_bulk: 
             continue
         elif total[node] * size * work[node] < free and most[node] < 2:
             continue
-        elif is_bulk and work[node] <= cheap_in_bulk and most[node] < 2:
+        elif is_bulk and most[node] < 2 and once(node) <= cheap_in_bulk * (1 + is_widened):
             continue
         elif work[node] > CHEAP or (size > 1 and inputs[node] and most[node] >= 2):
             keep(node)

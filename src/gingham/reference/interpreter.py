@@ -27,6 +27,7 @@ from gingham.graph.nodes import (
     Node,
     Parameter,
     Reduce,
+    Rough,
     RowWise,
     Scatter,
     Scores,
@@ -267,7 +268,7 @@ class Interpreter:
         match node.op:
             case Elementwise(name):
                 operands = [self.at(x, x.aligned(position)) for x in node.operands]
-                if name == "exponential" and self.part.scores and node.dtype != F64:
+                if node.op == Rough("exponential"):
                     operands = [bounds.roughened(*operands)]
                 return bounds.apply(
                     name, operands, node.operands[-1].dtype, node.dtype, self.tolerance.ulps

@@ -183,3 +183,11 @@ def test_a_finalizer_that_reads_just_before_a_step_is_added_loses_nothing(engine
     x = torch.ones(3).cuda() * 2
     monkeypatch.setattr(repeats, "note", lambda *_: x.tolist())
     assert (x + 1).tolist() == [3, 3, 3]
+
+
+def test_one_integer_that_follows_from_the_hosts_is_read_without_running_anything(engine):
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0]]).cuda()
+    pending = torch.ones(3).cuda().exp()
+    assert not mask.all() and mask.sum(1)[1].item() == 1 and mask.cumsum(1).max().item() == 2
+    assert mask.mul_(3)[0, 1].item() == 3 and not engine.loaded
+    assert (mask[0] * pending.long()).sum().item() == 12 and engine.loaded

@@ -1,8 +1,10 @@
-"""Matrix registers, as SPV_KHR_cooperative_matrix has them."""
+"""Matrix registers, as SPV_KHR_cooperative_matrix has them, and SPV_NV_cooperative_matrix2 opens them."""
+
+import dataclasses
 
 import numpy as np
 
-from gingham.base.dtypes import BF16, I8, widened
+from gingham.base.dtypes import BF16, F32, I8, I32, U32, widened
 from gingham.devices.spirv.buffers import Buffers
 from gingham.devices.spirv.values import SUBGROUP_SCOPE
 from gingham.graph.index import Index
@@ -18,7 +20,7 @@ class Matrices:
     """Totals are variables, and factors are values."""
 
     def __init__(self, buffers: Buffers) -> None:
-        self.buffers, self.m = buffers, buffers.m
+        self.buffers, self.values, self.m = buffers, buffers.values, buffers.m
         self._ids: dict[ir.Matrix, str] = {}
 
     def _type(self, matrix: ir.Matrix) -> str:
@@ -37,15 +39,31 @@ class Matrices:
         numbers = map(self.m.constant, (layout, pitch // width))
         return [self.buffers.place(buffer, address, width), *numbers, "NonPrivatePointer"]
 
+    def _zeros(self, total: ir.Matrix) -> str:
+        zero = self.m.constant(0, widened(np.dtype(total.unit.factors)))
+        return self.m.declare("%zeros", f"OpConstantComposite {self._type(total)} {zero}")
+
+    def _coordinate(self, axis: int) -> str:
+        """A function from an element's row, column and value to one of the first two."""
+        m, name = self.m, f"%coordinate{axis}"
+        real, whole = m.type(F32), m.type(U32)
+        signature = m.declare("%per_element", f"OpTypeFunction {real} {whole} {whole} {real}")
+        m.functions += [
+            f"{name} = OpFunction {real} None {signature}",
+            *(f"{name}_{n} = OpFunctionParameter {x}" for n, x in enumerate((whole, whole, real))),
+            f"{name}_entry = OpLabel",
+            f"  {name}_result = OpConvertUToF {real} {name}_{axis}",
+            f"  OpReturnValue {name}_result",
+            "OpFunctionEnd",
+        ]
+        return name
+
     def emit(self, statement: ir.OnMatrices) -> None:
-        m, ids = self.m, self._ids
+        m, ids, values = self.m, self._ids, self.values
         match statement:
             case ir.ClearMatrix(total):
-                kind, zero = self._type(total), m.constant(0, widened(np.dtype(total.unit.factors)))
-                ids[total] = m.variable(total.name, kind)
-                m.emit(
-                    "Store", ids[total], m.declare("%zeros", f"OpConstantComposite {kind} {zero}")
-                )
+                ids[total] = m.variable(total.name, self._type(total))
+                m.emit("Store", ids[total], self._zeros(total))
             case ir.LoadMatrix(result, buffer, address, pitch, along_terms):
                 layout = ROW_MAJOR if along_terms == (result.role == Role.LEFT) else COLUMN_MAJOR
                 place, kind = self._place(buffer, address, pitch, layout), self._type(result)
@@ -58,3 +76,20 @@ class Matrices:
                 pointer, *rest = self._place(buffer, address, pitch, ROW_MAJOR)
                 value = m.value("Load", self._type(total), ids[total])
                 m.emit("CooperativeMatrixStoreKHR", pointer, value, *rest)
+            case ir.LocateElements(results, like, axis):
+                m.capabilities.add("CooperativeMatrixPerElementOperationsNV")
+                given = self._type(like), self._zeros(like), self._coordinate(axis)
+                places = m.value("CooperativeMatrixPerElementOpNV", *given)
+                for n, x in enumerate(values.unpack(places, F32, len(results))):
+                    values.declare(results[n], values.converted(x, F32, I32))
+            case ir.ReadElements(results, total):
+                whole = m.value("Load", self._type(total), ids[total])
+                for n, x in enumerate(values.unpack(whole, F32, len(results))):
+                    values.declare(results[n], x)
+            case ir.MakeFactors(result, elements):
+                m.capabilities.add("CooperativeMatrixConversionsNV")
+                like = dataclasses.replace(result, role=Role.TOTAL)
+                kind, whole = self._type(like), self._zeros(like)
+                for n, x in enumerate(map(values.operand, elements)):
+                    whole = m.value("CompositeInsert", kind, x, whole, n)
+                ids[result] = m.value("FConvert", self._type(result), whole, name=result.name)

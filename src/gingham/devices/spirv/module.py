@@ -9,6 +9,8 @@ from gingham.base.dtypes import BF16, BOOL, F16, F32, F64, U32, DType, bits, is_
 
 EXTENSIONS = {
     "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",
+    "CooperativeMatrixConversionsNV": "SPV_NV_cooperative_matrix2",
+    "CooperativeMatrixPerElementOperationsNV": "SPV_NV_cooperative_matrix2",
     "BFloat16TypeKHR": "SPV_KHR_bfloat16",
     "FloatControls2": "SPV_KHR_float_controls2",
 }
@@ -24,6 +26,8 @@ class SpirvModule:
     def __init__(self) -> None:
         self.capabilities = {"Shader", "PhysicalStorageBufferAddresses"}
         self.code: list[str] = []
+        self.functions: list[str] = []
+        """The lines of any beside the main one."""
         self._declarations: dict[str, str] = {}
         self._types: dict[tuple[DType, int], str] = {}
         self._decorations: list[str] = []
@@ -121,10 +125,11 @@ class SpirvModule:
         signature = self.declare("%signature", f"OpTypeFunction {void}")
         modes = self._float_modes()
         capabilities = sorted(self.capabilities)
+        extensions = dict.fromkeys(EXTENSIONS[x] for x in capabilities if x in EXTENSIONS)
         model = "Vulkan" if "VulkanMemoryModel" in capabilities else "GLSL450"
         lines = [
             *(f"OpCapability {x}" for x in capabilities),
-            *(f'OpExtension "{EXTENSIONS[x]}"' for x in capabilities if x in EXTENSIONS),
+            *(f'OpExtension "{x}"' for x in extensions),
             '%glsl = OpExtInstImport "GLSL.std.450"',
             f"OpMemoryModel PhysicalStorageBuffer64 {model}",
             f'OpEntryPoint GLCompute %main "{name}" {" ".join(self._interface)}',
@@ -132,6 +137,7 @@ class SpirvModule:
             *modes,
             *self._decorations,
             *(f"{name} = {text}" for name, text in self._declarations.items()),
+            *self.functions,
             f"%main = OpFunction {void} None {signature}",
             "%entry = OpLabel",
             *self._variables,

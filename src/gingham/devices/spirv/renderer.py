@@ -87,7 +87,7 @@ class _SpirvRenderer:
                 values.declare(result, buffers.load(statement))
             case ir.LoadWords(result):
                 values.declare(result, buffers.load_words(statement))
-            case ir.ClearMatrix() | ir.LoadMatrix() | ir.MultiplyMatrices() | ir.StoreMatrix():
+            case _ if isinstance(statement, ir.OnMatrices):
                 self.matrices.emit(statement)
             case ir.Store():
                 buffers.store(statement)

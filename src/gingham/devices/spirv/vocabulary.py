@@ -29,11 +29,12 @@ OPCODES = _table("""
     ULessThanEqual=178 SLessThanEqual=179 FOrdEqual=180 FUnordNotEqual=183 FOrdLessThan=184
     FOrdGreaterThan=186 FOrdLessThanEqual=188
 
-    Function=54 FunctionEnd=56 Phi=245 LoopMerge=246 SelectionMerge=247 Label=248 Branch=249
-    BranchConditional=250 Return=253
+    Function=54 FunctionParameter=55 FunctionEnd=56 Phi=245 LoopMerge=246 SelectionMerge=247
+    Label=248 Branch=249 BranchConditional=250 Return=253 ReturnValue=254
 
     GroupNonUniformShuffleXor=346
     CooperativeMatrixLoadKHR=4457 CooperativeMatrixStoreKHR=4458 CooperativeMatrixMulAddKHR=4459
+    CooperativeMatrixPerElementOpNV=5369
 """)
 
 ENUMERANTS = _table("""
@@ -41,6 +42,7 @@ ENUMERANTS = _table("""
     GroupNonUniformShuffle=65 StorageBuffer16BitAccess=4433 StorageBuffer8BitAccess=4448
     BFloat16TypeKHR=5116 BFloat16CooperativeMatrixKHR=5118 VulkanMemoryModel=5345
     PhysicalStorageBufferAddresses=5347 CooperativeMatrixKHR=6022 FloatControls2=6029
+    CooperativeMatrixConversionsNV=5431 CooperativeMatrixPerElementOperationsNV=5432
     DenormPreserve=4464 SignedZeroInfNanPreserve=4466 RoundingModeRTE=4467
 
     PhysicalStorageBuffer64=5348 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0

@@ -38,6 +38,8 @@ FEATURES = {
     "subgroupSizeControl": Feature(1000225002, 0, "VK_EXT_subgroup_size_control"),
     "computeFullSubgroups": Feature(1000225002, 1, "VK_EXT_subgroup_size_control"),
     "cooperativeMatrix": Feature(1000506000, 0, "VK_KHR_cooperative_matrix"),
+    "cooperativeMatrixConversions": Feature(1000593000, 3, "VK_NV_cooperative_matrix2"),
+    "cooperativeMatrixPerElementOperations": Feature(1000593000, 4, "VK_NV_cooperative_matrix2"),
     "shaderBFloat16Type": Feature(1000141000, 0, "VK_KHR_shader_bfloat16"),
     "shaderBFloat16CooperativeMatrix": Feature(1000141000, 2, "VK_KHR_shader_bfloat16"),
     "shaderFloatControls2": Feature(1000528000, 0, "VK_KHR_shader_float_controls2"),
@@ -48,6 +50,7 @@ FEATURES = {
 REQUIRED = {"timelineSemaphore", "bufferDeviceAddress"}
 NARROW_STORAGE = {"storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt64"}
 """Only a 64-bit integer can be cast to a pointer to narrow elements."""
+OPEN_MATRICES = {"cooperativeMatrixConversions", "cooperativeMatrixPerElementOperations"}
 FACTORS = {
     "float16": (0, 1, "shaderFloat16"),
     "bfloat16": (1000141000, 1, "shaderBFloat16CooperativeMatrix"),
@@ -186,9 +189,11 @@ class Card:
             float16=self._converts_float16(),
             subgroup=self.subgroup,
             matrix_units=tuple(self._matrix_units()),
+            opens_matrices=OPEN_MATRICES <= self.features,
         )
 
     def _converts_float16(self) -> bool:
+        # Not so for bfloat16: Vulkan leaves its rounding open, and NVIDIA truncates.
         controls = self.ask("FloatControlsProperties")
         return (
             "shaderFloat16" in self.features

@@ -186,15 +186,15 @@ static int walk(Object x, Facts *facts, Object cells) {
   return !py.PyErr_Occurred();
 }
 
+/* An operator is its name, and a function that gives the setting which it heeds. */
 static Object facts_of(Object operator, Object arguments, Object options, Object cells) {
   Facts facts = {0};
-  int is_known = cells && walk(operator, &facts, cells) && walk(arguments, &facts, cells);
+  OWNED setting = cells ? CALL(AT(operator, 1)) : NULL;
+  int is_known = setting && walk(AT(operator, 0), &facts, cells) && walk(setting, &facts, cells) && walk(arguments, &facts, cells);
   Object key, value;
   for (intptr_t place = 0; is_known && options && py.PyDict_Next(options, &place, &key, &value);)
     is_known = walk(key, &facts, cells) && walk(value, &facts, cells);
-  OWNED dtype = is_known ? CALL(given.default_dtype) : NULL;
-  state(&facts, (intptr_t)dtype);
-  OWNED bytes = dtype ? py.PyBytes_FromStringAndSize((char *)facts.words, sizeof *facts.words * facts.count) : NULL;
+  OWNED bytes = is_known ? py.PyBytes_FromStringAndSize((char *)facts.words, sizeof *facts.words * facts.count) : NULL;
   py.PyMem_Free(facts.words);
   if (!bytes && py.PyErr_ExceptionMatches(given.exception)) py.PyErr_Clear();
   return result(bytes ? bytes : given.none);
@@ -250,22 +250,22 @@ static Object repeat(Object self, Object arguments, Object options) {
   OWNED usual = get(site, name.repeat);
   if (usual && usual != given.none) {
     OWNED cells = py.PyList_New(0);
-    OWNED facts = facts_of(AT(self, 0), arguments, options, cells);
+    OWNED facts = facts_of(self, arguments, options, cells);
     OWNED known = repeat_for(facts, tape, site, usual);
     OWNED tensors = known ? add_again(tape, parent, site, known, cells) : NULL;
     OWNED pack = tensors ? get(AT(known, 1), name.pack) : NULL;
     if (pack) return py.PyObject_Size(tensors) ? CALL(pack, tensors) : shared(AT(arguments, 0));
   }
-  return py.PyErr_Occurred() ? NULL : py.PyObject_Call(AT(self, 1), arguments, options);
+  return py.PyErr_Occurred() ? NULL : py.PyObject_Call(AT(self, 2), arguments, options);
 }
 
 static Object repeat_view(Object self, Object arguments, Object options) {
   OWNED cells = py.PyList_New(0);
-  OWNED facts = facts_of(AT(self, 0), arguments, options, cells);
+  OWNED facts = facts_of(self, arguments, options, cells);
   if (!facts) return NULL;
   OWNED known = shared(py.PyDict_GetItem(given.views, facts));
   if (known) return CALL(given.reinterpret, AT(arguments, 0), AT(known, 0), AT(known, 1), AT(known, 2));
-  return CALL(AT(self, 1), facts, arguments);
+  return CALL(AT(self, 2), facts, arguments);
 }
 
 /* The device's type. `unwinding.py` explains. */

@@ -79,7 +79,7 @@ extern Names name;
 typedef struct {
   Object none, no, yes, list, tuple, real, whole, known_by_hash, exception, tensor;
   Object dlpack_codes, next_address, make_slowly;
-  Object cell_type, dead, sequence_number, default_dtype, recorder, current, views, reinterpret;
+  Object cell_type, dead, sequence_number, recorder, current, views, reinterpret;
   Object device_type, answer;
 } Given;
 extern Given given;

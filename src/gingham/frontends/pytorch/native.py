@@ -44,7 +44,7 @@ def supply(**values: object) -> None:
 
 _fill(lib.name, {x: sys.intern(x) for x, _ in ffi.typeof(lib.name).fields})
 supply(none=None, no=False, yes=True, list=list, tuple=tuple, real=float, whole=int)
-supply(exception=Exception, tensor=torch.Tensor, default_dtype=torch.get_default_dtype)
+supply(exception=Exception, tensor=torch.Tensor)
 supply(
     known_by_hash={
         type(None),

@@ -48,6 +48,9 @@ TensorBase, utilities, autocast_dtype = _C.TensorBase, torch._utils, torch.get_a
 memory_format_of = torch._prims_common.suggest_memory_format
 reinterpret = _C._dynamo.guards._reinterpret_tensor
 """A view with this shape and these strides, so much further on. Nothing is checked."""
+precisions = {
+    x: functools.partial(_C._get_fp32_precision_getter, "cuda", x) for x in ("conv", "matmul")
+}
 is_profiling = _C._autograd._profiler_enabled
 require = torch._assert_async
 indices_of, values_of = Tensor._indices, Tensor._values

@@ -204,7 +204,13 @@ def dot_general(op: Operation, left: Tensor, right: Tensor) -> Tensor:
         if algorithm.num_primitive_operations == 1:
             left = _rounded(left, algorithm.lhs_precision_type)
             right = _rounded(right, algorithm.rhs_precision_type)
-    return contractions.dot_general(left, right, batch, summed, op.dtype)
+    return contractions.dot_general(left, right, batch, summed, op.dtype, _allows_tf32(op))
+
+
+def _allows_tf32(op: Operation) -> bool:
+    """As on CUDA, unless the program asks for the highest precision, or for an algorithm."""
+    is_highest = "precision_config" in op and "HIGHEST" in str(op["precision_config"])
+    return not (is_highest or "algorithm" in op)
 
 
 def _rounded(factor: Tensor, precision: Any) -> Tensor:
@@ -242,6 +248,7 @@ def convolution(op: Operation, x: Tensor, kernel: Tensor) -> Tensor:
             axes.input_feature_dimension < a for a in axes.input_spatial_dimensions
         ),
         batch_innermost=axes.input_batch_dimension == x.rank - 1,
+        allows_tf32=_allows_tf32(op),
     )
     order = [
         axes.output_batch_dimension,

@@ -18,7 +18,7 @@ from gingham.graph.nodes import Contract, Node, may_stay_narrow
 from gingham.graph.tensor import Tensor, full, stack
 
 
-def contract(left: Tensor, right: Tensor, dtype: DType) -> Tensor:
+def contract(left: Tensor, right: Tensor, dtype: DType, allows_tf32: bool = False) -> Tensor:
     """From [batch, rows, k] and [batch, columns, k] to [batch, rows, columns]."""
     (batch, rows, length), columns = left.shape, right.shape[1]
     shape = (batch, rows, columns)
@@ -34,7 +34,7 @@ def contract(left: Tensor, right: Tensor, dtype: DType) -> Tensor:
     if is_thin:
         products = left.reshape(batch, rows, 1, length) * right.reshape(batch, 1, columns, length)
         return reduce_with("add", products, [3]).astype(dtype)
-    op = Contract(length, batch, rows, columns)
+    op = Contract(length, batch, rows, columns, allows_tf32=allows_tf32)
     return Tensor(Node(op, [left.node, right.node], wide, math.prod(shape)), shape).astype(dtype)
 
 
@@ -44,13 +44,14 @@ def dot_general(
     batch: tuple[Sequence[int], Sequence[int]],
     summed: tuple[Sequence[int], Sequence[int]],
     dtype: DType,
+    allows_tf32: bool = False,
 ) -> Tensor:
     matrices, shape = [], left.extents(batch[0])
     for x, batch_axes, summed_axes in zip((left, right), batch, summed, strict=True):
         free = x.other_axes(*batch_axes, *summed_axes)
         matrices.append(_grouped(x, batch_axes, free, summed_axes))
         shape += x.extents(free)
-    return contract(matrices[0], matrices[1], dtype).reshape(*shape)
+    return contract(matrices[0], matrices[1], dtype, allows_tf32).reshape(*shape)
 
 
 def _grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:
@@ -68,6 +69,7 @@ def convolve(
     dtype: DType,
     features_outermost: bool = False,
     batch_innermost: bool = False,
+    allows_tf32: bool = False,
 ) -> Tensor:
     """From [batch, *space, features] and [*taps, features, filters] to [batch, *space, filters].
 
@@ -81,7 +83,7 @@ def convolve(
     if 0 in shape or not x.size or not kernel.size:
         return full(shape, 0, dtype)
     depthwise = filters == groups > 1
-    rest = feature_groups, batch_groups, dtype, features_outermost, batch_innermost
+    rest = feature_groups, batch_groups, dtype, features_outermost, batch_innermost, allows_tf32
     for axis, window in enumerate(windows):
         if window.input_spacing > 1 and window.stride == window.spacing == 1 and not depthwise:
             phases = []
@@ -111,7 +113,7 @@ def convolve(
         products = left.transpose(1, 0, 2).astype(wide) * right.transpose(1, 0, 2).astype(wide)
         sums = reduce_with("add", products, [2]).astype(dtype)
     else:
-        sums = contract(left, right, dtype).transpose(1, 0, 2)
+        sums = contract(left, right, dtype, allows_tf32).transpose(1, 0, 2)
     if batch_innermost:
         return sums.reshape(*positions, shape[0], filters).move_axis(rank, 0)
     return sums.reshape(*shape)

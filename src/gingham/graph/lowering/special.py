@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gingham.base.dtypes import F64, Array, float_info, signed
+from gingham.base.dtypes import F64, Array, DType, float_info, signed
 from gingham.graph.tensor import Operand, Tensor, apply, where
 
 SHIFT = 8
@@ -72,14 +72,16 @@ def _erf_over_x(u: Array) -> Array:
     return np.asarray(np.vectorize(math.erf)(x) / x)
 
 
-def _erfcx(x: Tensor) -> Tensor:
+def _erfcx(x: Tensor, precision: DType | None = None) -> Tensor:
     """exp(x²) erfc(x), for x >= 0."""
-    t = 2 / (x + 2)
-    return t * polynomial(t * 2 - 1, _fitted(_scaled_tail, 26 if x.dtype == F64 else 10))
+    t = 1 / (x * 0.5 + 1)
+    degree = {8: 26, 4: 10}.get((precision or x.dtype).itemsize, 5)
+    return t * polynomial(t * 2 - 1, _fitted(_scaled_tail, degree))
 
 
-def erfc(x: Tensor) -> Tensor:
-    tail = exp(-(x * x)) * _erfcx(abs(x))
+def erfc(x: Tensor, precision: DType | None = None) -> Tensor:
+    """It may be told that the result will be rounded to a narrower type."""
+    tail = exp(-(x * x)) * _erfcx(abs(x), precision)
     return where(x < 0, 2 - tail, tail)
 
 

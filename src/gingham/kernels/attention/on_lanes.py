@@ -10,7 +10,7 @@ from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index
 from gingham.graph.nodes import BAND_STEP, Contract, Node
 from gingham.graph.sizes import gcd, typical
-from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
+from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes
 from gingham.kernels.builder import Value
 from gingham.kernels.contract import Block, Operand, TileLoader, run_of
 from gingham.kernels.elements import Elements
@@ -63,7 +63,7 @@ class OnLanes(Tiling):
                 [leftmost + x for x in columns],
             )
         else:
-            rows.pool(across, item)
+            rows.pool([across] * SIDE, item)
 
     def _loader(
         self, rows: Rows, operand: Operand, lines: int, origin: Index, item: Index
@@ -152,15 +152,12 @@ def schedule_on_lanes(part: Part, target: Target, variant: Variant) -> OnLanes |
         return None
     width = min(variant.lanes(target, products[0].dtype.itemsize), SIDE)
     lanes, options = gcd(width, part.axes.term.extent), []
-    rough = rough_operations(target, variant)
     for rows, terms, depth in SHAPES:
         columns = min(
             max(power_of_two_above(typical(part.axes.column.extent)), terms), MOST_VECTORS * terms
         )
         loops = depth, width, target.unit.unrolled_terms
-        options.append(
-            OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, rough, *loops)
-        )
+        options.append(OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, *loops))
     options = [
         x
         for x in options

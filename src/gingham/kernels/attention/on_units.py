@@ -17,7 +17,7 @@ from gingham.graph.index import ZERO, Index, unflatten
 from gingham.graph.nodes import BAND_STEP, Contract, Node, Scores
 from gingham.graph.sizes import gcd, is_symbolic, typical
 from gingham.kernels import ir
-from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes, rough_operations
+from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes
 from gingham.kernels.builder import Value, lane
 from gingham.kernels.contract import Operand
 from gingham.kernels.cooperative import RULED_OUT_BY, Cooperative, MatrixLoader
@@ -62,7 +62,7 @@ class OnUnits(Tiling):
         return MatrixTile(self.rows, self.columns, self.terms, self.unit.rows, self.columns)
 
     def _depth(self, scores: Node) -> int:
-        return ceil_div(self.part.scores[scores].length, self.unit.depth) * self.unit.depth
+        return depth_of(self.part.scores[scores], self.unit)
 
     @property
     def _layout(self) -> _TileStarts:
@@ -121,7 +121,7 @@ class OnUnits(Tiling):
             keys.append(loader(node, ir.Role.RIGHT, self.terms, depth))
         if isinstance(op, Contract):
             values = loader(self.node, ir.Role.RIGHT, self.columns, self.terms)
-            totals = [self._cleared(elements) for _ in range(0, self.columns, unit.columns)]
+            totals = [k.cleared(unit) for _ in range(0, self.columns, unit.columns)]
         count, first, stop = rows.steps()
 
         def fetch(step: Index) -> None:
@@ -154,18 +154,14 @@ class OnUnits(Tiling):
             epilogue = Cooperative(self.part, op, unit, self._results, 1)
             epilogue.write(elements, shared, [totals], ZERO, corner, item)
         else:
-            rows.pool(mate, item)
-
-    def _cleared(self, elements: Elements) -> ir.Matrix:
-        elements.k.emit(ir.ClearMatrix(total := elements.k.matrix(self.unit, ir.Role.TOTAL)))
-        return total
+            rows.pool([mate], item)
 
     def _multiply(
         self, queries: list[ir.Matrix], keys: MatrixLoader, source: int, into: Index
     ) -> None:
         k, count = keys.elements.k, self.terms // self.unit.columns
         with k.loop("matrix", count, unroll=count) as nth:
-            total, term = self._cleared(keys.elements), nth * self.unit.columns
+            total, term = k.cleared(self.unit), nth * self.unit.columns
             for number, left in enumerate(queries):
                 right = keys.read(ZERO + source, term, ZERO + number * self.unit.depth)
                 k.emit(ir.MultiplyMatrices(total, left, right))
@@ -203,27 +199,31 @@ class OnUnits(Tiling):
                 k.emit(ir.MultiplyMatrices(total, left, right))
 
 
-def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits | None:
+def depth_of(scores: Scores, unit: MatrixUnit) -> int:
+    """In whole matrices."""
+    return ceil_div(scores.length, unit.depth) * unit.depth
+
+
+def unit_for(part: Part, target: Target, variant: Variant) -> MatrixUnit | None:
     if part.narrow_factors is None or RULED_OUT_BY & variant.workarounds:
         return None
-    unit = target.dialect.unit_for(part.narrow_factors.name)
-    if (
-        not unit
-        or not 0 < unit.items // unit.rows <= BAND_STEP // unit.depth
-        or any(is_symbolic(x.length) or x.length > DEEPEST_SCORES for x in part.scores.values())
-    ):
+    if any(is_symbolic(x.length) or x.length > DEEPEST_SCORES for x in part.scores.values()):
+        return None
+    return target.dialect.unit_for(part.narrow_factors.name)
+
+
+def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits | None:
+    unit = unit_for(part, target, variant)
+    if not (unit and 0 < unit.items // unit.rows <= BAND_STEP // unit.depth):
         return None
     terms = max(TERMS, unit.depth * unit.items // unit.rows)
     lanes = gcd(4, part.axes.term.extent)
     wanted = ceil_div(typical(part.axes.column.extent), unit.columns)
     heights = (BAND_STEP, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
-    rough = rough_operations(target, variant)
     for rows, widest in itertools.product(heights, (WIDEST, 64, 32)):
         columns = ceil_div(wanted, ceil_div(wanted * unit.columns, widest)) * unit.columns
         size = rows // unit.rows * unit.items
-        plan = OnUnits(
-            part, rows, columns, terms, lanes, size, rough, unit, not target.dialect.subgroup
-        )
+        plan = OnUnits(part, rows, columns, terms, lanes, size, unit, not target.dialect.subgroup)
         if (
             size <= target.group_size
             and plan.local_bytes <= target.local_bytes

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import widened
-from gingham.base.target import Target, ceil_div
+from gingham.base.target import ceil_div
 from gingham.graph.access import footprint, weights_of
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, unflatten
@@ -19,8 +19,6 @@ from gingham.kernels.builder import Value, lane
 from gingham.kernels.contract import finish
 from gingham.kernels.elements import Elements, identities
 from gingham.kernels.formats import decode, encode, storage
-from gingham.kernels.rough_math import ROUGH
-from gingham.kernels.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,6 @@ class Tiling:
     lanes: int
     """Of weights, along the terms."""
     group_size: int
-    rough: frozenset[str]
 
     @property
     def node(self) -> Node:
@@ -129,23 +126,21 @@ class Rows:
         position = self._starts[number] + term
         for product, value in scores.items():
             elements.provide_at(product, position, value)
-        elements.rough = self.tiling.rough
         weights = [elements.at(x, x.aligned(position)) for x in self.tiling.weights]
-        elements.rough = ()
         if isinstance(node.op, Reduce):
             combined = elements.combine(node.op.combiner, *self._totals[number], *weights)
-            combined = [k.variable(x) for x in combined]
-            with k.when(is_real):
-                for total, value in zip(self._totals[number], combined, strict=True):
-                    total.set(value)
+            for total, value in zip(
+                self._totals[number], [*map(k.variable, combined)], strict=True
+            ):
+                total.set(value if is_real is None else is_real.choose(value, total))
         return k.variable(weights[0] if is_real is None else is_real.choose(weights[0], 0), lanes)
 
-    def pool(self, mate: Index, item: Index) -> None:
-        """Finishes a reduction. Several items hold a part of each row, and this is the `mate` among them."""
+    def pool(self, parts: Sequence[Index], item: Index) -> None:
+        """Finishes a reduction. Each row has been summed in several `parts`, and these are this item's."""
         k, tiling, node = self.k, self.tiling, self.tiling.node
         op = node.op
         assert isinstance(op, Reduce)
-        dtypes, mates = [x.dtype for x in weights_of(node)], mate.high + 1
+        dtypes, mates = [x.dtype for x in weights_of(node)], parts[0].high + 1
 
         def folded(parts: Sequence[Sequence[Value]]) -> Sequence[Value]:
             return functools.reduce(lambda a, b: self.elements.combine(op.combiner, *a, *b), parts)
@@ -153,14 +148,14 @@ class Rows:
         k.keyword("barrier")
         k.release_locals()
         buffers = [k.local(widened(storage(x)), tiling.rows * mates) for x in dtypes]
-        for row, totals in zip(self.own, self._totals, strict=True):
+        for row, mate, totals in zip(self.own, parts, self._totals, strict=True):
             values = folded([[x.lane(n) for x in totals] for n in range(tiling.lanes)])
             for buffer, value, dtype in zip(buffers, values, dtypes, strict=True):
                 k.store(buffer, mate * tiling.rows + row, encode(value, dtype))
         k.keyword("barrier")
         with k.shared_out("own", tiling.rows, item) as own:
             with k.below("row", self.top + own, tiling.shape.rows) as row:
-                parts = [
+                stored = [
                     [
                         decode(k.load(x, own + n * tiling.rows), y)
                         for x, y in zip(buffers, dtypes, strict=True)
@@ -168,12 +163,7 @@ class Rows:
                     for n in range(mates)
                 ]
                 point = self.split, ZERO, self.batch * tiling.shape.rows + row
-                finish(self.elements, tiling.part, point, folded(parts)[op.which])
-
-
-def rough_operations(target: Target, variant: Variant) -> frozenset[str]:
-    """A language whose own exponential will do has a quick quotient too."""
-    return frozenset(ROUGH.keys() - variant.own if "exponential" in target.dialect.lacking else ())
+                finish(self.elements, tiling.part, point, folded(stored)[op.which])
 
 
 def pooled_bytes(part: Part, rows: int, mates: int) -> int:

@@ -104,7 +104,8 @@ class _TraceImporter:
 
         arguments = operator.in_order(*operator.call_of(plan.signature, tensor, self._number))
         types = [x and (x.shape, views.dtype_of(x)) for x in plan.results]
-        op = AtenOp(types, {id(x): layout.strides for x, _, layout, _ in operands})
+        strides = {id(x): layout.strides for x, _, layout, _ in operands}
+        op = AtenOp(types, strides, plan.signature[1] == "tf32")
         values = operator.rule.lower(op, arguments, operator.is_in_place)
         writes = []
         cell_of = {id(x[0]): cell for cell, x in enumerate(operands)}

@@ -22,9 +22,19 @@ from gingham.frontends.pytorch.rules import table
 from gingham.frontends.pytorch.storage import Cell, Layout, cell_of
 from gingham.graph.sizes import SMALLEST
 
-Signature = tuple["Operator", torch.dtype, tuple[Any, ...], tuple[tuple[str, Any], ...]]
+Signature = tuple["Operator", object, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 Describer = Callable[[Any, list[Cell], list[Any]], Any]
 PARALLEL = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "fused_adam"
+PRECISIONS = {
+    **dict.fromkeys(("convolution", "_convolution", "convolution_backward"), "conv"),
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), "matmul"),
+}
+
+
+def setting_for(name: str) -> Callable[[], object]:
+    """It gives the one of torch's settings that an operator heeds."""
+    kind = PRECISIONS.get(name.removeprefix("aten::"))
+    return private.precisions[kind] if kind else torch.get_default_dtype
 
 
 class Mark(enum.Enum):
@@ -129,6 +139,7 @@ class Operator:
         self.overload, self.schema = overload, schema
         self.name: str = schema.name.partition("::")[2]
         self.full_name: str = overload.name()
+        self.setting = setting_for(self.full_name)
         self.is_aten: bool = schema.name.startswith("aten::")
         self.is_in_place = self.name.endswith("_") and not self.name.endswith("__")
         has_outs = any(x.is_out for x in schema.arguments)
@@ -187,9 +198,9 @@ class Operator:
         for n, x in enumerate(arguments):  # Quicker than a comprehension over `zip`.
             given.append(describers[n](x, cells, numbers))
         if not options:
-            return self, torch.get_default_dtype(), tuple(given), ()
+            return self, self.setting(), tuple(given), ()
         named = [(k, self._named[k].describe(x, cells, numbers)) for k, x in options.items()]
-        return self, torch.get_default_dtype(), tuple(given), tuple(named)
+        return self, self.setting(), tuple(given), tuple(named)
 
     def call_of(
         self,

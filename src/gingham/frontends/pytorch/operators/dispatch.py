@@ -102,9 +102,7 @@ def kernel_for(name: str) -> Callable[..., Any]:
             return in_turn(operator, arguments, options)
         if operator.is_in_place and operator.returns and cells.count(cells[0]) > 1:
             _require_no_partial_overlap(*arguments)
-        results = recorder.record(
-            plan, cells, numbers, (name, arguments, options) if repeats else None
-        )
+        results = recorder.record(plan, cells, numbers, (arguments, options) if repeats else None)
         if not operator.returns:
             return None
         return arguments[0] if operator.is_in_place else plan.pack(results)

@@ -14,10 +14,11 @@ from typing import Any
 
 from gingham.frontends.pytorch import native, private
 from gingham.frontends.pytorch.compiling.plans import Plan
+from gingham.frontends.pytorch.compiling.signatures import setting_for
 from gingham.frontends.pytorch.recording.places import Repeat, Site
 from gingham.frontends.pytorch.recording.tape import Tape
 
-Invocation = tuple[str, Sequence[Any], Mapping[str, Any]]
+Invocation = tuple[Sequence[Any], Mapping[str, Any]]
 describe: Callable[..., bytes | None] = native.function("describe")
 MOST_VIEWS = 4096
 _views: dict[bytes, tuple[tuple[int, ...], tuple[int, ...], int]] = {}
@@ -34,15 +35,15 @@ def in_front_of_view(kernel: Callable[..., Any], name: str) -> Callable[..., Any
             _views[facts] = tuple(made.shape), made.stride(), shift
         return made
 
-    return native.function("repeat_view", (name, learn))
+    return native.function("repeat_view", (name, setting_for(name), learn))
 
 
 def in_front_of(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return native.function("repeat", (name, kernel))
+    return native.function("repeat", (name, setting_for(name), kernel))
 
 
 def note(tape: Tape, site: Site, plan: Plan, numbers: list[Any], call: Invocation | None) -> None:
     """Of a step that Python has recorded. There is no `call` if more than its facts has had a say."""
-    site.repeat = None
-    if call and plan.is_repeatable and (facts := describe(*call, [])):
+    site.repeat, operator = None, (plan.operator.full_name, plan.operator.setting)
+    if call and plan.is_repeatable and (facts := describe(operator, *call, [])):
         site.repeat = tape.seen[facts] = Repeat(facts, plan, numbers)

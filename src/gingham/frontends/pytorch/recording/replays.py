@@ -26,7 +26,7 @@ from gingham.frontends.pytorch.recording.optimizers import PLAIN
 from gingham.frontends.pytorch.recording.recorder import recorder
 from gingham.frontends.pytorch.recording.signals import holding
 from gingham.frontends.pytorch.recording.surveys import Survey, survey
-from gingham.frontends.pytorch.recording.tape import Excerpt, Position
+from gingham.frontends.pytorch.recording.tape import Bookmark, Excerpt
 from gingham.frontends.pytorch.storage import Cell, Layout, find_cell, new_tensor
 
 MOST_FORWARD_PASSES, MOST_AFTER_ONE, LONGEST_PAUSE = 256, 4, 1024
@@ -82,9 +82,7 @@ class BackwardPass:
         cells: list[Cell] = []
         found = survey(functools.partial(self._run, True))
         if found and (layouts := _layouts_in(found, cells)) and (start := tape.position(cells)):
-            # Autocast applies to a backward pass too.
-            narrow = torch.is_autocast_enabled(NAME) and private.autocast_dtype(NAME)
-            facts = found.graph, found.sizes, layouts, start[:-1], tape.site, narrow
+            facts = found.graph, found.sizes, layouts, start[:-1], tape.site
             if known := next((x for x in sequels.replays if x.facts == facts), None):
                 _apply(known, found, cells)
                 sequels.misses = 0
@@ -108,7 +106,7 @@ class _Lesson:
     """Watches autograd run a pass. It holds no saved tensor, which would then have to be stored."""
 
     def __init__(
-        self, found: Survey, facts: tuple[Any, ...], start: Position, replays: list[_Replay]
+        self, found: Survey, facts: tuple[Any, ...], start: Bookmark, replays: list[_Replay]
     ) -> None:
         self._facts, self._start, self._replays = facts, start, replays
         self._interventions = recorder.interventions
@@ -144,11 +142,17 @@ def _layouts_in(found: Survey, cells: list[Cell]) -> bytes | None:
     """With its numbers and settings. Adds to `cells`."""
     if not {*map(type, found.tensors)} <= {*PLAIN}:
         return None
-    on_host = [x for x in found.tensors if x.is_cpu]
+    on_host, ours = ([x for x in found.tensors if x.is_cpu == y] for y in (True, False))
     if any(x.dim() or x.requires_grad for x in on_host):
         return None
     numbers = [x.settings for x in found.layers], found.scalars, [x.item() for x in on_host]
-    return repeats.describe("", [x for x in found.tensors if not x.is_cpu], {"": numbers}, cells)
+    return repeats.describe(("", _settings), ours, {"": numbers}, cells)
+
+
+def _settings() -> list[object]:
+    """Those of torch's that a backward pass heeds."""
+    narrow = torch.is_autocast_enabled(NAME) and private.autocast_dtype(NAME)
+    return [narrow, torch.get_default_dtype(), *(x() for x in private.precisions.values())]
 
 
 def _apply(known: _Replay, found: Survey, cells: list[Cell]) -> None:

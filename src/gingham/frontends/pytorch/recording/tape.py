@@ -34,7 +34,7 @@ class TapeStep(NamedTuple):
     numbers: list[Any]
 
 
-class Position(NamedTuple):
+class Bookmark(NamedTuple):
     """A point on a tape, and the only cells that the steps after it may use."""
 
     steps: int
@@ -125,7 +125,7 @@ class Tape:
     def fingerprint(self) -> int:
         return hash((self.site, *self._fields[::FIELDS]))
 
-    def position(self, cells: Sequence[Cell]) -> Position | None:
+    def position(self, cells: Sequence[Cell]) -> Bookmark | None:
         """None unless each has a value here, which is its own."""
         mark, places, values = self.mark, list[int](), dict[int, int]()
         for n, cell in enumerate(cells):
@@ -137,9 +137,9 @@ class Tape:
                 places.append(first - len(cells))
             else:
                 return None
-        return Position(len(self), len(self._numbers), len(self._cells), places, values)
+        return Bookmark(len(self), len(self._numbers), len(self._cells), places, values)
 
-    def excerpt(self, start: Position) -> Excerpt | None:
+    def excerpt(self, start: Bookmark) -> Excerpt | None:
         """None if the steps since then have used any other cell."""
         fields, slots = self._fields[FIELDS * start.steps :], range(start.slots, len(self._cells))
         joining = {x: start.values.get(id(self.inputs[x]), -1) for x in slots if x in self.inputs}

@@ -2,7 +2,13 @@
 
 import math
 
-from gingham.frontends.pytorch.rules.pointwise import clamp, maximum, minimum, pointwise
+from gingham.base.dtypes import DType
+from gingham.frontends.pytorch.rules.pointwise import (
+    clamp,
+    maximum,
+    minimum,
+    pointwise,
+)
 from gingham.frontends.pytorch.rules.table import AtenOp, Value, cast, rule, wide
 from gingham.graph.lowering.numerics import logistic
 from gingham.graph.lowering.special import erfc, exp, log1p
@@ -16,17 +22,25 @@ def _softplus(x: Tensor) -> Tensor:
     return maximum(x, 0) + log1p(exp(-abs(x)))  # type: ignore[no-any-return]
 
 
-def _gelu_share(x: Tensor, approximation: str) -> Tensor:
+def _gelu_share(x: Tensor, approximation: str, precision: DType) -> Tensor:
     if approximation == "tanh":
         return logistic((x * x * (CUBIC * SLOPE) + SLOPE) * x)
-    return erfc(x * -math.sqrt(0.5)) * 0.5
+    return erfc(x * -math.sqrt(0.5), precision) * 0.5
 
 
-def _gelu_slope(x: Tensor, approximation: str) -> Tensor:
-    share = _gelu_share(x, approximation)
+@rule()
+def gelu(op: AtenOp, x: Tensor, approximation: str) -> Tensor:
+    return (x := wide(x)) * _gelu_share(x, approximation, op.dtype)
+
+
+@rule()
+def gelu_backward(op: AtenOp, g: Tensor, x: Tensor, approximation: str) -> Tensor:
+    g, x = wide(g), wide(x)
+    share = _gelu_share(x, approximation, op.dtype)
     if approximation == "tanh":
-        return share + x * share * (1 - share) * (x * x * (3 * CUBIC * SLOPE) + SLOPE)
-    return share + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+        return g * (share + x * share * (1 - share) * (x * x * (3 * CUBIC * SLOPE) + SLOPE))
+    scaled = x * -math.sqrt(0.5)  # As in `erfc`, so that the two share their exponential.
+    return g * (share + x * exp(-(scaled * scaled)) * (1 / math.sqrt(2 * math.pi)))
 
 
 def _mish_slope(x: Tensor) -> Tensor:
@@ -45,8 +59,6 @@ pointwise({
     "elu": lambda x, alpha, scale, rate: (
         where(x > 0, x, apply("exponential_minus_one", x * rate) * alpha) * scale
     ),
-    "gelu": lambda x, approximation: x * _gelu_share(x, approximation),
-    "gelu_backward": lambda g, x, approximation: g * _gelu_slope(x, approximation),
     "silu": lambda x: x * logistic(x),
     "silu_backward": lambda g, x: g * (share := logistic(x)) * (1 + x * (1 - share)),
     "mish": lambda x: x * apply("tanh", _softplus(x)),

@@ -59,7 +59,9 @@ for _name, _formula in FORMULAS.items():
 def product(op: AtenOp, a: Any, b: Any) -> Any:
     if isinstance(a, Complex) != isinstance(b, Complex):
         raise NotOnDeviceError("its operands differ in type")
-    return bilinear(products.matmul, a, b) if isinstance(a, Complex) else products.matmul(a, b)
+    if isinstance(a, Complex):
+        return bilinear(products.matmul, a, b)
+    return products.matmul(a, b, op.allows_tf32)
 
 
 @rule("complex", takes_complex=True)

@@ -21,13 +21,15 @@ from gingham.graph.nodes import Copy, Node
 from gingham.graph.tensor import Tensor, where
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, allows_tf32: bool = False) -> Tensor:
     """Of matrices, or of equal batches of them."""
     require_alike(a, b)
     *batch, rows, length = a.shape
     count, columns = math.prod(batch), b.shape[-1]
     right = b.reshape(count, length, columns).transpose(0, 2, 1)
-    return contract(a.reshape(count, rows, length), right, a.dtype).reshape(*batch, rows, columns)
+    return contract(a.reshape(count, rows, length), right, a.dtype, allows_tf32).reshape(
+        *batch, rows, columns
+    )
 
 
 rule("dot vdot")(lambda _, a, b: matmul(a.reshape(1, a.size), b.reshape(b.size, 1)))
@@ -45,8 +47,8 @@ def _added(base: Tensor, product: Tensor, beta: Value, alpha: Value) -> Tensor:
 
 
 @rule("addmm baddbmm")
-def addmm(_: AtenOp, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
-    return _added(base, matmul(a, b), beta, alpha)
+def addmm(op: AtenOp, base: Tensor, a: Tensor, b: Tensor, beta: Value, alpha: Value) -> Tensor:
+    return _added(base, matmul(a, b, op.allows_tf32), beta, alpha)
 
 
 @rule()
@@ -70,11 +72,14 @@ class _Convolution(NamedTuple):
     padding: Sequence[int]
     dilations: Sequence[int]
     groups: int
+    allows_tf32: bool
 
     @classmethod
-    def of(cls, weight: Tensor, *per_axes: Sequence[int], groups: int) -> "_Convolution":
+    def of(
+        cls, op: AtenOp, weight: Tensor, *per_axes: Sequence[int], groups: int
+    ) -> "_Convolution":
         strides, padding, dilations = (per_axis(x, weight.rank - 2) for x in per_axes)
-        return cls(weight.shape[2:], strides, padding, dilations, groups)
+        return cls(weight.shape[2:], strides, padding, dilations, groups, op.allows_tf32)
 
     def forward(self, x: Tensor, weight: Tensor, counts: Sequence[int]) -> Tensor:
         windows = [
@@ -82,9 +87,7 @@ class _Convolution(NamedTuple):
             for k, s, p, d, extent, count in zip(*self[:4], x.shape[2:], counts, strict=True)
         ]
         kernel = self._stored(weight.transpose(*range(2, weight.rank), 1, 0))
-        return convolve(x.move_axis(1, -1), kernel, windows, self.groups, 1, x.dtype).move_axis(
-            -1, 1
-        )
+        return self._convolved(x, kernel, windows)
 
     def for_input(self, g: Tensor, weight: Tensor, extents: Sequence[int]) -> Tensor:
         filters, channels, rank = *weight.shape[:2], len(self.taps)
@@ -95,8 +98,12 @@ class _Convolution(NamedTuple):
         grouped = weight.reshape(self.groups, filters // self.groups, channels, *self.taps)
         kernel = self._stored(grouped.transpose(*range(3, rank + 3), 1, 0, 2))
         kernel = kernel.reshape(*self.taps, filters // self.groups, self.groups * channels)
-        g, kernel = g.move_axis(1, -1), kernel.reverse(range(rank))
-        return convolve(g, kernel, windows, self.groups, 1, g.dtype).move_axis(-1, 1)
+        return self._convolved(g, kernel.reverse(range(rank)), windows)
+
+    def _convolved(self, x: Tensor, kernel: Tensor, windows: Sequence[Window]) -> Tensor:
+        x, groups = x.move_axis(1, -1), (self.groups, 1)
+        y = convolve(x, kernel, windows, *groups, x.dtype, allows_tf32=self.allows_tf32)
+        return y.move_axis(-1, 1)
 
     def for_weight(self, x: Tensor, g: Tensor) -> Tensor:
         windows = [
@@ -113,6 +120,7 @@ class _Convolution(NamedTuple):
             x.dtype,
             True,
             True,
+            self.allows_tf32,
         )
         return sums.transpose(x.rank - 1, *range(x.rank - 1))
 
@@ -138,7 +146,7 @@ def convolution(
     *hints: Any,
 ) -> Tensor:
     require_alike(x, weight, bias)
-    layer = _Convolution.of(weight, strides, padding, dilations, groups=groups)
+    layer = _Convolution.of(op, weight, strides, padding, dilations, groups=groups)
     y = (layer.for_input if is_transposed else layer.forward)(x, weight, op.shape[2:])
     return y if bias is None else y + bias.broadcast(y.shape, [1])
 
@@ -158,7 +166,7 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> list[Tensor | None]:
-    layer = _Convolution.of(weight, strides, padding, dilations, groups=groups)
+    layer = _Convolution.of(op, weight, strides, padding, dilations, groups=groups)
     for_x = for_weight = None
     if op.types[0]:
         for_x = (layer.forward if is_transposed else layer.for_input)(g, weight, x.shape[2:])

@@ -86,6 +86,7 @@ class AtenOp:
     """Of its results."""
     strides: dict[int, Shape] = dataclasses.field(default_factory=dict)
     """Of each operand, by its identity."""
+    allows_tf32: bool = False
     writes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     """Operands, and their new values."""
     guards: list[tuple[Complaint, Tensor]] = dataclasses.field(default_factory=list)
