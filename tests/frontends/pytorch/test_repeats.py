@@ -154,8 +154,9 @@ def test_repeats_leak_nothing(engine):
         return sys.getallocatedblocks(), sys.getrefcount(x), sys.getrefcount(cell)
 
     x = torch.ones(1).cuda()
-    early, late = map(held_after, (40, 100))  # From one place, or each would have its own sites.
-    assert late[0] - early[0] < 1000  # One block from any of these operations would make 2,000.
+    # From one place, or each would have its own sites. The first two rounds fill the caches.
+    _, early, late = map(held_after, (40, 100, 100))
+    assert late[0] - early[0] < 200
     assert late[1:] == early[1:]
 
 

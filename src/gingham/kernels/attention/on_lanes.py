@@ -158,11 +158,5 @@ def schedule_on_lanes(part: Part, target: Target, variant: Variant) -> OnLanes |
         )
         loops = depth, width, target.unit.unrolled_terms
         options.append(OnLanes(part, rows, columns, terms, lanes, rows * terms // SIDE**2, *loops))
-    options = [
-        x
-        for x in options
-        if x.group_size <= target.group_size
-        and x.local_bytes <= target.local_bytes
-        and x.suits_the_chunks
-    ]
+    options = [x for x in options if x.fits(target)]
     return options[-(Workaround.OTHER_SCHEDULE in variant)] if options else None

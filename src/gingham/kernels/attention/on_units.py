@@ -11,23 +11,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gingham.base.dtypes import U32, bits
-from gingham.base.target import MatrixUnit, Target, ceil_div
+from gingham.base.target import Target
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, unflatten
-from gingham.graph.nodes import BAND_STEP, Contract, Node, Scores
-from gingham.graph.sizes import gcd, is_symbolic, typical
+from gingham.graph.nodes import BAND_STEP, Contract, Node
+from gingham.graph.sizes import gcd
 from gingham.kernels import ir
-from gingham.kernels.attention.tiles import Rows, Tiling, pooled_bytes
+from gingham.kernels.attention.tiles import Rows, pooled_bytes
+from gingham.kernels.attention.units import WIDEST, UnitTiling, columns_for, unit_for
 from gingham.kernels.builder import Value, lane
-from gingham.kernels.contract import Operand
-from gingham.kernels.cooperative import RULED_OUT_BY, Cooperative, MatrixLoader
+from gingham.kernels.cooperative import MatrixLoader
 from gingham.kernels.elements import Elements
 from gingham.kernels.formats import encode
 from gingham.kernels.packed import joined
 from gingham.kernels.variant import Variant, Workaround
-from gingham.passes.matrix_tiles import DEEPEST_SCORES, PADDING, MatrixTile, factor_bytes
+from gingham.passes.matrix_tiles import PADDING
 
-TERMS, WIDEST = 32, 128
+TERMS = 32
 RUN = 8
 """Weights that are stored at once."""
 
@@ -43,8 +43,7 @@ class _TileStarts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OnUnits(Tiling):
-    unit: MatrixUnit
+class OnUnits(UnitTiling):
     keeps_queries: bool
     """They stay in local memory, since units that are only emulated read them there."""
 
@@ -58,13 +57,6 @@ class OnUnits(Tiling):
         return self.terms + PADDING // 4
 
     @property
-    def _results(self) -> MatrixTile:
-        return MatrixTile(self.rows, self.columns, self.terms, self.unit.rows, self.columns)
-
-    def _depth(self, scores: Node) -> int:
-        return depth_of(self.part.scores[scores], self.unit)
-
-    @property
     def _layout(self) -> _TileStarts:
         """Queries and results are there only before and after the loop, so they may overlap the rest."""
         depths, end = list(map(self._depth, self.part.scores)), 0
@@ -74,16 +66,13 @@ class OnUnits(Tiling):
             *starts, end = itertools.accumulate(sizes, initial=end)
             return starts
 
-        def words(lines: int, depth: int) -> int:
-            return factor_bytes(lines, depth, self.unit) // 4
-
+        words = self._words
         multiplies, queries = bool(self.part.contraction), [words(self.rows, x) for x in depths]
         keys = place(words(self.terms, x) for x in depths)
         (values,) = place([words(self.columns, self.terms) * multiplies])
         scores = place(self.rows * self._pitch for _ in depths)
         starts = place(queries) if self.keeps_queries else [0] * len(depths)
-        results = self._results.result_bytes(self.unit) // 4 * multiplies
-        return _TileStarts(starts, keys, values, scores, max(end, *queries, results))
+        return _TileStarts(starts, keys, values, scores, max(end, *queries, self._result_words))
 
     @property
     def local_bytes(self) -> int:
@@ -102,22 +91,14 @@ class OnUnits(Tiling):
         scores = [top * self._pitch + x for x in layout.scores]
 
         def loader(node: Node, role: ir.Role, lines: int, depth: int) -> MatrixLoader:
-            shape = self.part.scores.get(node, op)
-            assert isinstance(shape, Contract | Scores)
-            operand = Operand(node.operands[role], shape)
+            operand = self._operand(node, role)
             return MatrixLoader(elements, operand, unit, role, (lines, depth), shared, item)
 
         queries, keys, values = [], [], None
         for node, start in zip(self.part.scores, layout.queries, strict=True):
             depth = self._depth(node)
             staged = loader(node, ir.Role.LEFT, self.rows, depth)
-            staged.fetch(rows.batch, rows.top, ZERO)
-            staged.publish(ZERO + start)
-            k.keyword("barrier")
-            queries.append(
-                [staged.read(ZERO + start, top, ZERO + n) for n in range(0, depth, unit.depth)]
-            )
-            k.keyword("barrier")
+            queries.append(self._queries(staged, node, rows, top, ZERO + start))
             keys.append(loader(node, ir.Role.RIGHT, self.terms, depth))
         if isinstance(op, Contract):
             values = loader(self.node, ir.Role.RIGHT, self.columns, self.terms)
@@ -150,9 +131,7 @@ class OnUnits(Tiling):
                 self._add_values(totals, values, layout.values, scores[0])
                 k.keyword("barrier")
         if isinstance(op, Contract):
-            corner = rows.split, rows.batch, rows.top + top, leftmost
-            epilogue = Cooperative(self.part, op, unit, self._results, 1)
-            epilogue.write(elements, shared, [totals], ZERO, corner, item)
+            self._write(rows, shared, totals, top, item)
         else:
             rows.pool([mate], item)
 
@@ -199,35 +178,17 @@ class OnUnits(Tiling):
                 k.emit(ir.MultiplyMatrices(total, left, right))
 
 
-def depth_of(scores: Scores, unit: MatrixUnit) -> int:
-    """In whole matrices."""
-    return ceil_div(scores.length, unit.depth) * unit.depth
-
-
-def unit_for(part: Part, target: Target, variant: Variant) -> MatrixUnit | None:
-    if part.narrow_factors is None or RULED_OUT_BY & variant.workarounds:
-        return None
-    if any(is_symbolic(x.length) or x.length > DEEPEST_SCORES for x in part.scores.values()):
-        return None
-    return target.dialect.unit_for(part.narrow_factors.name)
-
-
 def schedule_on_units(part: Part, target: Target, variant: Variant) -> OnUnits | None:
     unit = unit_for(part, target, variant)
     if not (unit and 0 < unit.items // unit.rows <= BAND_STEP // unit.depth):
         return None
     terms = max(TERMS, unit.depth * unit.items // unit.rows)
     lanes = gcd(4, part.axes.term.extent)
-    wanted = ceil_div(typical(part.axes.column.extent), unit.columns)
     heights = (BAND_STEP, 32, 16)[Workaround.OTHER_SCHEDULE in variant :]
     for rows, widest in itertools.product(heights, (WIDEST, 64, 32)):
-        columns = ceil_div(wanted, ceil_div(wanted * unit.columns, widest)) * unit.columns
+        columns = columns_for(part, unit, widest)
         size = rows // unit.rows * unit.items
         plan = OnUnits(part, rows, columns, terms, lanes, size, unit, not target.dialect.subgroup)
-        if (
-            size <= target.group_size
-            and plan.local_bytes <= target.local_bytes
-            and plan.suits_the_chunks
-        ):
+        if plan.fits(target):
             return plan
     return None

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gingham.base.dtypes import widened
-from gingham.base.target import ceil_div
+from gingham.base.target import Target, ceil_div
 from gingham.graph.access import footprint, weights_of
 from gingham.graph.fragment import Part
 from gingham.graph.index import ZERO, Index, unflatten
@@ -65,8 +65,15 @@ class Tiling:
         return math.prod(self.grid)
 
     @property
-    def suits_the_chunks(self) -> bool:
-        return self.part.axes.split.extent == 1 or self.part.chunk % self.terms == 0
+    def local_bytes(self) -> int:
+        raise NotImplementedError
+
+    def fits(self, target: Target) -> bool:
+        return (
+            self.group_size <= target.group_size
+            and self.local_bytes <= target.local_bytes
+            and (self.part.axes.split.extent == 1 or self.part.chunk % self.terms == 0)
+        )
 
     def emit(self, elements: Elements, group: Index, item: Index) -> None:
         raise NotImplementedError
